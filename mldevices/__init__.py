@@ -1,0 +1,119 @@
+"""Put any data on any device.
+
+>>> import numpy as np
+>>> from mldevices import cpu_device
+>>> ({"x": np.ones(2)} | cpu_device(dtype="float32"))["x"]
+array([1., 1.], dtype=float32)
+"""
+
+__version__ = "0.1.0"
+
+# `typing` and `dataclasses` alone take longer to import than this package may, so each
+# name loads on first use. Type checkers read the imports below instead.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from mldevices.adaptors.registry import register_leaf, register_node
+    from mldevices.adaptors.wrappers import MaskedArray, RawArray, SparseArray
+    from mldevices.description import Description, describe
+    from mldevices.devices.config_writer import set_gpu_backend
+    from mldevices.devices.defaults import set_device, use_device
+    from mldevices.devices.inventory import (
+        available_devices,
+        functional,
+        loaded,
+        supported_gpu_backends,
+    )
+    from mldevices.devices.launchers import local_device
+    from mldevices.devices.named import cpu_device, xla_device
+    from mldevices.devices.options import Adaptor
+    from mldevices.devices.selection import as_device, gpu_device, reset_gpu_device
+    from mldevices.devices.values import (
+        CPUDevice,
+        CUDADevice,
+        Device,
+        GPUDevice,
+        MetalDevice,
+        OneAPIDevice,
+        OpenCLDevice,
+        ROCmDevice,
+        UnknownDevice,
+        XLADevice,
+    )
+    from mldevices.errors import DeviceError, DeviceWarning, MixedDevicesError
+    from mldevices.loaders import DeviceIterator
+    from mldevices.queries import get_device, get_device_type
+    from mldevices.rng import DeviceRNG, default_device_rng
+
+_HOMES = {
+    "adaptors.registry": "register_leaf register_node",
+    "adaptors.wrappers": "MaskedArray RawArray SparseArray",
+    "description": "Description describe",
+    "devices.config_writer": "set_gpu_backend",
+    "devices.defaults": "set_device use_device",
+    "devices.inventory": "available_devices functional loaded supported_gpu_backends",
+    "devices.launchers": "local_device",
+    "devices.named": "cpu_device xla_device",
+    "devices.options": "Adaptor",
+    "devices.selection": "as_device gpu_device reset_gpu_device",
+    "devices.values": "CPUDevice CUDADevice Device GPUDevice MetalDevice OneAPIDevice "
+    "OpenCLDevice ROCmDevice UnknownDevice XLADevice",
+    "errors": "DeviceError DeviceWarning MixedDevicesError",
+    "loaders": "DeviceIterator",
+    "queries": "get_device get_device_type",
+    "rng": "DeviceRNG default_device_rng",
+}
+
+__all__ = [
+    "Adaptor",
+    "CPUDevice",
+    "CUDADevice",
+    "Description",
+    "Device",
+    "DeviceError",
+    "DeviceIterator",
+    "DeviceRNG",
+    "DeviceWarning",
+    "GPUDevice",
+    "MaskedArray",
+    "MetalDevice",
+    "MixedDevicesError",
+    "OneAPIDevice",
+    "OpenCLDevice",
+    "ROCmDevice",
+    "RawArray",
+    "SparseArray",
+    "UnknownDevice",
+    "XLADevice",
+    "as_device",
+    "available_devices",
+    "cpu_device",
+    "default_device_rng",
+    "describe",
+    "functional",
+    "get_device",
+    "get_device_type",
+    "gpu_device",
+    "loaded",
+    "local_device",
+    "register_leaf",
+    "register_node",
+    "reset_gpu_device",
+    "set_device",
+    "set_gpu_backend",
+    "supported_gpu_backends",
+    "use_device",
+    "xla_device",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names.split():
+                module = __import__(f"{__name__}.{home}", fromlist=[name])
+                value = globals()[name] = getattr(module, name)
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Where: device values, detection, selection and configuration."""

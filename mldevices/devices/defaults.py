@@ -1,0 +1,46 @@
+"""The default device of the process, and of a ``with`` block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from mldevices.devices import selection
+from mldevices.devices.values import Device
+
+
+def _default(source: str, spec: Any, options: dict[str, Any]) -> selection.Default:
+    # Without `ambient=False`, "auto" would mean the default that it replaces.
+    return selection.Default(source, selection.resolve(spec, options, ambient=False), options)
+
+
+def set_device(spec: Any, **options: Any) -> Device | None:
+    """Make ``spec`` what `gpu_device` gives in this process, and return it. ``None`` undoes it.
+
+    >>> from mldevices import gpu_device
+    >>> _ = set_device("cpu")
+    >>> gpu_device()
+    CPUDevice('cpu')
+    >>> set_device(None)
+    """
+    default = None if spec is None else _default("set_device", spec, options)
+    selection.process_default = default
+    return default.device if default else None
+
+
+@contextmanager
+def use_device(spec: Any, **options: Any) -> Iterator[Device]:
+    """Make ``spec`` what `gpu_device` gives inside a block, in this thread or task alone.
+
+    >>> from mldevices import gpu_device
+    >>> with use_device("cpu", dtype="float16"):
+    ...     gpu_device()
+    CPUDevice('cpu', dtype='float16')
+    """
+    default = _default("use_device", spec, options)
+    token = selection.block_default.set(default)
+    try:
+        yield default.device
+    finally:
+        selection.block_default.reset(token)

@@ -1,0 +1,71 @@
+"""What exists, what is imported and what works."""
+
+from __future__ import annotations
+
+from mldevices.devices import detection
+from mldevices.devices.driver import Place
+from mldevices.devices.named import cpu_device, named_device
+from mldevices.devices.specs import parse_spec
+from mldevices.devices.values import Device
+
+
+def supported_gpu_backends() -> tuple[str, ...]:
+    """Return the accelerator backends, in the order in which they are tried.
+
+    >>> supported_gpu_backends()
+    ('cuda', 'rocm', 'metal', 'oneapi', 'opencl')
+    """
+    return detection.GPU_BACKENDS
+
+
+def _backends(backend: str | Device | type[Device]) -> tuple[str, ...]:
+    name = getattr(backend, "backend", backend)
+    if name in ("unknown", "plugin"):
+        return (str(name),)
+    name = parse_spec(name).backend
+    return detection.GPU_BACKENDS if name == "auto" else (name,)
+
+
+def loaded(backend: str | Device | type[Device]) -> bool:
+    """Return whether a library that knows ``backend`` is imported. This imports nothing.
+
+    >>> loaded("cpu")
+    True
+    """
+    return any(
+        name == "cpu" or any(map(detection.is_imported, detection.libraries_for(name)))
+        for name in _backends(backend)
+    )
+
+
+def functional(backend: str | Device | type[Device]) -> bool:
+    """Return whether ``backend`` has a device that works. This may import its libraries.
+
+    >>> functional("cpu")
+    True
+    """
+    return any(name == "cpu" or _indices(name, name == "xla") for name in _backends(backend))
+
+
+def _indices(backend: str, wanted: bool = False) -> tuple[int, ...]:
+    for library in detection.libraries_for(backend):
+        if indices := detection.probe(library, backend, wanted=wanted).indices:
+            return indices
+    return ()
+
+
+def available_devices() -> list[Device]:
+    """Return each working device once, the best first and the CPU last.
+
+    JAX's devices are listed only if JAX is imported.
+
+    >>> available_devices()[-1]
+    CPUDevice('cpu')
+    """
+    host = cpu_device()
+    devices = dict.fromkeys(
+        named_device(Place(backend, index), {})
+        for backend in (*detection.GPU_BACKENDS, "xla")
+        for index in _indices(backend)
+    )
+    return [*(dev for dev in devices if dev != host), host]

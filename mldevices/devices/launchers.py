@@ -1,0 +1,62 @@
+"""One device for each process of a distributed job."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from mldevices.devices import detection, selection
+from mldevices.devices.driver import driver_for
+from mldevices.devices.libraries import LIBRARIES
+from mldevices.devices.options import options_of
+from mldevices.devices.specs import parse_index
+from mldevices.devices.values import Device
+from mldevices.errors import DeviceError
+
+# The innermost launcher comes first: torchrun or mpirun may run inside a Slurm job.
+_RANKS = (
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "SLURM_LOCALID",
+)
+
+
+def _local_rank() -> int | None:
+    for name in _RANKS:
+        value = os.environ.get(name, "").strip()
+        if value not in ("", "-1"):  # Training scripts set -1 to mean "not distributed".
+            try:
+                return parse_index(value)
+            except DeviceError as error:
+                raise DeviceError(f"{name}: {error}") from None
+    return None
+
+
+def local_device(**options: Any) -> Device:
+    """Return this process's own accelerator, and make it the libraries' current device.
+
+    It knows torchrun, Slurm, MPI and ``jax.distributed``. Outside a launcher it gives
+    what `gpu_device` gives.
+
+    >>> from mldevices import use_device
+    >>> with use_device("cpu"):
+    ...     local_device()
+    CPUDevice('cpu')
+    """
+    specs = (driver_for(name).launched() for name in LIBRARIES if detection.is_imported(name))
+    launched = next(filter(None, specs), None)
+    backend = options.pop("backend", launched)
+    choice = selection.choose(None, backend, options.pop("force", False), options)
+    dev = selection.announce(choice)
+    rank = _local_rank()
+    if rank is not None and not launched and len(choice.indices) > 1:
+        # A launcher may show a process all devices or only its own, so the rank wraps.
+        index = choice.indices[rank % len(choice.indices)]
+        dev = selection.device_beside(dev, index, options_of(dev.adaptor))
+    if dev._bridge:
+        others = [driver.name for driver in detection.drivers_in_use(dev._place)]
+        for name in dict.fromkeys([dev._bridge, *others]):
+            dev._ask(driver_for(name), lambda driver: driver.make_current(dev))
+    return dev

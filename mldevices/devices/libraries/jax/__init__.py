@@ -1,0 +1,144 @@
+"""The devices that JAX reaches. Asking JAX starts all its backends, so we ask late."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from mldevices.devices.driver import HOST, Driver, MemoryInfo, Place, Probe
+from mldevices.devices.libraries.jax import shardings
+from mldevices.devices.specs import parse_index
+from mldevices.errors import DeviceError, quote, summarize
+
+if TYPE_CHECKING:
+    from mldevices.devices.values import Device
+
+_GPUS = ("cuda", "rocm")
+
+
+def _plugins() -> str:
+    """Return the names of the installed plug-ins, found the two ways that JAX finds them."""
+    from importlib import metadata
+
+    spec = importlib.util.find_spec("jax_plugins")
+    folders = (spec and spec.submodule_search_locations) or ()
+    names = [name for folder in folders if os.path.isdir(folder) for name in os.listdir(folder)]
+    names += [f"{entry.name} {entry.value}" for entry in metadata.entry_points(group="jax_plugins")]
+    return " ".join(names).lower()
+
+
+class JAXDriver(Driver):
+    name = "jax"
+    install = "pip install jax"
+    greedy = True
+
+    def is_idle(self) -> bool:
+        # JAX has no public way to ask this without starting.
+        bridge = sys.modules.get("jax._src.xla_bridge")
+        if started := getattr(bridge, "backends_are_initialized", None):
+            return not started()
+        return self._started_in is None
+
+    def obstacle(self, backend: str) -> str | None:
+        if backend in _GPUS and self.is_idle() and backend not in _plugins():
+            return f"no {backend} plug-in is installed"
+        return None
+
+    def devices(self, backend: str | None = None) -> list[Any]:
+        self.start()
+        return list(self.lib.local_devices(backend=backend))
+
+    def probe(self, backend: str) -> Probe:
+        if backend == "xla":
+            return Probe(tuple(range(len(self.devices()))))
+        return Probe(tuple(device.local_hardware_id for device in self.devices(backend)))
+
+    def _xla_name(self, device: Any) -> Place:
+        if device in (default := self.devices()):
+            return Place("xla", default.index(device))
+        if device not in (local := self.devices(device.platform)):
+            raise DeviceError(f"{device} belongs to another process. Use jax.local_devices().")
+        return Place("xla", 0, f"{device.platform}:{local.index(device)}")
+
+    def parse(self, native: Any) -> tuple[Place, Any] | None:
+        jax = self.lib
+        if isinstance(native, jax.sharding.Sharding):
+            if not shardings.is_one_device(native):
+                return Place("xla", 0, shardings.to_text(native)), native
+            (device,) = native.device_set
+            # A mesh of one device is kept, so that code written for a cluster runs on a laptop.
+            meshed = isinstance(native, jax.sharding.NamedSharding)
+            return self._xla_name(device), native if meshed else device
+        return (self._xla_name(native), native) if isinstance(native, jax.Device) else None
+
+    def identify(self, named: Place, handle: Any) -> Place:
+        if isinstance(handle, self.lib.sharding.Sharding):
+            if not shardings.is_one_device(handle):
+                return Place("xla", 0, shardings.to_text(handle))
+            (handle,) = handle.device_set
+        if not isinstance(handle, self.lib.Device):
+            return named
+        if handle.platform == "cpu" and handle == self.devices("cpu")[0]:
+            return HOST
+        if handle.platform == "gpu":
+            rocm = "rocm" in handle.client.platform_version.lower()
+            return Place("rocm" if rocm else "cuda", handle.local_hardware_id)
+        return self._xla_name(handle)
+
+    def native(self, dev: Device) -> Any:
+        """Return a `jax.Device`, a sharding or the user's rule; None for an unknown place."""
+        self.start()
+        backend, index, detail = dev._place
+        if dev.backend == "xla" and dev._handle is not None:
+            return dev._handle
+        if backend == "unknown" or callable(detail):
+            return detail
+        if backend in _GPUS:
+            return next(d for d in self.devices(backend) if d.local_hardware_id == index)
+        try:
+            if detail is None:
+                return self.devices("cpu" if backend == "cpu" else None)[index]
+            if detail.startswith("{"):
+                return shardings.from_text(detail)
+            platform, _, number = detail.partition(":")
+            return self.devices(platform.strip().lower())[parse_index(number)]
+        except Exception as error:
+            raise DeviceError(
+                f"{quote(str(dev))} names no JAX device or sharding here ({summarize(error)}). "
+                "Choose from jax.local_devices()."
+            ) from error
+
+    def _members(self, dev: Device) -> list[Any]:
+        native = self.native(dev)
+        if isinstance(native, self.lib.Device):
+            return [native]
+        return list(getattr(native, "addressable_devices", None) or self.devices())
+
+    def model(self, dev: Device) -> str:
+        return str(self._members(dev)[0].device_kind)
+
+    def memory_info(self, dev: Device) -> MemoryInfo:
+        stats = [device.memory_stats() or {} for device in self._members(dev)]
+        if not all("bytes_limit" in one for one in stats):
+            return MemoryInfo(None, None)
+        total = sum(one["bytes_limit"] for one in stats)
+        return MemoryInfo(total - sum(one["bytes_in_use"] for one in stats), total)
+
+    def synchronize(self, dev: Device) -> None:
+        # JAX has no barrier for a device, only for arrays.
+        members = set(self._members(dev))
+        for array in self.lib.live_arrays(next(iter(members)).platform):
+            if not array.is_deleted() and members & array.sharding.device_set:
+                array.block_until_ready()
+
+    def make_current(self, dev: Device) -> None:
+        if isinstance(native := self.native(dev), self.lib.Device):
+            self.lib.config.update("jax_default_device", native)
+
+    def launched(self) -> str | None:
+        return "xla:0" if self.lib.distributed.is_initialized() else None
+
+
+DRIVER = JAXDriver()

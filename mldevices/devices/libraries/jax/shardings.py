@@ -1,0 +1,51 @@
+"""Shardings as text. JAX's own can't be pickled, as they hold devices."""
+
+from __future__ import annotations
+
+import json
+from functools import lru_cache
+from typing import Any
+
+
+def is_one_device(sharding: Any) -> bool:
+    """Return whether a sharding says no more than its single device does."""
+    if len(sharding.device_set) != 1:
+        return False
+    (device,) = sharding.device_set
+    return sharding.memory_kind in (None, device.default_memory().kind)
+
+
+@lru_cache(maxsize=128)
+def to_text(sharding: Any) -> str:
+    import jax
+
+    if not isinstance(sharding, jax.sharding.NamedSharding):
+        return repr(sharding)
+    mesh: Any = sharding.mesh
+    # P("a"), P(("a",)) and P("a", None) are one layout.
+    spec = [[axes] if isinstance(axes, str) else list(axes or ()) for axes in sharding.spec]
+    while spec and not spec[-1]:
+        spec.pop()
+    fields = {
+        "mesh": dict(mesh.shape),
+        "spec": spec,
+        "platform": mesh.devices.flat[0].platform,
+        "ids": [device.id for device in mesh.devices.flat],
+        "types": [kind.name for kind in mesh.axis_types],
+        "memory": sharding.memory_kind,
+    }
+    return json.dumps(fields, separators=(",", ":"))
+
+
+@lru_cache(maxsize=128)
+def from_text(text: str) -> Any:
+    import jax
+    import numpy as np
+
+    fields = json.loads(text)
+    by_id = {device.id: device for device in jax.devices(fields["platform"])}
+    devices = np.array([by_id[i] for i in fields["ids"]]).reshape(tuple(fields["mesh"].values()))
+    types = tuple(jax.sharding.AxisType[name] for name in fields["types"])
+    mesh = jax.sharding.Mesh(devices, tuple(fields["mesh"]), axis_types=types)
+    spec = jax.sharding.PartitionSpec(*(tuple(axes) or None for axes in fields["spec"]))
+    return jax.sharding.NamedSharding(mesh, spec, memory_kind=fields["memory"])

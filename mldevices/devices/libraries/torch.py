@@ -1,0 +1,116 @@
+"""The devices that torch reaches."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from mldevices.devices.driver import HOST, NOWHERE, Driver, MemoryInfo, Place, Probe, counted
+from mldevices.errors import DeviceError
+
+if TYPE_CHECKING:
+    from mldevices.devices.values import Device
+
+# A ROCm build of torch also calls its GPUs "cuda".
+_TYPES = {"cpu": "cpu", "cuda": "cuda", "rocm": "cuda", "metal": "mps", "oneapi": "xpu"}
+
+
+class TorchDriver(Driver):
+    name = "torch"
+    install = "pip install torch"
+
+    def obstacle(self, backend: str) -> str | None:
+        if backend == "cpu" or "torch" in sys.modules:
+            return None
+        # Importing torch takes seconds; its version label often gives the answer.
+        from importlib import metadata
+
+        if backend == "metal":
+            return None if sys.platform == "darwin" else "Metal needs macOS"
+        labels = [dist.version for dist in metadata.distributions(name="torch")]
+        return "this is a CPU-only build" if labels and labels[0].endswith("+cpu") else None
+
+    def probe(self, backend: str) -> Probe:
+        torch = self.lib
+        if backend == "metal":
+            mps = torch.backends.mps
+            reason = "no Metal GPU found" if mps.is_built() else "this build has no Metal support"
+            return counted(int(mps.is_available()), reason)
+        if backend == "oneapi":
+            return counted(torch.xpu.device_count(), "no Intel GPU, or a build without XPU")
+        if backend == "plugin":
+            module = getattr(torch, self._plugin(), None)
+            return counted(module.device_count() if module else 0, "no plug-in device")
+        if bool(torch.version.hip) != (backend == "rocm"):
+            return Probe(reason="this is a ROCm build" if torch.version.hip else "not a ROCm build")
+        built = torch.version.hip or torch.version.cuda
+        # Unlike `is_available`, this asks NVML, which leaves CUDA usable after a fork.
+        count = torch.cuda.device_count()
+        return counted(count, "no GPU or no driver found" if built else "this is a CPU-only build")
+
+    def _plugin(self) -> str:
+        return str(self.lib._C._get_privateuse1_backend_name())
+
+    def place_of(self, device: Any) -> Place:
+        kind, index = device.type, device.index or 0
+        if kind == "cpu":
+            return HOST
+        if kind == "meta":
+            return NOWHERE
+        if kind == "cuda":
+            return Place("rocm" if self.lib.version.hip else "cuda", index)
+        for backend, name in _TYPES.items():
+            if name == kind:
+                return Place(backend, index)
+        return Place("plugin", index, kind)
+
+    def parse(self, native: Any) -> tuple[Place, Any] | None:
+        torch = self.lib
+        if isinstance(native, str):
+            known = native == self._plugin() and hasattr(torch, native)
+            return (Place("plugin", 0, native), None) if known else None
+        if not isinstance(native, torch.device):
+            return None
+        if native.type == "meta":
+            raise DeviceError("torch's meta device holds no values. Choose a real device.")
+        place = self.place_of(native)
+        if native.index is None and native.type in ("cuda", "xpu"):
+            module = getattr(torch, native.type)
+            place = place._replace(index=module.current_device() if module.is_initialized() else 0)
+        return place, None
+
+    def native(self, dev: Device) -> Any:
+        backend, index, detail = dev._place
+        if backend in ("cpu", "unknown"):
+            return self.lib.device("cpu")
+        return self.lib.device(detail or _TYPES[backend], index)
+
+    def _call(self, dev: Device, function: str, *args: Any) -> Any:
+        """Call `torch.cuda.<function>` or its like, if that kind of device has it."""
+        found = getattr(getattr(self.lib, self.native(dev).type, None), function, None)
+        return found(*args) if found else None
+
+    def model(self, dev: Device) -> str:
+        return str(self._call(dev, "get_device_name", dev.index) or self.native(dev))
+
+    def memory_info(self, dev: Device) -> MemoryInfo:
+        if dev.backend == "metal":
+            total = self.lib.mps.recommended_max_memory()
+            return MemoryInfo(max(total - self.lib.mps.driver_allocated_memory(), 0), total)
+        return MemoryInfo(*(self._call(dev, "mem_get_info", dev._place.index) or (None, None)))
+
+    def synchronize(self, dev: Device) -> None:
+        if dev.backend == "metal":
+            self.lib.mps.synchronize()
+        elif dev._place != HOST and self._call(dev, "is_initialized") is not False:
+            self._call(dev, "synchronize", dev._place.index)
+
+    def empty_cache(self, dev: Device) -> None:
+        self._call(dev, "empty_cache")
+
+    def make_current(self, dev: Device) -> None:
+        if dev._place != HOST:
+            self._call(dev, "set_device", dev._place.index)
+
+
+DRIVER = TorchDriver()

@@ -1,0 +1,105 @@
+"""Devices that are asked for by name. Configuration plays no part here."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from mldevices.devices import detection
+from mldevices.devices.driver import HOST, Place, driver_for
+from mldevices.devices.options import make_adaptor
+from mldevices.devices.specs import ANY_INDEX, parse_native, parse_spec
+from mldevices.devices.values import CPUDevice, Device, XLADevice, check_index, device_at
+from mldevices.errors import DeviceError, quote
+
+_PLAIN_HOST = CPUDevice()
+
+
+def cpu_device(**options: Any) -> CPUDevice:
+    """Return the host as a device.
+
+    >>> import numpy as np
+    >>> out = {"x": np.ones(2), "n": np.int32([4])} | cpu_device(dtype="float32")
+    >>> out["x"].dtype.name, out["n"].dtype.name
+    ('float32', 'int32')
+    """
+    return _PLAIN_HOST.with_options(**options) if options else _PLAIN_HOST
+
+
+def xla_device(target: Any = None, **options: Any) -> XLADevice:
+    """Return a JAX device. Arrays that are moved to it become JAX arrays.
+
+    ``target`` is an index, a ``jax.Device``, a ``Sharding``, or a function
+    ``(path, leaf) -> Sharding``. The default is JAX's first local device.
+    """
+    if target is None or hasattr(target, "__index__"):
+        place = Place("xla", ANY_INDEX if target is None else check_index(target))
+        return cast(XLADevice, named_device(place, options))
+    if callable(target):
+        return _xla_device(Place("xla", 0, target), target, options)
+    found = None if isinstance(target, str) else parse_native(target)
+    if not found or found[0].backend != "xla":
+        raise DeviceError(
+            f"xla_device cannot use {quote(target)}. Pass an index, a jax.Device, a Sharding, "
+            "or a function (path, leaf) -> Sharding."
+        )
+    return _xla_device(found[0], found[1], options)
+
+
+def _xla_device(named: Place, handle: Any, options: Mapping[str, Any]) -> XLADevice:
+    library = detection.first_library(named)
+    if handle is None:
+        handle = driver_for(library).native(XLADevice(_place=named))
+    # XLA's name for a place may be a second name: its first CPU device is the host.
+    place = driver_for(library).identify(named, handle)
+    adaptor = make_adaptor({**options, "library": options.get("library") or library})
+    detection.require(adaptor.library or library, place)
+    return XLADevice(
+        named.index, adaptor, _place=place, _spec=str(named), _bridge=library, _handle=handle
+    )
+
+
+def named_device(
+    place: Place, options: Mapping[str, Any], handle: Any = None, library: str | None = None
+) -> Device:
+    """Return the device at `place`, or raise with the reason why it doesn't work."""
+    wanted = make_adaptor(options).library
+    if place.backend == "cpu":
+        if place.index > 0:
+            raise DeviceError(f"Cannot use the CPU: {detection.out_of_range(place, (0,))}.")
+        return cpu_device(**options)
+    if place.index == ANY_INDEX:
+        place = place._replace(index=(indices_of(place.backend, wanted) or (0,))[0])
+    if place.backend == "xla":
+        return _xla_device(place, handle, options)
+    library = wanted or library or detection.first_library(place)
+    detection.require(library, place)
+    return device_at(place, options, _bridge=library, _handle=handle)
+
+
+def indices_of(backend: str, library: str | None) -> tuple[int, ...]:
+    """Return the indices of `backend` in `library`, or in the first library that has any."""
+    for name in detection.libraries_for(backend):
+        if library in (None, name) and (indices := detection.probe(name, backend).indices):
+            return indices
+    return ()
+
+
+def parse_target(spec: Any) -> tuple[Place, Any, str | None]:
+    """Return the place, handle and library that a spec or a library's device object names."""
+    if isinstance(spec, str):
+        return parse_spec(spec), None, None
+    if found := parse_native(spec):
+        return found
+    raise DeviceError(
+        f"{quote(spec)} is not a device. Pass a spec such as 'cpu' or 'cuda:1', "
+        "or a library's own device object."
+    )
+
+
+def host_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return options for a fall back to the host, where some libraries give way to NumPy."""
+    library = make_adaptor(options).library
+    if library and library not in detection.libraries_for(HOST.backend):
+        return {**options, "library": "numpy"}
+    return dict(options)

@@ -1,0 +1,102 @@
+"""A device's policy: the options of a move, checked once."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from mldevices.devices.dtypes import parse_dtype
+from mldevices.devices.libraries import LIBRARIES
+from mldevices.errors import DeviceError, quote, unknown
+
+if TYPE_CHECKING:
+    from mldevices.devices.values import Device
+
+T = TypeVar("T")
+OPTIONS = ("dtype", "library", "scalars", "skip")
+
+
+def parse_library(name: object) -> str:
+    """Return the usual name of a library, given a name or the module itself."""
+    text = getattr(name, "__name__", name)
+    if isinstance(text, str):
+        text = text.strip().lower().partition(".")[0]
+        for key, library in LIBRARIES.items():
+            if text == key or text in library.aliases:
+                return key
+    raise unknown("library", name, LIBRARIES)
+
+
+def _parse_scalars(scalars: object) -> bool | tuple[type, ...]:
+    if isinstance(scalars, bool):
+        return scalars
+    types = scalars if isinstance(scalars, tuple) else (scalars,)
+    if all(isinstance(t, type) and _is_number_type(t) for t in types):
+        return types
+    raise DeviceError(
+        f"scalars={quote(scalars)} is not valid. Pass True, False or a tuple of number types, "
+        "such as (float,)."
+    )
+
+
+def _is_number_type(cls: type) -> bool:
+    return issubclass(cls, numbers.Number) or cls.__module__ == "numpy"
+
+
+@dataclass(frozen=True)
+class Adaptor:
+    """The frozen policy of a device. Calling it moves data, as calling its device does.
+
+    One that belongs to no device applies the policy where each array already is.
+
+    >>> import numpy as np
+    >>> from mldevices import Adaptor, cpu_device
+    >>> cpu_device(dtype=np.float16).adaptor.dtype
+    'float16'
+    >>> Adaptor(dtype="float32")(np.ones(2))
+    array([1., 1.], dtype=float32)
+    """
+
+    dtype: Any = None
+    library: str | None = None
+    scalars: bool | tuple[type, ...] = False
+    skip: Callable[[tuple[Any, ...], Any], bool] | None = None
+    _device: Device | None = field(default=None, init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        # A class such as np.float16 is callable too, but it names a type.
+        if self.dtype is not None and (isinstance(self.dtype, type) or not callable(self.dtype)):
+            object.__setattr__(self, "dtype", parse_dtype(self.dtype))
+        if self.library is not None:
+            object.__setattr__(self, "library", parse_library(self.library))
+        object.__setattr__(self, "scalars", _parse_scalars(self.scalars))
+        if self.skip is not None and not callable(self.skip):
+            raise DeviceError(
+                f"skip={quote(self.skip)} is not a function. "
+                "Pass one such as skip=lambda path, leaf: 'ids' in path."
+            )
+
+    def __call__(self, x: T) -> T:
+        from mldevices.devices.values import UnknownDevice
+
+        return (self._device or UnknownDevice(adaptor=self))(x)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._device is not None:
+            return getattr, (self._device, "adaptor")
+        return Adaptor, (self.dtype, self.library, self.scalars, self.skip)
+
+
+def options_of(adaptor: Adaptor) -> dict[str, Any]:
+    """Return the options that differ from their defaults."""
+    values = {name: getattr(adaptor, name) for name in OPTIONS}
+    return {name: v for name, v in values.items() if v is not None and v is not False}
+
+
+def make_adaptor(options: Mapping[str, Any]) -> Adaptor:
+    for name in options:
+        if name not in OPTIONS:
+            raise unknown("option", name, OPTIONS)
+    return Adaptor(**options)

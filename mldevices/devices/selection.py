@@ -1,0 +1,270 @@
+"""The choice of a device, from arguments, defaults, configuration and the hardware."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mldevices.devices import config, detection
+from mldevices.devices.config import Layer
+from mldevices.devices.driver import Place
+from mldevices.devices.libraries import LIBRARIES
+from mldevices.devices.named import (
+    cpu_device,
+    host_options,
+    indices_of,
+    named_device,
+    parse_target,
+)
+from mldevices.devices.options import make_adaptor, options_of
+from mldevices.devices.specs import ANY_INDEX
+from mldevices.devices.values import Device, UnknownDevice, check_index, device_at
+from mldevices.errors import DeviceError, warn
+
+
+@dataclass(frozen=True, eq=False)
+class Default:
+    """What `set_device` or `use_device` was given."""
+
+    source: str
+    device: Device
+    options: Mapping[str, Any]
+
+    def layer(self) -> Layer:
+        values = options_of(self.device.adaptor) | dict(self.options)
+        dev = self.device
+        return Layer(self.source, values | {"backend": dev, "index": dev.index})
+
+
+class Choice(NamedTuple):
+    """A device, the reason for it, and the warning that goes with it."""
+
+    device: Device
+    why: str
+    warning: str = ""
+    # The indices among which `local_device` may choose.
+    indices: tuple[int, ...] = ()
+
+
+process_default: Default | None = None
+block_default: ContextVar[Default | None] = ContextVar("mldevices_default", default=None)
+
+_MODULES = tuple(library.module for library in LIBRARIES.values())
+_MAX_REMEMBERED = 64
+_remembered: dict[Any, Device] = {}
+_warned: dict[str, object] = {}
+
+
+def gpu_device(
+    index: int | None = None, *, backend: Any = None, force: bool = False, **options: Any
+) -> Device:
+    """Return the best accelerator, or the configured device.
+
+    With no accelerator it returns the CPU, and warns once with each backend's reason;
+    ``force=True`` raises instead. A ``backend`` named here must work.
+
+    >>> gpu_device(backend="cpu", dtype="float32")
+    CPUDevice('cpu', dtype='float32')
+    """
+    situation = (
+        (index, type(index), backend, force, *options.items()),
+        block_default.get(),
+        process_default,
+        config.fingerprint(),
+        *map(sys.modules.__contains__, _MODULES),
+    )
+    try:
+        return _remembered[situation]
+    except (KeyError, TypeError):
+        pass
+    dev = announce(choose(index, backend, force, options))
+    # A function or a device object may hold the user's data, which a cache must not keep.
+    if all(isinstance(v, str | bool | type | None) for v in (backend, force, *options.values())):
+        if len(_remembered) >= _MAX_REMEMBERED:
+            _remembered.clear()
+        _remembered[situation] = dev
+    return dev
+
+
+def as_device(spec: Any, **options: Any) -> Device:
+    """Return the device that a spec, a library's device object or a `Device` names.
+
+    >>> as_device(" CPU ", dtype="half")
+    CPUDevice('cpu', dtype='float16')
+    """
+    return resolve(spec, options, ambient=True)
+
+
+def reset_gpu_device() -> None:
+    """Forget cached detection and configuration, so that the next call looks again.
+
+    >>> reset_gpu_device()
+    """
+    detection.forget()
+    _warned.clear()
+    forget_configuration()
+
+
+def forget_configuration() -> None:
+    config.forget()
+    _remembered.clear()
+
+
+def resolve(spec: Any, options: Mapping[str, Any], *, ambient: bool) -> Device:
+    if isinstance(spec, Device):
+        return spec.with_options(**options) if options else spec
+    if isinstance(spec, str) and spec == "unknown":
+        return UnknownDevice(adaptor=make_adaptor(options))
+    place, handle, library = parse_target(spec)
+    if place.backend != "auto":
+        return named_device(place, options, handle, library)
+    index = None if place.index == ANY_INDEX else place.index
+    return announce(choose(index, None, False, options, ambient=ambient))
+
+
+def announce(choice: Choice) -> Device:
+    mine = object()  # `setdefault` is atomic, so one of several threads warns.
+    if choice.warning and _warned.setdefault(choice.warning, mine) is mine:
+        warn(choice.warning)
+    return choice.device
+
+
+def choose(
+    index: int | None, backend: Any, force: bool, options: Mapping[str, Any], ambient: bool = True
+) -> Choice:
+    """Decide what `gpu_device` gives, without warning."""
+    defaults = (block_default.get(), process_default) if ambient else ()
+    arguments = _arguments(index, backend, force, options)
+    configured = config.layers()
+    layers = [arguments, *(default.layer() for default in defaults if default), *configured]
+    settings = {key: value for layer in reversed(layers) for key, value in layer.values.items()}
+    force, quiet = settings.pop("force", False), settings.pop("quiet", False)
+    options = {key: value for key, value in settings.items() if key not in ("backend", "index")}
+    library = make_adaptor(options).library
+
+    chooser = next((layer for layer in layers if "backend" in layer.values), None)
+    target = settings.get("backend", Place("auto"))
+    index = _index_for(target, chooser, layers)
+    failure = ""
+    if chooser and target.backend != "auto":
+        source = chooser.name("backend")
+        if target.backend == "cpu" and "force" in arguments.values and chooser is not arguments:
+            raise DeviceError(f"force=True asks for an accelerator, but {source} chose the CPU.")
+        try:
+            return _named(target, index, options, source)
+        except DeviceError as error:
+            if chooser not in configured:
+                raise
+            failure = f"{source} asks for {target.backend}. {error}"
+            if force or target.backend == "cpu" or indices_of(target.backend, library):
+                raise DeviceError(failure) from None
+        index = arguments.values.get("index")  # A configured index went with its backend.
+    choice = _automatic(index, force, options, library)
+    warning = f"{failure}\n{choice.warning or f'Using {choice.device}.'}" if failure else None
+    return choice._replace(warning="" if quiet else warning or choice.warning)
+
+
+def _arguments(index: int | None, backend: Any, force: bool, options: Mapping[str, Any]) -> Layer:
+    values = dict(options)
+    if isinstance(backend, type) and issubclass(backend, Device):
+        backend = backend.backend
+    if isinstance(backend, str):
+        values |= config.parse_setting("backend", backend)
+    elif backend is not None:
+        values["backend"] = dev = as_device(backend)
+        values = options_of(dev.adaptor) | values | {"index": dev.index}
+    if index is not None:
+        values["index"] = check_index(index)
+    if force:
+        values["force"] = True
+    return Layer("the argument", values)
+
+
+def _index_for(target: Place | Device, chooser: Layer | None, layers: list[Layer]) -> int | None:
+    """Return the first index that was not meant for some other backend."""
+    outranked = False
+    for layer in layers:
+        backend = layer.values.get("backend", target).backend
+        foreign = outranked and (backend != target.backend or backend == "cpu")
+        if "index" in layer.values and not foreign:
+            return int(layer.values["index"])
+        outranked = outranked or layer is chooser
+    return None
+
+
+def _named(
+    target: Place | Device, index: int | None, options: Mapping[str, Any], source: str
+) -> Choice:
+    if target.backend == "cpu":
+        options = host_options(options)
+    if isinstance(target, Place):
+        dev = named_device(target._replace(index=ANY_INDEX if index is None else index), options)
+    elif index == target.index:
+        dev = target.with_options(**options)
+    else:
+        dev = device_beside(target, index or 0, options)
+    indices = indices_of(dev.backend, dev._bridge) if dev._bridge else ()
+    return Choice(dev, f"chosen by {source}", indices=indices)
+
+
+def device_beside(dev: Device, index: int, options: Mapping[str, Any]) -> Device:
+    """Return another device of the same backend as `dev`."""
+    detail = dev._place.detail if dev.backend == "plugin" else None
+    return named_device(Place(dev.backend, index, detail), options, library=dev._bridge)
+
+
+def _automatic(
+    index: int | None, force: bool, options: Mapping[str, Any], library: str | None
+) -> Choice:
+    found = _find_accelerator(library)
+    if isinstance(found, str):
+        if index:
+            raise DeviceError(f"Index {index} is out of range: no accelerator works.\n{found}")
+        if force:
+            raise DeviceError(f"No accelerator works, and force is set.\n{found}")
+        return Choice(
+            cpu_device(**host_options(options)),
+            f"chosen automatically, as no accelerator works:\n{found}",
+            f"No accelerator works, so the CPU is used.\n{found}\n"
+            "Set MLDEVICES_BACKEND=cpu or MLDEVICES_QUIET=1 to silence this.",
+        )
+    backend, bridge, indices = found
+    place = Place(backend, indices[0] if index is None else index)
+    if place.index not in indices:
+        raise DeviceError(f"Cannot use {place}: {detection.out_of_range(place, indices)}.")
+    why = f"chosen automatically: the first backend that works, through {bridge}"
+    return Choice(device_at(place, options, _bridge=bridge), why, indices=indices)
+
+
+def _find_accelerator(library: str | None) -> tuple[str, str, tuple[int, ...]] | str:
+    """Return the best backend with its library and indices, or else each backend's reason."""
+    capable = [name for name in LIBRARIES if name != "numpy"]
+    users = [name for name in capable if detection.is_users(name)]
+    # Arrays of these libraries would be stranded by an accelerator that they can't reach.
+    stranded = [name for name in users if "cpu" in LIBRARIES[name].backends]
+    if library:
+        rounds, unasked = [[library]], f"not asked, as library={library!r}"
+    else:
+        rounds = [users] if stranded else [users, capable]
+        unasked = f"not asked, as the program uses {' and '.join(stranded)}; name the backend"
+    reasons = {}
+    for libraries in rounds:
+        for backend in detection.GPU_BACKENDS:
+            for name in detection.libraries_for(backend):
+                if name in libraries or not detection.is_installed(name):
+                    found = detection.probe(name, backend, wanted=name == library)
+                    if found.automatic:
+                        return backend, name, found.automatic
+                    reasons[backend, name] = found.reason
+    return "\n".join(
+        f"  {backend}: "
+        + "; ".join(
+            f"{name}: {reasons.get((backend, name), unasked)}"
+            for name, known in LIBRARIES.items()
+            if backend in known.backends
+        )
+        for backend in detection.GPU_BACKENDS
+    )

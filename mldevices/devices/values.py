@@ -1,0 +1,311 @@
+"""Devices as frozen values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar, overload
+
+from mldevices.devices import detection, pipe
+from mldevices.devices.driver import Driver, MemoryInfo, Place, driver_for
+from mldevices.devices.options import Adaptor, make_adaptor, options_of, parse_library
+from mldevices.errors import DeviceError, quote, summarize
+
+if TYPE_CHECKING:
+    from mldevices.loaders import DeviceIterator
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+_PICKLE_FORMAT = 1
+
+
+class _Loader(Protocol[T_co]):
+    """What a type checker can recognise of a data loader."""
+
+    @property
+    def dataset(self) -> Any: ...
+    def __iter__(self) -> Iterator[T_co]: ...
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Device:
+    """A place for arrays, with a policy for moving them there.
+
+    ``x | dev`` and ``dev(x)`` move ``x``. ``==`` and ``hash`` compare the place alone.
+
+    >>> from mldevices import as_device, cpu_device
+    >>> dev = cpu_device(dtype="float16")
+    >>> dev
+    CPUDevice('cpu', dtype='float16')
+    >>> dev == cpu_device() == as_device(str(dev))
+    True
+    """
+
+    backend: ClassVar[str] = "unknown"
+    index: int = 0
+    adaptor: Adaptor = field(default_factory=Adaptor)
+    _: KW_ONLY
+    # The defaults of these two follow from `backend` and `index`.
+    _place: Place = field(default=Place(""))
+    _spec: str = ""
+    # The library that NumPy data joins on leaving the host.
+    _bridge: str | None = None
+    # The user's own queue or sharding. It is neither compared nor pickled.
+    _handle: Any = None
+    # What the adaptors have worked out about moves to this device.
+    _memo: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    # These make NumPy and pandas leave `x | dev` to `__ror__`.
+    __array_ufunc__ = None
+    __pandas_priority__ = 10_000
+
+    def __post_init__(self) -> None:
+        adaptor = replace(self.adaptor)
+        object.__setattr__(adaptor, "_device", self)
+        object.__setattr__(self, "adaptor", adaptor)
+        object.__setattr__(self, "index", check_index(self.index))
+        if not self._place.backend:
+            object.__setattr__(self, "_place", Place(self.backend, self.index))
+        if not self._spec:
+            object.__setattr__(self, "_spec", str(self._place))
+        pipe.make_way_for(Device)
+
+    @overload
+    def __call__(self, x: Iterator[T] | _Loader[T]) -> DeviceIterator[T]: ...
+    @overload
+    def __call__(self, x: T) -> T: ...
+    def __call__(self, x: Any) -> Any:
+        """Return ``x`` on this device."""
+        return _apply(self, x)
+
+    @overload
+    def __ror__(self, x: Iterator[T] | _Loader[T]) -> DeviceIterator[T]: ...
+    @overload
+    def __ror__(self, x: T) -> T: ...
+    def __ror__(self, x: Any) -> Any:
+        return _apply(self, x)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Without this, `tensor | dev` reaches `__ror__` through a slow TypeError.
+        if func.__name__ in ("__or__", "__ior__", "bitwise_or") and isinstance(args[1], Device):
+            return _apply(args[1], args[0])
+        return NotImplemented
+
+    def __eq__(self, other: object) -> bool:
+        return self._place == other._place if isinstance(other, Device) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._place)
+
+    def __str__(self) -> str:
+        return self._spec
+
+    def __repr__(self) -> str:
+        options = "".join(f", {k}={v!r}" for k, v in options_of(self.adaptor).items())
+        return f"{type(self).__name__}({self._spec!r}{options})"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {
+            "backend": self.backend,
+            "index": self.index,
+            "place": tuple(self._place),
+            "spec": self._spec,
+            "bridge": self._bridge,
+            "options": options_of(self.adaptor),
+        }
+        return restore_device, (_PICKLE_FORMAT, state)
+
+    def with_options(self, **options: Any) -> Self:
+        """Return the same place with some options changed.
+
+        >>> from mldevices import cpu_device
+        >>> cpu_device(dtype="float16").with_options(scalars=True)
+        CPUDevice('cpu', dtype='float16', scalars=True)
+        """
+        adaptor = make_adaptor(options_of(self.adaptor) | options)
+        if options.get("library") is not None and adaptor.library:
+            detection.require(adaptor.library, self._place)
+        return replace(self, adaptor=adaptor)
+
+    def native(self, library: str | ModuleType | None = None) -> Any:
+        """Return a library's own object for this place, such as a ``torch.device`` or a queue.
+
+        >>> from mldevices import cpu_device
+        >>> cpu_device().native("numpy")
+        'cpu'
+        """
+        name = default_library(self) if library is None else parse_library(library)
+        detection.require(name, self._place)
+        return driver_for(name).native(self)
+
+    def synchronize(self) -> None:
+        """Wait for the work that imported libraries have queued on this device."""
+        self._ask_each(lambda driver: driver.synchronize(self))
+
+    def memory_info(self) -> MemoryInfo:
+        """Return ``(free, total)`` in bytes. A figure that the driver doesn't give is ``None``.
+
+        >>> from mldevices import cpu_device
+        >>> cpu_device().memory_info()._fields
+        ('free', 'total')
+        """
+        name = "numpy" if self._place.backend == "cpu" else default_library(self)
+        detection.require(name, self._place)
+        return self._ask(driver_for(name), lambda driver: driver.memory_info(self))
+
+    def empty_cache(self) -> None:
+        """Give unused memory back to the driver."""
+        self._ask_each(lambda driver: driver.empty_cache(self))
+
+    def _ask(self, driver: Driver, question: Callable[[Driver], T]) -> T:
+        driver.check_fork()
+        try:
+            return question(driver)
+        except DeviceError:
+            raise
+        except Exception as error:
+            raise DeviceError(f"{driver.name} failed on {self}: {summarize(error)}") from error
+
+    def _ask_each(self, question: Callable[[Driver], None]) -> None:
+        for driver in detection.drivers_in_use(self._place):
+            self._ask(driver, question)
+
+
+class CPUDevice(Device):
+    """The host."""
+
+    backend = "cpu"
+
+
+class GPUDevice(Device):
+    """The base of all accelerators but XLA's."""
+
+    backend = "gpu"
+
+
+class CUDADevice(GPUDevice):
+    """An NVIDIA GPU."""
+
+    backend = "cuda"
+
+
+class ROCmDevice(GPUDevice):
+    """An AMD GPU."""
+
+    backend = "rocm"
+
+
+class MetalDevice(GPUDevice):
+    """An Apple GPU."""
+
+    backend = "metal"
+
+
+class OneAPIDevice(GPUDevice):
+    """An Intel GPU."""
+
+    backend = "oneapi"
+
+
+class OpenCLDevice(GPUDevice):
+    """An OpenCL device of any type. GPUs have the lowest indices."""
+
+    backend = "opencl"
+
+
+class PluginDevice(GPUDevice):
+    """A device that a third party has added to a library, such as ``npu:0``."""
+
+    backend = "plugin"
+
+
+class XLADevice(Device):
+    """A JAX device, a sharding over several, or a rule that gives each leaf a sharding."""
+
+    backend = "xla"
+
+    @property
+    def sharding(self) -> Any:
+        """The ``jax.sharding.Sharding`` or the rule; ``None`` for a plain device."""
+        native = self.native(self._bridge or detection.first_library(self._place))
+        return native if callable(native) or hasattr(native, "device_set") else None
+
+
+class UnknownDevice(Device):
+    """A place that is not decided yet, as under ``jax.jit``. Moving to it only converts."""
+
+
+CLASSES: dict[str, type[Device]] = {
+    cls.backend: cls
+    for cls in (
+        CPUDevice,
+        CUDADevice,
+        ROCmDevice,
+        MetalDevice,
+        OneAPIDevice,
+        OpenCLDevice,
+        PluginDevice,
+        XLADevice,
+        UnknownDevice,
+    )
+}
+
+
+def device_at(place: Place, options: Mapping[str, Any], **private: Any) -> Device:
+    """Return the device for a place that is known to exist."""
+    return CLASSES[place.backend](place.index, make_adaptor(options), _place=place, **private)
+
+
+def default_library(dev: Device) -> str:
+    """Return the library in which new arrays are made on ``dev``."""
+    if dev.adaptor.library:
+        return dev.adaptor.library
+    if dev._place.backend in ("cpu", "unknown"):
+        return "numpy"
+    return dev._bridge or detection.first_library(dev._place)
+
+
+def check_index(index: Any) -> int:
+    if isinstance(index, bool) or not hasattr(index, "__index__") or index < 0:
+        raise DeviceError(
+            f"The device index {quote(index)} is not valid. Pass a whole number from 0; "
+            "to name a backend, write backend='cuda'."
+        )
+    return int(index)
+
+
+def check_format(version: int, newest: int) -> None:
+    if version > newest:
+        raise DeviceError(
+            f"This pickle has format {version}, and this mldevices reads up to {newest}. "
+            "Upgrade mldevices."
+        )
+
+
+def restore_device(version: int, state: dict[str, Any]) -> Device:
+    """Unpickle a device, starting no driver. Stored pickles name this function: keep it here."""
+    check_format(version, _PICKLE_FORMAT)
+    return CLASSES[state["backend"]](
+        state["index"],
+        Adaptor(**state["options"]),
+        _place=Place(*state["place"]),
+        _spec=state["spec"],
+        _bridge=state["bridge"],
+    )
+
+
+def _apply(dev: Device, x: Any) -> Any:
+    """The one call from this layer to those above it. The first call binds the real one."""
+    global _apply
+    from mldevices.dispatch import apply
+
+    _apply = apply
+    return apply(dev, x)

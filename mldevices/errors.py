@@ -1,0 +1,68 @@
+"""The errors and warnings of the whole package."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class DeviceError(Exception):
+    """The base of every error that mldevices raises.
+
+    >>> from mldevices import DeviceError, as_device
+    >>> try:
+    ...     as_device("cdua")
+    ... except DeviceError as error:
+    ...     "Did you mean 'cuda'?" in str(error)
+    True
+    """
+
+
+class MixedDevicesError(DeviceError):
+    """The arrays of one structure are on different devices."""
+
+
+class DeviceWarning(UserWarning):
+    """The base of every warning that mldevices gives."""
+
+
+def warn(message: str) -> None:
+    """Give a `DeviceWarning` that points at the caller's line, however deep we are."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, DeviceWarning, stacklevel=level)
+
+
+def printable(text: str) -> str:
+    """Escape control codes, so that users' text can't drive a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def quote(value: object, limit: int = 80) -> str:
+    """Return a short, printable ``repr`` of a user's value."""
+    try:
+        text = repr(value)
+    except Exception:
+        text = f"<{type(value).__name__}>"
+    return printable(text if len(text) <= limit else text[: limit - 3] + "...")
+
+
+def summarize(error: BaseException) -> str:
+    """Return a library's error on one line."""
+    return printable(f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".rstrip(": "))
+
+
+def unknown(what: str, value: object, choices: Iterable[str]) -> DeviceError:
+    """Return the error for a name that is not among ``choices``, with the nearest one."""
+    import difflib
+
+    choices = list(choices)
+    typed = value[:40].strip().lower() if isinstance(value, str) else ""
+    near = difflib.get_close_matches(typed, choices, n=1, cutoff=0.5)
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    return DeviceError(f"Unknown {what} {quote(value)}.{hint} Choose from: {', '.join(choices)}.")
