@@ -1,0 +1,50 @@
+"""One module for each library, loaded when one of its objects is first met.
+
+An array library's module has a `MOVER`. Any module here may have `KINDS`, a table from
+its library's classes to their kinds.
+"""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+
+# The module that defines a class (or a package above it), and ours that knows the class.
+EXTENSIONS = {
+    "numpy": "numpy",
+    "numpy.ma": "numpy_masked",
+    "scipy.sparse": "scipy",
+    "cupy": "cupy",
+    "cupyx.scipy.sparse": "cupy.sparse",
+    "torch": "torch",
+    "tensordict": "tensordict",
+    "jax": "jax",
+    "jaxlib": "jax",
+    "jax.experimental.sparse": "jax.sparse",
+    "mlx": "mlx",
+    "pyopencl": "pyopencl",
+}
+
+# Packages whose objects hold arrays that only work where they are.
+SEALED = {
+    **dict.fromkeys(("pandas", "polars", "pyarrow", "xarray", "dask", "cudf"), "a data frame"),
+    **dict.fromkeys(("matplotlib", "PIL"), "a picture"),
+    **dict.fromkeys(("h5py", "zarr", "datasets"), "a store on disk"),
+}
+
+# Libraries with a registry of container types: their module, and ours that reads it.
+PYTREES = {"tensordict": "tensordict", "jax": "jax.pytrees", "torch": "torch.pytrees"}
+
+
+def compiler() -> ModuleType | None:
+    """Return the module that stands in for the walk while a compiler traces our code."""
+    torch = sys.modules.get("torch._dynamo") and sys.modules["torch"]
+    # After a graph break torch runs a frame as it is, but still traces those that it calls.
+    if torch is not None and (
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._dynamo.eval_frame.get_eval_frame_callback()
+    ):
+        from mldevices.adaptors.libraries.torch import compiled
+
+        return compiled
+    return None

@@ -1,0 +1,40 @@
+"""CuPy's sparse matrices and, from version 14.2, arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cupyx.scipy.sparse
+
+from mldevices.adaptors import sparse_formats
+from mldevices.adaptors.sparse_like_scipy import SciPyLike
+from mldevices.adaptors.wrappers import Origin, SparseArray
+from mldevices.devices.values import Device
+
+_DTYPES = ("bool", "float32", "float64", "complex64", "complex128")
+
+
+class CuPySparse(SciPyLike):
+    module = cupyx.scipy.sparse
+    formats = ("coo", "csr", "csc")
+
+    def split(self, x: Any, leaving: bool) -> SparseArray:
+        with x.data.device:
+            return super().split(x, leaving)
+
+    def accepts(self, parts: SparseArray, dtype: str, dev: Device) -> bool:
+        fits = len(parts.shape) == 2 and max(parts.shape) < 2**31
+        return fits and dtype in _DTYPES and sparse_formats.is_simple(parts)
+
+    def join(self, parts: SparseArray, origin: Origin) -> Any:
+        with parts.data.device:
+            return super().join(parts, origin)
+
+
+SPARSE = CuPySparse()
+KINDS = {
+    getattr(SPARSE.module, name): SPARSE
+    for form in (*SPARSE.formats, "dia")
+    for name in (f"{form}_matrix", f"{form}_array")
+    if hasattr(SPARSE.module, name)
+}

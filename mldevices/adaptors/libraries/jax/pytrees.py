@@ -1,0 +1,48 @@
+"""Types that are registered with JAX's pytrees, such as Equinox's and Flax's."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+
+from mldevices.adaptors.containers import Structure
+from mldevices.adaptors.kinds import Node
+from mldevices.adaptors.registry import Registered
+
+
+class PyTree(Structure):
+    """Entered by its attributes, so that no `__init__` runs. Its static fields stay static."""
+
+    def static(self, obj: Any) -> Collection[str]:
+        keyed, aux = jax.tree_util.flatten_one_level_with_keys(obj)
+        keyed = list(keyed)
+        named = {getattr(key, "name", None) for key, _ in keyed}
+        children = {id(child) for _, child in keyed}
+        level = [aux]
+        in_aux: set[int] = set()
+        for _ in range(4):
+            in_aux.update(map(id, level))
+            level = [item for x in level if isinstance(x, tuple | list) for item in x]
+        return {
+            name
+            for _, name, value in self._attributes(obj)
+            if name not in named
+            and (
+                id(value) in in_aux
+                or (isinstance(value, int | float) and id(value) not in children)
+            )
+        }
+
+
+def _flatten(obj: Any) -> tuple[Any, Any]:
+    return jax.tree_util.tree_flatten(obj, is_leaf=lambda x: x is not obj)  # type: ignore[no-any-return]
+
+
+def node_for(cls: type, builtin: type | None) -> Node | None:
+    if not jax.tree_util.is_tree_node(cls):
+        return None
+    if builtin is None:
+        return Registered(_flatten, jax.tree_util.tree_unflatten)
+    return PyTree(cls, builtin)

@@ -1,0 +1,55 @@
+"""From NumPy to JAX.
+
+A compiled identity function takes many small arrays several times faster than
+`device_put`, but must be compiled for each list of shapes. So only a list that keeps
+coming back gets one, and only a few ever do.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+import jax
+
+from mldevices.adaptors import host
+
+_COUNT = range(16, 2049)
+_MAX_BYTES = 64 << 20
+_MAX_COMPILED = 8
+_SIGHTINGS = 3
+
+_recent: deque[int] = deque(maxlen=16)
+_compiled: dict[Any, Any] = {}
+
+
+def upload(hosts: list[Any], dtype: Any, sharding: Any) -> list[Any]:
+    if identity := _identity_for(hosts, dtype, sharding):
+        results = identity(*[host.densify(x, dtype) for x in hosts])
+    else:
+        # On the CPU, `device_put` keeps using NumPy's memory, even with `may_alias=False`.
+        shares = sharding is None or next(iter(sharding.device_set)).platform == "cpu"
+        results = jax.device_put([host.densify(x, dtype, copy=shares) for x in hosts], sharding)
+    # Until the transfer ends, a write to the source could still reach the result.
+    return list(jax.block_until_ready(results))
+
+
+def _identity_for(hosts: list[Any], dtype: Any, sharding: Any) -> Any:
+    if len(hosts) not in _COUNT or not isinstance(sharding, jax.sharding.SingleDeviceSharding):
+        return None
+    key = (sharding, dtype, *[x.shape for x in hosts])
+    if identity := _compiled.get(key):
+        return identity
+    if len(_compiled) >= _MAX_COMPILED or sum(x.nbytes for x in hosts) > _MAX_BYTES:
+        return None
+    _recent.append(hash(key))
+    if list(_recent).count(hash(key)) < _SIGHTINGS:
+        return None
+    specs = [jax.ShapeDtypeStruct(x.shape, dtype, sharding=sharding) for x in hosts]
+    identity = jax.jit(lambda *xs: xs, out_shardings=sharding).lower(*specs).compile()
+    return _compiled.setdefault(key, identity)
+
+
+def forget() -> None:
+    _recent.clear()
+    _compiled.clear()

@@ -1,0 +1,127 @@
+"""MLX arrays.
+
+They live in memory that the CPU and GPU share, and record no device. So an array counts as
+being on MLX's default device, unless a move put it on the other one.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mldevices.adaptors import host
+from mldevices.adaptors.mover import Mover, Sampler, Shape
+from mldevices.devices.driver import HOST, NOWHERE, Place
+from mldevices.devices.libraries.mlx import METAL
+from mldevices.devices.values import Device
+
+_DTYPES = {
+    name: getattr(mx, "bool_" if name == "bool" else name)
+    for name in (host.STANDARD - {"complex128"}) | {"bfloat16"}
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_placed: dict[Place, weakref.WeakValueDictionary[int, Any]] = {
+    place: weakref.WeakValueDictionary() for place in (HOST, METAL)
+}
+
+
+def _default_place() -> Place:
+    return HOST if mx.default_device().type == mx.cpu else METAL
+
+
+def _mark(arrays: list[Any], dev: Device) -> list[Any]:
+    if dev._place not in (NOWHERE, _default_place()):
+        _placed[dev._place].update((id(x), x) for x in arrays)
+    return arrays
+
+
+class MLXSampler(Sampler):
+    def __init__(self, dev: Device, stream: Any, seed: int) -> None:
+        self._dev, self._stream = dev, stream
+        self.native = mx.random.key(seed)
+
+    def _draw(self, function: Any, *args: Any) -> Any:
+        self.native, key = mx.random.split(self.native)
+        mx.eval(self.native)  # Or each key would keep the graph of all before it.
+        return _mark([function(*args, key=key, stream=self._stream)], self._dev)[0]
+
+    def _floats(self, function: Any, shape: Shape, dtype: str) -> Any:
+        # MLX draws no float64.
+        drawn = _DTYPES["float32" if dtype == "float64" else dtype]
+        return self._draw(
+            lambda **how: function(shape=shape, dtype=drawn, **how).astype(
+                _DTYPES[dtype], stream=self._stream
+            )
+        )
+
+    def uniform(self, shape: Shape, dtype: str) -> Any:
+        return self._floats(mx.random.uniform, shape, dtype)
+
+    def normal(self, shape: Shape, dtype: str) -> Any:
+        return self._floats(mx.random.normal, shape, dtype)
+
+    def integers(self, low: int, high: int, shape: Shape, dtype: str) -> Any:
+        # `randint` goes through float32, so it can't reach most values of a wide range.
+        def draw(**how: Any) -> Any:
+            halves = mx.floor(mx.random.uniform(shape=(4, *shape), **how) * 65536).astype(mx.uint64)
+            bits = (halves[0] << 48) | (halves[1] << 32) | (halves[2] << 16) | halves[3]
+            span, start = (mx.array(np.uint64(n % 2**64)) for n in (high - low, low))
+            return (bits % span + start).astype(_DTYPES[dtype])
+
+        return self._draw(draw)
+
+
+class MLXMover(Mover):
+    name = "mlx"
+    mutable = False
+
+    def dtype(self, x: Any) -> str:
+        return _NAMES[x.dtype]
+
+    def place(self, x: Any) -> Place:
+        for place, arrays in _placed.items():
+            if id(x) in arrays:
+                return place
+        return HOST if x.dtype == mx.float64 else _default_place()
+
+    def holds(self, dtype: str, dev: Device) -> bool:
+        on_host = dev._place == HOST or (dev._place == NOWHERE and _default_place() == HOST)
+        return dtype in _DTYPES and (dtype != "float64" or on_host)
+
+    def move(self, xs: list[Any], dev: Device, dtype: str | None) -> list[Any]:
+        if dtype is None:
+            return _mark([mx.array(x) for x in xs], dev)
+        wide = mx.float64 in (xs[0].dtype, _DTYPES[dtype])
+        stream = mx.cpu if wide else self.driver.native(dev)
+        return _mark([x.astype(_DTYPES[dtype], stream=stream) for x in xs], dev)
+
+    def export(self, xs: list[Any], leaving: bool) -> list[Any]:
+        # MLX reuses a buffer that no array of its own refers to, so these are copies.
+        dtype = host.numpy_dtype(self.dtype(xs[0]))
+        if xs[0].dtype == mx.bfloat16:
+            xs = [x.astype(mx.float32) if dtype is None else x.view(mx.uint16) for x in xs]
+        mx.eval(xs)
+        return [np.array(x) if dtype is None else np.array(x).view(dtype) for x in xs]
+
+    def upload(self, hosts: list[Any], dev: Device, dtype: str | None) -> list[Any]:
+        name = dtype or host.dtype_name(hosts[0].dtype)
+        staged = host.numpy_dtype(name) or np.dtype("float32")
+        # Without `dtype=`, MLX would narrow float64 in silence.
+        return _mark([mx.array(host.densify(x, staged), dtype=_DTYPES[name]) for x in hosts], dev)
+
+    def copy(self, x: Any) -> Any:
+        return mx.array(x)
+
+    def sampler(self, dev: Device, seed: int) -> Sampler:
+        return MLXSampler(dev, self.driver.native(dev), seed)
+
+    def publish(self, xs: Sequence[Any]) -> None:
+        mx.eval(xs)  # A lazy array can only be computed on the thread that made it.
+
+
+MOVER = MLXMover()
+KINDS = {mx.array: MOVER}

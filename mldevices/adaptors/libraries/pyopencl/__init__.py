@@ -1,0 +1,104 @@
+"""PyOpenCL arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import pyopencl as cl
+from pyopencl.array import Array
+
+from mldevices.adaptors import host
+from mldevices.adaptors.libraries.pyopencl import buffers, transfers
+from mldevices.adaptors.libraries.pyopencl.sampler import OpenCLSampler
+from mldevices.adaptors.mover import Layout, Mover, Sampler, Shape
+from mldevices.devices.driver import Place
+from mldevices.devices.libraries.pyopencl import DRIVER
+from mldevices.devices.values import Device
+
+
+class OpenCLMover(Mover):
+    name = "pyopencl"
+
+    def dtype(self, x: Any) -> str:
+        return host.dtype_name(x.dtype)
+
+    def place(self, x: Any) -> Place:
+        buffers.check_alive(x)
+        return DRIVER.place_of(x.context.devices[0] if x.queue is None else x.queue.device)
+
+    def handle(self, x: Any) -> Any:
+        return transfers.queue_of(x)
+
+    def signatures(self, xs: Sequence[Any]) -> Iterable[Hashable]:
+        for x in xs:
+            buffers.check_alive(x)
+        return [(x.dtype, x.queue or x.context) for x in xs]
+
+    def places(self, xs: Sequence[Any]) -> set[Place]:
+        return set(map(self.place, dict(zip(self.signatures(xs), xs, strict=True)).values()))
+
+    def resides(self, xs: Sequence[Any], dev: Device) -> bool:
+        queue = dev._handle
+        # PyOpenCL won't combine arrays of two queues, even on one device.
+        foreign = isinstance(queue, cl.CommandQueue) and any(
+            x.context != queue.context or x.queue not in (None, queue) for x in xs
+        )
+        return not foreign and super().resides(xs, dev)
+
+    def holds(self, dtype: str, dev: Device) -> bool:
+        if dtype in ("float64", "complex128") and dev.backend == "opencl":
+            return "cl_khr_fp64" in DRIVER.native(dev).device.extensions
+        return host.numpy_holds(dtype) and dtype not in ("float128", "complex256")
+
+    def why_not_held(self, dtype: str) -> str:
+        return host.why_numpy_lacks(dtype)
+
+    def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
+        return str(x.dtype), x.shape, x.nbytes
+
+    def move(self, xs: list[Any], dev: Device, dtype: str | None) -> list[Any]:
+        # OpenCL can't copy between contexts, and has no casts for 16-bit floats.
+        queue = DRIVER.native(dev) if dev.backend == "opencl" else transfers.queue_of(xs[0])
+        hosts = transfers.download(xs)
+        return transfers.upload(hosts, queue, host.target_dtype(hosts[0], dtype))
+
+    def export(self, xs: list[Any], leaving: bool) -> list[Any]:
+        return transfers.download(xs)
+
+    def upload(self, hosts: list[Any], dev: Device, dtype: str | None) -> list[Any]:
+        return transfers.upload(hosts, DRIVER.native(dev), host.target_dtype(hosts[0], dtype))
+
+    def copy(self, x: Any) -> Any:
+        queue = transfers.queue_of(x)
+        if not x.flags.forc:
+            return transfers.upload(transfers.download([x]), queue, x.dtype)[0]
+        copied = x.copy(queue=queue)
+        copied.finish()
+        return copied
+
+    def may_overlap(self, xs: Sequence[Any]) -> bool:
+        return len({id(x.base_data) for x in xs}) < len(xs)
+
+    def layout(self, x: Any) -> Layout | None:
+        return Layout(id(x.base_data), x.offset, x.shape, x.strides, x.dtype.itemsize)
+
+    def can_view(self, layout: Layout, offset: int) -> bool:
+        # `Array.get` and users' kernels take only C or Fortran order, from a buffer's start.
+        steps = [step for step, n in zip(layout.strides, layout.shape, strict=True) if n > 1]
+        ordered = steps in (sorted(steps), sorted(steps, reverse=True))
+        return not offset and ordered and host.is_dense(*layout[2:])
+
+    def view(self, base: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        steps = tuple(step * base.dtype.itemsize for step in strides)
+        return Array(
+            base.queue, shape, base.dtype, strides=steps, data=base.base_data, events=base.events
+        )
+
+    def sampler(self, dev: Device, seed: int) -> Sampler:
+        return OpenCLSampler(DRIVER.native(dev), seed)
+
+
+MOVER = OpenCLMover()
+DRIVER.caches.append(lambda dev: buffers.empty_pool(DRIVER.native(dev)))
+KINDS = {Array: MOVER}

@@ -1,0 +1,152 @@
+"""Copies between NumPy and OpenCL. For small arrays the cost is Python's, so it is kept low."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.array import Array
+
+from mldevices.adaptors import host
+from mldevices.adaptors.libraries.pyopencl import buffers
+from mldevices.adaptors.mover import Layout
+from mldevices.devices.libraries.pyopencl import DRIVER
+
+_COPY = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+# The host memory that a cast or a strided read may use at a time.
+CHUNK = 2 << 20
+
+
+def queue_of(x: Any) -> Any:
+    if x.queue is not None:
+        return x.queue
+    own = (queue for queue in list(DRIVER.queues.values()) if queue.context == x.context)
+    return next(own, None) or cl.CommandQueue(x.context)
+
+
+def _wrap_publicly(queue: Any, context: Any, like: Any, data: Any) -> Any:
+    return Array(queue, like.shape, like.dtype, strides=like.strides, data=data)
+
+
+def _wrap_quickly(queue: Any, context: Any, like: Any, data: Any) -> Any:
+    """Use the constructor's private path, which skips 20 µs of checks."""
+    return Array(
+        None, like.shape, like.dtype, "C", None, data, 0, like.strides, None,
+        _fast=True, _size=like.size, _context=context, _queue=queue,
+    )  # fmt: skip
+
+
+def _read_quickly(queue: Any, data: Any, into: Any, offset: int, after: Any) -> Any:
+    """Call what `enqueue_copy` calls, without its dispatch."""
+    return cl._cl._enqueue_read_buffer(queue, data, into, offset, after, False)
+
+
+def upload(hosts: list[Any], queue: Any, dtype: Any) -> list[Any]:
+    try:
+        return _upload(hosts, queue, dtype)
+    except cl.Error:
+        buffers.empty_pool(queue)  # Idle buffers may be what filled the device.
+    return _upload(hosts, queue, dtype)
+
+
+def _upload(hosts: list[Any], queue: Any, dtype: Any) -> list[Any]:
+    context, results, wrap = queue.context, [], _wrap_quickly
+    limit = buffers.LARGE // max(dtype.itemsize, 1)
+    for x in hosts:
+        if x.size >= limit:
+            results.append(_upload_large(x, queue, dtype))
+            continue
+        if x.dtype != dtype or not x.flags.c_contiguous:
+            x = x.astype(dtype, order=_order(x))
+        data = buffers.Buffer(context, _COPY, 0, x) if x.nbytes else None
+        try:
+            results.append(wrap(queue, context, x, data))
+        except TypeError:  # The private path has changed.
+            wrap = _wrap_publicly
+            results.append(wrap(queue, context, x, data))
+    return results
+
+
+def _order(x: Any) -> Any:
+    """Return the nearer of the two orders that PyOpenCL works with."""
+    steps = [abs(step) for step, n in zip(x.strides, x.shape, strict=True) if n > 1]
+    return "F" if len(steps) > 1 and 0 not in steps and steps == sorted(steps) else "C"
+
+
+def _upload_large(x: Any, queue: Any, dtype: Any) -> Any:
+    events: list[Any] = []
+    order = _order(x)
+    data = buffers.allocate(queue, x.size * dtype.itemsize, events)
+    result = Array(queue, x.shape, dtype, order, data=data, events=events)
+    x = x.T if order == "F" else x
+    if x.dtype == dtype and x.flags.c_contiguous:
+        cl.enqueue_copy(queue, data, x)
+        return result
+    # Two buffers take turns, so that one is cast while the other is sent.
+    count = max(CHUNK // 2 // dtype.itemsize, 1)
+    stages = [np.empty(count, dtype) for _ in range(2)]
+    sent: list[Any] = [None, None]
+    offset = 0
+    for turn, piece in enumerate(host.chunks(x, count)):
+        if sent[turn % 2] is not None:
+            sent[turn % 2].wait()
+        stage = stages[turn % 2][: piece.size]
+        np.copyto(stage.reshape(piece.shape), piece, casting="unsafe")
+        sent[turn % 2] = cl.enqueue_copy(queue, data, stage, dst_offset=offset, is_blocking=False)
+        offset += stage.nbytes
+    cl.wait_for_events([event for event in sent if event is not None])
+    return result
+
+
+def download(xs: list[Any]) -> list[Any]:
+    """Queue all the reads, then wait once."""
+    queue, results, reads = queue_of(xs[0]), [], []
+    quick = hasattr(cl._cl, "_enqueue_read_buffer")
+    for x in xs:
+        result = np.empty(x.shape, x.dtype)
+        if result.nbytes and result.strides != x.strides:
+            if not host.is_dense(x.shape, x.strides, result.itemsize):
+                results.append(_download_strided(x, queue))
+                continue
+            result = np.ndarray(x.shape, x.dtype, result.reshape(-1).view(np.uint8), 0, x.strides)
+            into = result.ravel("K")
+        else:
+            into = result
+        results.append(result)
+        if result.nbytes:
+            is_buffer = quick and isinstance(x.base_data, cl.MemoryObjectHolder)
+            read = _read_quickly if is_buffer else _read_publicly
+            reads.append(read(queue, x.base_data, into, x.offset, x.events or None))
+    if reads:
+        cl.wait_for_events(reads)
+    return results
+
+
+def _read_publicly(queue: Any, data: Any, into: Any, offset: int, after: Any) -> Any:
+    """Read from a buffer, or from shared virtual memory, which takes no offset."""
+    if isinstance(data, cl.MemoryObjectHolder):
+        return cl.enqueue_copy(
+            queue, into, data, src_offset=offset, wait_for=after, is_blocking=False
+        )
+    window = cl.SVM(np.frombuffer(data.buf, np.uint8, into.nbytes, offset))
+    return cl.enqueue_copy(queue, into, window, wait_for=after, is_blocking=False)
+
+
+def _download_strided(x: Any, queue: Any) -> Any:
+    result = np.empty(x.shape, x.dtype, _order(x))
+    read = partial(_read_publicly, queue, x.base_data, after=x.events or None)
+    pending = [(result, x.offset)]
+    while pending:
+        part, offset = pending.pop()
+        low, high = host.extent(Layout(0, offset, part.shape, x.strides, part.itemsize))
+        if high - low <= CHUNK or part.size == 1:
+            span = np.empty(high - low, np.uint8)
+            read(span, low).wait()
+            part[...] = np.ndarray(part.shape, x.dtype, span, offset - low, x.strides)
+        else:  # Halve it along the axis that reaches furthest.
+            axis = max(range(part.ndim), key=lambda i: (part.shape[i] - 1) * abs(x.strides[i]))
+            first, second = np.array_split(part, 2, axis)
+            pending += [(first, offset), (second, offset + first.shape[axis] * x.strides[axis])]
+    return result

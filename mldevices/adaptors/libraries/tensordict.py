@@ -1,0 +1,68 @@
+"""TensorDicts, which record their device and keep caches that a copy must not inherit."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import tensordict
+import torch
+
+from mldevices.adaptors.containers import Structure
+from mldevices.adaptors.kinds import Kind, Parts
+from mldevices.adaptors.libraries.torch.training import ModuleNode
+from mldevices.adaptors.paths import NO_STEP
+
+# What describes the old tensors' memory, or the old parents.
+_STALE = (
+    "_cache",
+    "_last_op",
+    "_consolidated",
+    "_locked_schema",
+    "__lock_parents_weakrefs",
+    "_is_shared",
+    "_is_memmap",
+    "_memmap_prefix",
+)
+
+
+def _devices(content: Any) -> set[Any]:
+    values = content.values() if isinstance(content, dict) else ()
+    return {v.device for v in values if isinstance(v, torch.Tensor | tensordict.TensorDictBase)}
+
+
+class TensorDictNode(Structure):
+    """A TensorDict or a tensorclass."""
+
+    library = "torch"
+
+    def static(self, obj: Any) -> Collection[str]:
+        return _STALE
+
+    def _step(self, name: Any, value: Any) -> Any:
+        return NO_STEP if name in ("_tensordict", "tensordicts") else super()._step(name, value)
+
+    def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[Any]) -> None:
+        super().fill(new, obj, parts, children)
+        state = vars(new)
+        for name in _STALE:
+            state.pop(name, None)
+        if "_non_tensordict" in state:  # Or setting a field would set the input's too.
+            state["_non_tensordict"] = dict(state["_non_tensordict"])
+        devices = _devices(state.get("_tensordict"))
+        if "_device" in state and devices != _devices(vars(obj).get("_tensordict")):
+            state["_device"] = devices.pop() if len(devices) == 1 else None
+        if state.get("_is_locked"):
+            state["_is_locked"] = False
+            new.lock_()
+
+
+def node_for(cls: type, builtin: type | None) -> Kind | None:
+    return TensorDictNode(cls) if builtin is object and tensordict.is_tensorclass(cls) else None
+
+
+KINDS = {
+    tensordict.TensorDictBase: lambda cls: (
+        ModuleNode() if issubclass(cls, torch.nn.Module) else TensorDictNode(cls)
+    )
+}

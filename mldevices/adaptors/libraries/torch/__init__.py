@@ -1,0 +1,28 @@
+"""torch: tensors, and the objects that hold them."""
+
+from __future__ import annotations
+
+import torch
+
+from mldevices.adaptors.classify import GENERATOR, LOADER
+from mldevices.adaptors.kinds import Inert
+from mldevices.adaptors.libraries.torch import containers, training
+from mldevices.adaptors.libraries.torch.tensors import MOVER
+
+__all__ = ["KINDS", "MOVER"]
+
+KINDS = {
+    torch.Tensor: MOVER,
+    torch.nn.Module: training.ModuleNode(),
+    torch.optim.Optimizer: training.OptimizerNode(),
+    torch.optim.lr_scheduler.LRScheduler: training.SchedulerNode(),
+    torch.nn.utils.rnn.PackedSequence: containers.PackedSequenceNode,
+    torch.distributions.Distribution: containers.DistributionNode,
+    torch.distributions.Transform: containers.DistributionNode,
+    torch.utils.data.DataLoader: LOADER,
+    torch.utils.data.IterableDataset: LOADER,
+    torch.utils.data.dataloader._BaseDataLoaderIter: LOADER,
+    torch.utils.data.Sampler: Inert("a sampler, which works on the host"),
+    torch.Generator: GENERATOR,
+    **dict.fromkeys((torch.Size, torch.dtype, torch.device), Inert("not an array")),
+}

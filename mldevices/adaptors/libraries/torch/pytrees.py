@@ -1,0 +1,19 @@
+"""Types that are registered with torch's pytrees."""
+
+from __future__ import annotations
+
+import sys
+
+from mldevices.adaptors.containers import structure_for
+from mldevices.adaptors.kinds import Node
+from mldevices.adaptors.registry import Registered
+
+
+def node_for(cls: type, builtin: type | None) -> Node | None:
+    # The registry has no public reader.
+    entry = getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {}).get(cls)
+    if entry is None:
+        return None
+    if builtin is not None:  # Its attributes are enough, and no `__init__` runs again.
+        return structure_for(cls, builtin)
+    return Registered(entry.flatten_fn, lambda aux, children: entry.unflatten_fn(children, aux))

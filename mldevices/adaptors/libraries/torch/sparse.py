@@ -1,0 +1,103 @@
+"""torch's sparse layouts."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from mldevices.adaptors.kinds import Request, Result
+from mldevices.adaptors.mover import Mover, mover_for
+from mldevices.adaptors.plan import Plan
+from mldevices.adaptors.sparse import Sparse, with_arrays
+from mldevices.adaptors.wrappers import Origin, SparseArray
+from mldevices.devices.values import Device
+
+LAYOUTS = {name: getattr(torch, f"sparse_{name}") for name in ("coo", "csr", "csc", "bsr", "bsc")}
+_FORMATS = {layout: name for name, layout in LAYOUTS.items()}
+
+
+@cache
+def _has_layout(device: Any, name: str) -> bool:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch says once that these layouts are in beta.
+            block = (1, 1) if name in ("bsr", "bsc") else None
+            probe = torch.ones(1, 1, device="cpu").to_sparse(layout=LAYOUTS[name], blocksize=block)
+            probe.to(device).cpu()
+    except RuntimeError:
+        return False
+    return True
+
+
+class TorchSparse(Sparse):
+    formats = tuple(LAYOUTS)
+
+    def carrier(self, x: Any) -> tuple[Mover, Any]:
+        return mover_for("torch"), x
+
+    def form(self, x: Any) -> Origin:
+        name = _FORMATS[x.layout]
+        if name not in ("bsr", "bsc"):
+            return Origin(name)
+        values, indices, _ = self.arrays(x)
+        return Origin(name, blocksize=tuple(values.shape[indices.dim() :][:2]))
+
+    def arrays(self, x: Any) -> Sequence[Any]:
+        if x.layout == torch.sparse_coo:
+            return [x._values(), *x._indices()]
+        if _FORMATS[x.layout] in ("csr", "bsr"):
+            return [x.values(), x.col_indices(), x.crow_indices()]
+        return [x.values(), x.row_indices(), x.ccol_indices()]
+
+    def split(self, x: Any, leaving: bool) -> SparseArray:
+        ordered = x.layout != torch.sparse_coo or x.is_coalesced()
+        arrays = self.arrays(x)
+        if x.layout == torch.sparse_coo and x.requires_grad:  # `_values` would cut the graph.
+            x, ordered = x.coalesce(), True
+            arrays = [x.values(), *x.indices()]
+        blank = SparseArray(_FORMATS[x.layout], tuple(x.shape), None, _order=(ordered, ordered))
+        return with_arrays(blank, arrays)
+
+    def accepts(self, parts: SparseArray, dtype: str, dev: Device) -> bool:
+        batched = parts.format == "coo" and any(len(axis.shape) != 1 for axis in parts.coords)
+        # torch's kernels assume that compressed indices are sorted and unique.
+        sound = parts.format == "coo" or all(parts._order)
+        device = mover_for("torch").driver.native(dev)
+        return sound and not batched and _has_layout(device, parts.format)
+
+    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        mover = mover_for("torch")
+        route = plan.route(mover, x, request)
+        if route.dst is not mover or not _has_layout(
+            mover.driver.native(request.dev), _FORMATS[x.layout]
+        ):
+            return super().plan(x, request, plan)
+        moved = plan.add_dense(mover, x, request)  # `Tensor.to` keeps the autograd graph.
+        return moved and (lambda: self.remember(moved(), self.origin(x)))
+
+    def join(self, parts: SparseArray, origin: Origin) -> Any:
+        if parts.format == "coo":
+            indices = torch.stack([axis.long() for axis in parts.coords])
+            return torch.sparse_coo_tensor(
+                indices,
+                parts.data,
+                parts.shape,
+                is_coalesced=all(parts._order),
+                check_invariants=False,
+            )
+        return torch.sparse_compressed_tensor(
+            parts.indptr.contiguous(),
+            parts.indices.to(parts.indptr.dtype).contiguous(),
+            parts.data.contiguous(),
+            parts.shape,
+            layout=LAYOUTS[parts.format],
+            device=parts.data.device,
+            check_invariants=False,
+        )
+
+
+SPARSE = TorchSparse()

@@ -1,0 +1,242 @@
+"""Dense torch tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from mldevices.adaptors import host
+from mldevices.adaptors.kinds import Kind
+from mldevices.adaptors.libraries.torch import cuda
+from mldevices.adaptors.libraries.torch.parameters import TRAINABLE
+from mldevices.adaptors.libraries.torch.sparse import LAYOUTS, SPARSE
+from mldevices.adaptors.mover import Layout, Mover, Sampler, Shape
+from mldevices.adaptors.paths import LeafError
+from mldevices.devices.driver import HOST, NOWHERE, Place
+from mldevices.devices.libraries.torch import DRIVER
+from mldevices.devices.values import Device
+
+Tensor = torch.Tensor
+_NAMES = {d: str(d).rpartition(".")[2] for d in vars(torch).values() if type(d) is torch.dtype}
+DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+# torch names these, but can't compute with them or fill them from NumPy's.
+_HOLLOW = {f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)}
+_BITS = {1: "uint8", 2: "int16", 4: "int32"}
+# These skip the argument parsing of `Tensor.to`, which costs as much as a small cast.
+_CASTS = {
+    "float16": Tensor.half,
+    "bfloat16": Tensor.bfloat16,
+    "float32": Tensor.float,
+    "float64": Tensor.double,
+}
+_IS_CPU, _DEVICE = attrgetter("is_cpu"), attrgetter("device")
+_SIGNATURE = attrgetter("dtype", "device", "layout")
+_SPARSE_LAYOUTS = frozenset(LAYOUTS.values())
+
+
+class TorchSampler(Sampler):
+    def __init__(self, device: Any, seed: int) -> None:
+        self._device = device
+        try:
+            self.native = torch.Generator(device)
+        except RuntimeError:  # A plug-in device may have no generator of its own.
+            self.native = torch.Generator("cpu")
+        self.native.manual_seed(seed ^ (seed >> 32))  # The CPU's reads only the low 32 bits.
+
+    def _draw(self, function: Any, dtype: str, *args: Any) -> Any:
+        generator = self.native
+        drawn = function(*args, generator=generator, dtype=DTYPES[dtype], device=generator.device)
+        return drawn.to(self._device)
+
+    def uniform(self, shape: Shape, dtype: str) -> Any:
+        return self._draw(torch.rand, dtype, shape)
+
+    def normal(self, shape: Shape, dtype: str) -> Any:
+        return self._draw(torch.randn, dtype, shape)
+
+    def integers(self, low: int, high: int, shape: Shape, dtype: str) -> Any:
+        return self._draw(torch.randint, dtype, low, high, shape)
+
+
+class TorchMover(Mover):
+    name = "torch"
+
+    def refine(self, x: Any, owned: bool = False) -> Kind:
+        if isinstance(x, torch.nn.Parameter) or (owned and x.requires_grad and x.is_leaf):
+            return TRAINABLE
+        return SPARSE if x.layout in _SPARSE_LAYOUTS else self
+
+    def dtype(self, x: Any) -> str:
+        return _NAMES[x.dtype]
+
+    def place(self, x: Any) -> Place:
+        return HOST if x.is_cpu else DRIVER.place_of(x.device)
+
+    def signatures(self, xs: Sequence[Any]) -> Iterable[Hashable]:
+        return map(_SIGNATURE, xs)
+
+    def places(self, xs: Sequence[Any]) -> set[Place]:
+        if all(map(_IS_CPU, xs)):
+            return {HOST}
+        return set(map(DRIVER.place_of, set(map(_DEVICE, xs))))
+
+    def resides(self, xs: Sequence[Any], dev: Device) -> bool:
+        if dev._place == HOST and all(map(_IS_CPU, xs)):
+            return True
+        places = self.places(xs)
+        if NOWHERE in places and dev._place != NOWHERE:
+            raise LeafError(
+                "is a meta tensor, which has no values to move. Load its values first, or give "
+                "its module memory with to_empty()."
+            )
+        return places == {dev._place}
+
+    def holds(self, dtype: str, dev: Device) -> bool:
+        if dev.backend == "metal":
+            return dtype in DTYPES and not dtype.startswith(("float64", "complex128", "float8"))
+        if dev.backend == "oneapi" and dtype in ("float64", "complex128"):
+            return bool(torch.xpu.get_device_properties(dev.index).has_fp64)
+        return dtype in DTYPES and dtype not in _HOLLOW
+
+    def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
+        shape = () if x.is_nested else tuple(x.shape)
+        return self.dtype(x), shape, x.numel() * x.element_size()
+
+    def move(self, xs: list[Any], dev: Device, dtype: str | None) -> list[Any]:
+        source = xs[0].device
+        device = source if dev._place == NOWHERE else dev._memo.get("torch")
+        if device is None:
+            device = dev._memo["torch"] = DRIVER.native(dev)
+        if device == source and dtype in _CASTS and type(xs[0]) is Tensor:
+            return list(map(_CASTS[dtype], xs))
+        return _send(xs, device, DTYPES[dtype] if dtype else xs[0].dtype)
+
+    def export(self, xs: list[Any], leaving: bool) -> list[Any]:
+        name = self.dtype(xs[0])
+        bare = [_bare(x) for x in xs]
+        bare = bare if xs[0].is_cpu else _send(bare, torch.device("cpu"), xs[0].dtype)
+        if name in host.STANDARD:
+            return [x.numpy() for x in bare]
+        dtype = host.numpy_dtype(name)
+        if dtype is None or name == "complex32":
+            return [
+                x.to(torch.complex64 if x.is_complex() else torch.float32).numpy() for x in bare
+            ]
+        return [x.view(DTYPES[_BITS[x.itemsize]]).numpy().view(dtype) for x in bare]
+
+    def upload(self, hosts: list[Any], dev: Device, dtype: str | None) -> list[Any]:
+        name = host.dtype_name(hosts[0].dtype)
+        staged = None if name in DTYPES else dtype  # NumPy must cast what torch can't take.
+        tensors = [_from_numpy(x, staged) for x in hosts]
+        return _send(tensors, DRIVER.native(dev), DTYPES[dtype or name])
+
+    def copy(self, x: Any) -> Any:
+        return x.clone()
+
+    def lend(self, x: Any) -> Any:
+        x = _bare(x)
+        return x if x.is_contiguous() and x.numel() else None
+
+    def borrow(self, lent: Any) -> Any:
+        return torch.from_dlpack(lent)
+
+    def may_overlap(self, xs: Sequence[Any]) -> bool:
+        try:
+            return len({x.untyped_storage().data_ptr() for x in xs}) < len(xs)
+        except RuntimeError:  # A sparse or wrapped tensor has no storage.
+            return True
+
+    def layout(self, x: Any) -> Layout | None:
+        if type(x) is not Tensor or x.layout != torch.strided or x.is_nested or x.is_quantized:
+            return None
+        try:
+            address = x.data_ptr()
+        except RuntimeError:
+            return None
+        if not address or x.is_conj() or x.is_neg():
+            return None
+        size = x.itemsize
+        return Layout(0, address, tuple(x.shape), tuple(n * size for n in x.stride()), size)
+
+    def may_derive(self, view: Any, base: Any) -> bool:
+        # A gradient through the new view must reach the source by the same way.
+        if view.requires_grad or base.requires_grad:
+            return view._base is base and base.requires_grad and view.grad_fn is not None
+        return True
+
+    def can_view(self, layout: Layout, offset: int) -> bool:
+        return min(layout.strides, default=0) >= 0
+
+    def view(self, base: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+    def sparse(self) -> Any:
+        return SPARSE
+
+    def sampler(self, dev: Device, seed: int) -> Sampler:
+        return TorchSampler(DRIVER.native(dev), seed)
+
+    def prefetching(self, dev: Device) -> AbstractContextManager[Any]:
+        gpu = dev._place.backend in ("cuda", "rocm") and torch.cuda.device_count() > 0
+        return _prefetching(DRIVER.native(dev) if gpu else None, torch.is_grad_enabled())
+
+    def claim(self, xs: list[Any]) -> None:
+        cuda.claim(xs)
+
+
+@contextmanager
+def _prefetching(gpu: Any, grad_enabled: bool) -> Iterator[None]:
+    with torch.set_grad_enabled(grad_enabled), cuda.side_stream(gpu):
+        yield
+
+
+def _send(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
+    kinds = (xs[0].device.type, device.type)
+    if "cuda" in kinds and "cpu" in kinds and (sent := cuda.send(xs, device, dtype)) is not None:
+        return sent
+    if kinds == ("mps", "cpu"):  # Metal can't make float64, even on the way out.
+        return [x.to(device).to(dtype) for x in xs]
+    if kinds == ("cpu", "mps"):
+        return [x.to(dtype).to(device) for x in xs]
+    return [x.to(device, dtype) for x in xs]
+
+
+def _bare(x: Any) -> Any:
+    """Return the plain tensor that holds all of `x`, or say what another library would lose."""
+    if x.requires_grad and torch.is_grad_enabled():
+        raise LeafError(
+            "requires grad, and no gradient could flow back from another library. "
+            "Call .detach() on it first, or move it under torch.no_grad()."
+        )
+    wraps = type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if wraps or x.is_quantized or x.is_nested or x.layout != torch.strided:
+        raise LeafError(
+            f"is a special tensor ({type(x).__name__}, {x.layout}, {x.dtype}) that no other "
+            "library can hold whole. Make it a plain tensor first, or leave it out with skip=."
+        )
+    if type(x) is not Tensor:
+        x = x.detach().as_subclass(Tensor)
+    return x.detach().resolve_conj().resolve_neg()
+
+
+def _from_numpy(x: Any, cast: str | None) -> Any:
+    dtype = host.numpy_dtype(cast) if cast else host.target_dtype(x, None)
+    if dtype is None:
+        dtype = np.dtype("float32")
+    size, flags = x.itemsize, x.flags
+    shareable = flags.writeable and flags.aligned and dtype == x.dtype
+    if not shareable or any(step <= 0 or step % size for step in x.strides):
+        x = host.densify(x, dtype, copy=True)
+    name = host.dtype_name(dtype)
+    if name in host.STANDARD:
+        # NumPy has two 64-bit integer types that are equal, and torch takes only one.
+        return torch.from_numpy(x.view(name) if dtype.char in "qQ" else x)
+    return torch.from_numpy(x.view(_BITS[dtype.itemsize])).view(DTYPES[name])
+
+
+MOVER = TorchMover()

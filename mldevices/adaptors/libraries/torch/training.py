@@ -1,0 +1,100 @@
+"""Modules, optimizers and schedulers, which change in place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from mldevices.adaptors.kinds import Node, Parts, Rule
+from mldevices.adaptors.paths import Attr, Steps
+
+# A path step, the dict or list that holds the child, and the child's key there.
+Slot = tuple[Any, Any, Any]
+
+_REGISTERS = ("_parameters", "_buffers", "_modules")
+# Hooks are among these. A copy of one would write to a copy of the user's dict.
+_MODULE_RECORDS = frozenset(vars(torch.nn.Module())) | {"_compiled_call_impl"}
+# Per-parameter counts and rates, which a 16-bit float would freeze.
+_COUNTERS = ("step", "mu_product", "eta", "mu")
+_ON_HOST = "the optimizer needs it on the host"
+
+
+class _InPlace(Node):
+    in_place = True
+    library = "torch"
+
+    def slots(self, obj: Any) -> Iterator[Slot]:
+        raise NotImplementedError
+
+    def split(self, obj: Any) -> Parts:
+        slots = list(self.slots(obj))
+        children = [store[key] for _, store, key in slots]
+        return Parts([slot[0] for slot in slots], children, aux=[slot[1:] for slot in slots])
+
+
+class ModuleNode(_InPlace):
+    def slots(self, obj: Any) -> Iterator[Slot]:
+        state = vars(obj)
+        for register in _REGISTERS:
+            store = state.get(register, {})
+            yield from ((Attr(name), store, name) for name, _ in store.items())
+        yield from ((Attr(name), state, name) for name in state if name not in _MODULE_RECORDS)
+
+    def split_to_locate(self, obj: Any) -> Parts:
+        named = dict([*obj.named_parameters(), *obj.named_buffers()])
+        if not named:
+            return self.split(obj)
+        return Parts([Steps(map(Attr, name.split("."))) for name in named], list(named.values()))
+
+    def edited(self, obj: Any) -> None:
+        if isinstance(obj, torch.nn.RNNBase):
+            obj.flatten_parameters()  # cuDNN wants the weights in one block.
+
+
+class OptimizerNode(_InPlace):
+    late = True
+
+    def slots(self, obj: Any) -> Iterator[Slot]:
+        attributes = vars(obj)
+        numbers: dict[int, int] = {}
+        for g, group in enumerate(attributes.get("param_groups", ())):
+            for i, parameter in enumerate(group["params"]):
+                numbers[id(parameter)] = len(numbers)
+                yield Steps((Attr("param_groups"), g, "params", i)), group["params"], i
+            for key, value in group.items():
+                if isinstance(value, torch.Tensor):
+                    yield Steps((Attr("param_groups"), g, key)), group, key
+        state = attributes.get("state", {})
+        for owner, entry in state.items():
+            step = (Attr("state"), numbers.get(id(owner), owner))
+            if isinstance(entry, dict):
+                yield from ((Steps((*step, key)), entry, key) for key in entry)
+            else:
+                yield Steps(step), state, owner
+        for name in attributes:
+            if name not in ("param_groups", "state", "defaults") and not name.endswith("_hooks"):
+                yield Attr(name), attributes, name
+
+    def rules(self, obj: Any) -> Iterable[tuple[Any, Rule]]:
+        for group in obj.param_groups:
+            on_device = group.get("capturable") or group.get("fused")
+            stay = "" if on_device or isinstance(obj, torch.optim.ASGD) else _ON_HOST
+            for value in group.values():
+                if isinstance(value, torch.Tensor):
+                    yield value, Rule("" if on_device else _ON_HOST, True, group["params"][0])
+            for parameter in group["params"]:
+                entry = obj.state.get(parameter)
+                for key, value in entry.items() if isinstance(entry, dict) else ():
+                    if isinstance(value, torch.Tensor) and value is not parameter:
+                        counter = key in _COUNTERS and value.dim() == 0
+                        yield value, Rule(stay if counter else "", counter, parameter)
+
+
+class SchedulerNode(_InPlace):
+    """A scheduler's own state is rates and counts, which stay as they are."""
+
+    def slots(self, obj: Any) -> Iterator[Slot]:
+        if "optimizer" in vars(obj):
+            yield Attr("optimizer"), vars(obj), "optimizer"

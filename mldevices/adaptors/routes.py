@@ -1,0 +1,145 @@
+"""How arrays of one library, dtype and place get to where they are wanted."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mldevices.adaptors import host, views
+from mldevices.adaptors.kinds import Request
+from mldevices.adaptors.mover import Mover
+from mldevices.adaptors.paths import LeafError
+from mldevices.adaptors.policy import cast_dtype, destination, result_dtype
+from mldevices.devices.driver import HOST, NOWHERE
+from mldevices.devices.values import Device
+
+_MAX_CACHED = 256
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Route:
+    src: Mover
+    dst: Mover
+    dev: Device
+    dtype: str
+    # The dtype to cast to, if it changes.
+    cast: str | None = None
+    # Whether the place changes.
+    leaving: bool = False
+    # Whether the cast is forced by the device, and not asked for.
+    narrows: bool = False
+    # Whether `dst` can only hold the dtype as bytes.
+    as_bytes: bool = False
+    # Whether to try DLPack, which spares two libraries on one GPU a trip through the host.
+    direct: bool = False
+    copy: bool = False
+
+    @property
+    def idle(self) -> bool:
+        return self.src is self.dst and not (self.leaving or self.cast or self.copy)
+
+    @property
+    def warns(self) -> bool:
+        """Whether floats lose precision unasked. Integers are checked instead."""
+        return self.narrows and "int" not in self.dtype
+
+    def run(self, xs: list[Any]) -> list[Any]:
+        """Return the result for each of `xs`. Memory that several share is sent once."""
+        self.src.driver.check_fork()
+        self.dst.driver.check_fork()
+        if len(xs) > 1 and self.src.may_overlap(xs):
+            return views.transfer_shared(xs, self.src, self.dst, self._send)
+        return self._send(xs)
+
+    def _send(self, xs: list[Any]) -> list[Any]:
+        src, dst, dev, cast = self.src, self.dst, self.dev, self.cast
+        if self.copy and not self.leaving:
+            xs = list(map(src.copy, xs))
+            if src is dst and not cast:
+                return xs
+        checked = self.narrows and not self.warns
+        if not checked:
+            if src is dst and (moved := src.move(xs, dev, cast)) is not None:
+                return moved
+            if self.direct and (moved := self._hand_over(xs)) is not None:
+                return moved
+        hosts = src.export(xs, self.leaving or self.copy)
+        if checked:
+            for array in hosts:
+                self._check_fits(array)
+        # Without ml_dtypes, `export` widens bfloat16, and this narrows it again.
+        widened = self.dtype not in host.STANDARD and not host.numpy_holds(self.dtype)
+        return dst.upload(hosts, dev, cast or (self.dtype if widened else None))
+
+    def _hand_over(self, xs: list[Any]) -> list[Any] | None:
+        src, dst = self.src, self.dst
+        lent = list(map(src.lend, xs))
+        if any(x is None for x in lent):
+            return None
+        # An immutable array must not share memory with one that can be written.
+        borrowed = list(map(dst.borrow, lent if dst.mutable else map(src.copy, lent)))
+        if any(x is None for x in borrowed):
+            return None
+        results = borrowed if src.mutable else list(map(dst.copy, borrowed))
+        if self.cast:
+            results = dst.move(results, self.dev, self.cast) or []
+        if results is not borrowed:  # The lender may reuse its memory once that is dropped.
+            dst.driver.synchronize(self.dev)
+        return results
+
+    def _check_fits(self, array: Any) -> None:
+        limits = np.iinfo(self.cast or self.dtype)
+        for value in (int(array.min()), int(array.max())) if array.size else ():
+            if not limits.min <= value <= limits.max:
+                raise LeafError(
+                    f"is {self.dtype}, which {self.dst.name} cannot hold on {self.dev}, and its "
+                    f"value {value} does not fit in {self.cast}. "
+                    f"{self.dst.why_not_held(self.dtype)} Or leave it where it is with skip=."
+                )
+
+
+def find_route(src: Mover, x: Any, signature: Hashable, request: Request) -> Route:
+    """Return the route for `x`, and for every array with its signature."""
+    key = (src, signature, request.dtype, request.copy)
+    memo = request.dev._memo
+    route: Route | None = memo.get(key)
+    if route is None:
+        route = _make_route(src, x, request)
+        if not route.dst.volatile:
+            if len(memo) >= _MAX_CACHED:
+                memo.clear()
+            memo[key] = route
+    return route
+
+
+def _make_route(src: Mover, x: Any, request: Request) -> Route:
+    dev, wanted, copy, _ = request
+    dtype = src.dtype(x)
+    if dtype == "object":
+        return Route(src, src, dev, dtype, copy=copy)
+    dst = destination(src, dev)
+    if dev._place == NOWHERE:
+        place = src.place(x)
+        leaving = src is not dst and place != HOST
+    else:
+        place = dev._place
+        leaving = not src.resides([x], dev)
+    if src is dst and not leaving and cast_dtype(dtype, wanted) == dtype:
+        return Route(src, dst, dev, dtype, copy=copy)
+    if src.is_opaque(dtype) and not dst.holds(dtype, dev):
+        return Route(src, dst, dev, dtype, leaving=leaving, as_bytes=True)
+    result = result_dtype(dtype, wanted, dst, dev)
+    return Route(
+        src,
+        dst,
+        dev,
+        dtype,
+        cast=None if result == dtype else result,
+        leaving=leaving,
+        narrows=result != cast_dtype(dtype, wanted),
+        direct=not leaving and place != HOST and dtype in host.STANDARD and dst.holds(dtype, dev),
+        copy=copy and result == dtype,
+    )

@@ -1,0 +1,142 @@
+"""Arrays that stand in where a library has no type for the data."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+from mldevices.adaptors.kinds import Kind
+from mldevices.devices.values import check_format
+
+_PICKLE_FORMAT = 1
+
+
+class _Wrapper:
+    data: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {f.name: getattr(self, f.name) for f in fields(self)}  # type: ignore[arg-type]
+        return restore_wrapper, (_PICKLE_FORMAT, type(self).__name__, state)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True, eq=False)
+class RawArray(_Wrapper):
+    """Text, dates, records or random keys, as bytes in a library that lacks their dtype.
+
+    ``data`` is a ``uint8`` array of shape ``(*shape, itemsize)``. Moving it to a library that
+    has ``dtype`` gives the original array back, bit for bit.
+
+    >>> import numpy as np
+    >>> from mldevices import cpu_device
+    >>> RawArray(np.uint8([[104, 105]]), np.dtype("S2")) | cpu_device()
+    array([b'hi'], dtype='|S2')
+    """
+
+    data: Any
+    dtype: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the original array."""
+        return tuple(self.data.shape[:-1])
+
+    @staticmethod
+    def _kind() -> Kind:
+        from mldevices.adaptors.wrapped import RAW
+
+        return RAW
+
+
+@dataclass(frozen=True, eq=False)
+class MaskedArray(_Wrapper):
+    """A masked array in a library that has none: ``data``, and ``mask``, true where invalid.
+
+    It comes back to NumPy as a ``numpy.ma.MaskedArray``.
+
+    >>> import numpy as np
+    >>> from mldevices import cpu_device
+    >>> (MaskedArray(np.ones(2), np.array([True, False])) | cpu_device()).tolist()
+    [None, 1.0]
+    """
+
+    data: Any
+    mask: Any
+    fill_value: Any = None
+    hard_mask: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of ``data``."""
+        return tuple(self.data.shape)
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype of ``data``."""
+        return self.data.dtype
+
+    @staticmethod
+    def _kind() -> Kind:
+        from mldevices.adaptors.wrapped import MASKED
+
+        return MASKED
+
+
+class Origin(NamedTuple):
+    """The form that a sparse array had before it was first converted."""
+
+    format: str
+    # Whether it was a matrix, for which `*` multiplies matrices.
+    matrix: bool = False
+    blocksize: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class SparseArray(_Wrapper):
+    """A sparse array in a library that has no type for it. Its parts are that library's arrays.
+
+    ``format`` is ``"coo"``, with ``coords`` (an index array for each axis), or one of ``"csr"``,
+    ``"csc"``, ``"bsr"`` and ``"bsc"``, with ``indices`` and ``indptr``. ``data`` has the values.
+
+    >>> import numpy as np
+    >>> SparseArray("coo", (9, 9), np.ones(1), coords=(np.array([2]), np.array([5]))).nnz
+    1
+    """
+
+    format: str
+    shape: tuple[int, ...]
+    data: Any
+    indices: Any = None
+    indptr: Any = None
+    coords: tuple[Any, ...] = ()
+    # The fields of an `Origin`, as a plain tuple so that pickles name no other class.
+    _origin: tuple[Any, ...] = field(default=(), repr=False)
+    # Whether the entries are known to be sorted, and to be unique.
+    _order: tuple[bool, bool] = field(default=(False, False), repr=False)
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype of the values."""
+        return self.data.dtype
+
+    @property
+    def nnz(self) -> int:
+        """The number of stored values."""
+        return int(math.prod(self.data.shape))
+
+    @staticmethod
+    def _kind() -> Kind:
+        from mldevices.adaptors.sparse import WRAPPED
+
+        return WRAPPED
+
+
+def restore_wrapper(version: int, name: str, state: dict[str, Any]) -> Any:
+    """Unpickle a wrapper. Stored pickles name this function: keep it here."""
+    check_format(version, _PICKLE_FORMAT)
+    return {cls.__name__: cls for cls in (RawArray, MaskedArray, SparseArray)}[name](**state)

@@ -1,0 +1,129 @@
+"""A table of what a structure holds."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mldevices.adaptors.classify import GENERATOR, LOADER, OPAQUE
+from mldevices.adaptors.collect import ATOMS, Graph, Visit
+from mldevices.adaptors.kinds import Custom, Inert, Leaf, Rule
+from mldevices.adaptors.paths import format_path
+from mldevices.errors import DeviceError, printable
+from mldevices.text import format_bytes, format_table
+
+_HEADER = ("path", "library", "device", "dtype", "shape", "bytes")
+_LEFT_HEADER = ("left alone", "type", "why")
+# A longer list of strings or numbers is one row.
+_MAX_ATOMS = 8
+
+
+class Row(NamedTuple):
+    """One array."""
+
+    path: str
+    library: str
+    device: str
+    dtype: str
+    shape: tuple[int, ...]
+    bytes: int
+
+
+class LeftAlone(NamedTuple):
+    """One thing that a move doesn't touch."""
+
+    path: str
+    type: str
+    why: str
+
+
+@dataclass(frozen=True, repr=False)
+class Description:
+    """What `describe` found: ``rows`` for the arrays, ``left_alone``, and ``totals``."""
+
+    rows: tuple[Row, ...]
+    left_alone: tuple[LeftAlone, ...]
+
+    @property
+    def totals(self) -> dict[str, int]:
+        """The bytes on each device. An array with several paths counts once."""
+        totals: dict[str, int] = {}
+        for row in self.rows:
+            totals[row.device] = totals.get(row.device, 0) + row.bytes
+        return totals
+
+    def _tables(self) -> Iterator[list[tuple[str, ...]]]:
+        if self.rows:
+            yield [_HEADER, *(tuple(map(str, row)) for row in self.rows)]
+            totals = self.totals.items()
+            yield [("device", "total", "bytes"), *((d, format_bytes(n), str(n)) for d, n in totals)]
+        else:
+            yield [("no arrays",)]
+        if self.left_alone:
+            yield [_LEFT_HEADER, *self.left_alone]
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(format_table, self._tables()))
+
+    def _repr_html_(self) -> str:
+        def line(cells: tuple[str, ...], tag: str) -> str:
+            escaped = (html.escape(printable(cell)) for cell in cells)
+            return "<tr>" + "".join(f"<{tag}>{cell}</{tag}>" for cell in escaped) + "</tr>"
+
+        return "\n".join(
+            f"<table><thead>{line(header, 'th')}</thead>"
+            f"<tbody>{''.join(line(row, 'td') for row in rows)}</tbody></table>"
+            for header, *rows in self._tables()
+        )
+
+
+def describe(x: Any) -> Description:
+    """Return a table of each array in ``x``, and of what a move would leave alone and why.
+
+    It prints in a terminal and renders in a notebook. Nothing is copied.
+
+    >>> import numpy as np
+    >>> describe({"image": np.ones((2, 3), "float32"), "name": "cat"})
+    path        library  device  dtype    shape   bytes
+    x['image']  numpy    cpu     float32  (2, 3)  24
+    <BLANKLINE>
+    device  total  bytes
+    cpu     24 B   24
+    <BLANKLINE>
+    left alone  type  why
+    x['name']   str   text or bytes
+    """
+    graph = Graph(x, keep=_is_worth_listing, choose=lambda path, _: format_path(path))
+    entries = [_entry(visit, graph.rules.get(id(visit.obj), Rule())) for visit in graph.leaves]
+    for visit in graph.nodes:
+        children = visit.parts.children
+        if len(children) > _MAX_ATOMS and not visit.home and ATOMS.issuperset(map(type, children)):
+            what = f"{len(children)} strings or numbers"
+            entries.append(LeftAlone(format_path(visit.path()), type(visit.obj).__name__, what))
+    return Description(
+        tuple(entry for entry in entries if isinstance(entry, Row)),
+        tuple(entry for entry in entries if isinstance(entry, LeftAlone)),
+    )
+
+
+def _is_worth_listing(obj: Any, kind: Inert, parent: Visit | None) -> bool:
+    """Leave out the settings of a model or a function, which would bury its arrays."""
+    inside = parent is not None and (parent.home or callable(parent.obj))
+    return not inside or kind in (LOADER, OPAQUE, GENERATOR)
+
+
+def _entry(visit: Visit, rule: Rule) -> Row | LeftAlone:
+    x, kind = visit.obj, visit.kind
+    path, name = visit.choice or format_path(visit.path()), type(x).__name__
+    kind = kind.refine(x) if isinstance(kind, Leaf) else kind
+    if isinstance(kind, Custom):
+        return LeftAlone(path, name, "not entered; the function given to register_leaf moves it")
+    if rule.stay or not isinstance(kind, Leaf):
+        return LeftAlone(path, name, rule.stay or getattr(kind, "reason", ""))
+    try:
+        library, place, _ = kind.locate(x)
+    except DeviceError as error:
+        return LeftAlone(path, name, f"a move would fail: it {error}")
+    return Row(path, library, str(place), *kind.summary(x))

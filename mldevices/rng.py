@@ -1,0 +1,85 @@
+"""Random numbers that are drawn on the device."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from mldevices.adaptors.mover import mover_for
+from mldevices.devices import detection
+from mldevices.devices.dtypes import FLOATS
+from mldevices.devices.selection import as_device
+from mldevices.devices.values import default_library
+from mldevices.errors import DeviceError, quote
+
+
+def _whole(name: str, value: Any, low: int, high: int) -> int:
+    if not hasattr(value, "__index__") or not low <= operator.index(value) <= high:
+        raise DeviceError(f"{name} is {quote(value)}. Pass a whole number from {low} to {high}.")
+    return operator.index(value)
+
+
+def _shape(shape: Any) -> tuple[int, ...]:
+    sizes = shape if isinstance(shape, Sequence) else (shape,)
+    return tuple(_whole("A size in the shape", size, 0, 2**63 - 1) for size in sizes)
+
+
+class DeviceRNG:
+    """A stream of random arrays on one device, as `default_device_rng` returns it.
+
+    Floats have the device's ``dtype``, or else ``float32``. Integers are ``int64``, or ``int32``
+    where the library has no more.
+    """
+
+    def __init__(self, dev: Any, seed: int | None = None) -> None:
+        dev = as_device(dev)
+        if callable(dev._place.detail):
+            raise DeviceError("Random numbers need one device or sharding, not a function.")
+        library = default_library(dev)
+        detection.require(library, dev._place)
+        mover = mover_for(library)
+        wanted = dev.adaptor.dtype
+        self._floats = wanted if isinstance(wanted, str) and wanted != "preserve" else "float32"
+        if self._floats not in FLOATS or not mover.holds(self._floats, dev):
+            raise DeviceError(
+                f"{library} cannot draw {self._floats} on {dev}. "
+                f'{mover.why_not_held(self._floats)} Pass a device with dtype="float32".'
+            )
+        self._bits = 64 if mover.holds("int64", dev) else 32
+        seed = int.from_bytes(os.urandom(8)) if seed is None else seed
+        self._sampler = mover.sampler(dev, _whole("The seed", seed, 0, 2**64 - 1))
+
+    @property
+    def native(self) -> Any:
+        """The library's own generator, or its current key."""
+        return self._sampler.native
+
+    def uniform(self, shape: int | Sequence[int] = ()) -> Any:
+        """Draw floats from 0 up to, but not including, 1."""
+        return self._sampler.uniform(_shape(shape), self._floats)
+
+    def normal(self, shape: int | Sequence[int] = ()) -> Any:
+        """Draw floats with mean 0 and variance 1."""
+        return self._sampler.normal(_shape(shape), self._floats)
+
+    def integers(self, low: int, high: int, shape: int | Sequence[int] = ()) -> Any:
+        """Draw integers from ``low`` up to, but not including, ``high``."""
+        most = 2 ** (self._bits - 1) - 1
+        low = _whole("low", low, -most - 1, most - 1)
+        high = _whole("high", high, low + 1, most)
+        return self._sampler.integers(low, high, _shape(shape), f"int{self._bits}")
+
+
+def default_device_rng(dev: Any, seed: int | None = None) -> DeviceRNG:
+    """Return a random generator whose draws are made on ``dev``, in its library and dtype.
+
+    One seed gives the same draws on one device and library, but not across them.
+
+    >>> from mldevices import cpu_device
+    >>> draws = default_device_rng(cpu_device(), seed=0).normal((2, 3))
+    >>> draws.shape, draws.dtype.name
+    ((2, 3), 'float32')
+    """
+    return DeviceRNG(dev, seed)
