@@ -1,0 +1,93 @@
+"""Each backend and library, and the device that would be chosen."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from typing import Any
+
+from mldevices import __version__
+from mldevices.devices import detection, selection
+from mldevices.devices.driver import Place, driver_for
+from mldevices.devices.libraries import LIBRARIES
+from mldevices.devices.named import named_device
+from mldevices.devices.options import options_of
+from mldevices.errors import DeviceError, summarize
+from mldevices.text import format_bytes, format_table
+
+
+def gather(args: Namespace) -> dict[str, Any]:
+    found: dict[str, Any] = {"version": __version__, "chosen": None}
+    # First, as the survey imports every library, which a user's program would not.
+    try:
+        choice = selection.choose(None, None, False, {})
+        found["chosen"] = {
+            "device": str(choice.device),
+            "options": options_of(choice.device.adaptor),
+            "why": choice.why.partition("\n")[0].rstrip(":"),
+            "warning": choice.warning or None,
+        }
+    except DeviceError as error:
+        found["error"] = str(error)
+    found["backends"] = [
+        _survey(backend, library)
+        for backend in (*detection.GPU_BACKENDS, "xla", "cpu")
+        for library, known in LIBRARIES.items()
+        if backend in known.backends
+    ]
+    return found
+
+
+def _version(library: str) -> str | None:
+    module = sys.modules.get(LIBRARIES[library].module)
+    if version := getattr(module, "__version__", None):
+        return str(version)
+    from importlib import metadata
+
+    return next((found.version for found in metadata.distributions(name=library)), None)
+
+
+def _survey(backend: str, library: str) -> dict[str, Any]:
+    probe = detection.probe(library, backend)
+    devices, problem = [], probe.reason if not probe.automatic else None
+    try:
+        for index in probe.indices:
+            dev = named_device(Place(backend, index), {"library": library})
+            driver = driver_for("numpy" if backend == "cpu" else library)
+            free, total = dev.memory_info()
+            devices.append(
+                {"spec": str(dev), "name": driver.model(dev), "free": free, "total": total}
+            )
+    except Exception as error:
+        problem = summarize(error)
+    return {
+        "backend": backend,
+        "library": library,
+        "version": _version(library),
+        "devices": devices,
+        "reason": problem,
+    }
+
+
+def _details(entry: dict[str, Any]) -> list[str]:
+    lines = []
+    for device in entry["devices"]:
+        sizes = [
+            f"{format_bytes(device[k])} {k}" for k in ("free", "total") if device[k] is not None
+        ]
+        lines.append(", ".join([f"{device['spec']} {device['name']}", *sizes]))
+    return [*lines, entry["reason"]] if entry["reason"] else lines
+
+
+def render(found: dict[str, Any]) -> str:
+    rows = [["backend", "library", "version", "devices, or why there are none"]]
+    for entry in found["backends"]:
+        lead = [entry["backend"], entry["library"], entry["version"] or "-"]
+        rows += [[*(["", "", ""] if i else lead), line] for i, line in enumerate(_details(entry))]
+    text = format_table(rows)
+    if chosen := found["chosen"]:
+        options = "".join(f", {key}={value}" for key, value in chosen["options"].items())
+        text += f"\n\ngpu_device() gives {chosen['device']}{options}: {chosen['why']}."
+        if chosen["warning"] and " asks for " in chosen["warning"]:
+            text += "\n" + chosen["warning"].partition("\n")[0]
+    return text
