@@ -1,0 +1,82 @@
+"""PyOpenCL's quirks, and the pool."""
+
+import numpy as np
+import pytest
+from support import HOME, assert_same, need
+
+import mldevices as md
+
+cl, cla = need("pyopencl"), need("pyopencl.array")
+buffers = need("mldevices.adaptors.libraries.pyopencl.buffers")
+transfers = need("mldevices.adaptors.libraries.pyopencl.transfers")
+A = np.arange(24, dtype="float32").reshape(4, 6)
+
+
+def test_a_users_own_context(opencl):
+    queue = cl.CommandQueue(cl.Context([opencl.native().device]))
+    theirs = cla.to_device(queue, A)
+    assert (theirs | opencl) is theirs
+    assert md.as_device(queue) == opencl
+    for dev in (md.as_device(queue), md.get_device(theirs)):
+        for other in (A, A | opencl, theirs.with_queue(cl.CommandQueue(queue.context))):
+            assert_same(theirs + (other | dev), 2 * A)
+    bare = theirs.with_queue(None)
+    assert_same((A | md.get_device(bare)) + bare, 2 * A)
+    assert_same(theirs.with_queue(None) | HOME, A)
+
+
+def test_a_wide_strided_read(opencl):
+    a = np.arange(2**21, dtype="int32").reshape(512, -1)
+    assert_same((a | opencl)[::-3, 5::1000] | HOME, a[::-3, 5::1000])
+
+
+def test_the_private_paths_equal_the_public_ones(opencl, monkeypatch):
+    quick = A.T | opencl
+    monkeypatch.setattr(transfers, "_wrap_quickly", lambda: None)
+    monkeypatch.setattr(transfers, "_read_quickly", transfers._read_publicly)
+    public = A.T | opencl
+    ignored = dict.fromkeys(["base_data"])
+    assert vars(quick) | ignored == vars(public) | ignored
+    assert_same(quick | HOME, A.T)
+
+
+@pytest.fixture
+def pool(opencl):
+    opencl.empty_cache()
+    return buffers.pool_of(opencl.native())
+
+
+def large(value):
+    return np.full(buffers.LARGE, value, "uint8")
+
+
+def test_the_pool_reuses_only_what_was_dropped(opencl, pool):
+    first = large(1) | opencl
+    address, view = first.base_data.int_ptr, first[:8]
+    del first
+    second = large(2) | opencl
+    assert second.base_data.int_ptr != address
+    assert view.get().tolist() == [1] * 8
+    del view
+    assert (large(3) | opencl).base_data.int_ptr == address
+    assert pool.memory.held_blocks == 1
+    opencl.empty_cache()
+    assert pool.memory.held_blocks == 0
+
+
+def test_the_pool_leaves_a_buffer_that_another_handle_holds(opencl, pool):
+    first = large(1) | opencl
+    handle = cl.Buffer.from_int_ptr(first.base_data.int_ptr)
+    del first
+    second = large(2) | opencl
+    assert cla.Array(opencl.native(), 4, "uint8", data=handle).get().tolist() == [1] * 4
+    assert second.get()[0] == 2
+
+
+def test_the_pool_is_bounded(opencl, pool, monkeypatch):
+    monkeypatch.setattr(pool, "limit", 4 * buffers.LARGE)
+    for count in range(1, 8):
+        arrays = [np.ones(buffers.LARGE + count * 100_000, "uint8") for _ in range(count)] | opencl
+        assert all(x.get().all() for x in arrays)
+        del arrays
+        assert pool.memory.managed_bytes <= pool.limit

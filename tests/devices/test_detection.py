@@ -1,0 +1,189 @@
+"""Detection. Where a GPU is needed, only the driver's answers are made up."""
+
+import types
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import TARGETS, need, oclgrind_python, python
+
+import mldevices as md
+
+pytestmark = [
+    pytest.mark.usefixtures("fresh"),
+    pytest.mark.skipif(len(TARGETS) > 7, reason="these assume a machine with no GPU"),
+]
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Return a function that makes torch's driver report GPUs, and the calls to `set_device`."""
+    torch, current = need("torch"), []
+
+    def install(count, hip=None):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+        monkeypatch.setattr(torch.cuda, "set_device", current.append)
+        monkeypatch.setattr(torch.version, "hip", hip)
+        md.reset_gpu_device()
+        return current
+
+    return install
+
+
+def test_no_accelerator_gives_the_cpu_and_one_warning():
+    need("torch")
+    with warnings.catch_warnings(record=True) as caught, ThreadPoolExecutor(8) as pool:
+        warnings.simplefilter("always")
+        devices = list(pool.map(lambda _: md.gpu_device(dtype="float16"), range(16)))
+        devices += [md.as_device("auto", dtype="float16"), md.gpu_device(0, dtype="float16")]
+    assert {repr(dev) for dev in devices} == {"CPUDevice('cpu', dtype='float16')"}
+    (warning,) = caught
+    assert all(f"  {name}: " in str(warning.message) for name in md.supported_gpu_backends())
+    with pytest.raises(md.DeviceError, match="No accelerator works"):
+        md.gpu_device(force=True)
+    with pytest.raises(md.DeviceError, match="Cannot use cuda"):
+        md.gpu_device(backend="cuda")
+    with pytest.warns(md.DeviceWarning):
+        assert md.gpu_device(library="cupy").adaptor.library == "numpy"
+
+
+def test_cuda_and_rocm_builds_of_torch(gpus):
+    torch = need("torch")
+    for hip, cls in ((None, md.CUDADevice), ("7.0", md.ROCmDevice)):
+        gpus(2, hip)
+        assert repr(md.gpu_device(1)) == repr(md.as_device(torch.device("cuda:1"))) == repr(cls(1))
+        assert md.gpu_device().native("torch") == torch.device("cuda:0")
+        assert md.available_devices()[:2] == [cls(0), cls(1)]
+        assert (md.functional("cuda"), md.functional("hip")) == (not hip, bool(hip))
+        with pytest.raises(md.DeviceError, match="out of range"):
+            md.gpu_device(2)
+
+
+def test_the_automatic_order(gpus, monkeypatch):
+    torch, chosen = need("torch"), []
+    for enable in (
+        lambda: monkeypatch.setattr(torch.xpu, "device_count", lambda: 1),
+        lambda: monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True),
+        lambda: gpus(1),
+    ):
+        enable()
+        md.reset_gpu_device()
+        chosen.append(str(md.gpu_device().native("torch")))
+    assert chosen == ["xpu:0", "mps:0", "cuda:0"]
+
+
+def test_a_rocm_build_of_cupy(monkeypatch):
+    runtime = need("cupy").cuda.runtime
+    monkeypatch.setattr(runtime, "getDeviceCount", lambda: 1)
+    monkeypatch.setattr(runtime, "is_hip", True)
+    assert md.gpu_device(library="cupy") == md.ROCmDevice(0)
+
+
+def test_a_gpu_that_jax_reaches(monkeypatch):
+    jax = need("jax")
+    cpus, gpu = jax.local_devices(), types.SimpleNamespace(local_hardware_id=3)
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [gpu] if backend == "cuda" else cpus)
+    assert md.gpu_device(library="jax").native() is gpu
+    assert md.gpu_device(library="jax") == md.CUDADevice(3)
+
+
+def test_mlx_on_metal(monkeypatch):
+    mx = need("mlx.core")
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    dev = md.gpu_device(library="mlx")
+    assert (dev, dev.native()) == (md.MetalDevice(), mx.Device(mx.gpu))
+    x = mx.ones(2)
+    assert md.get_device(x | dev) == dev
+    assert md.get_device(x) == md.get_device(x | dev | md.cpu_device()) == md.cpu_device()
+    with pytest.raises(md.DeviceError, match="preserve"):
+        x.astype(mx.float64) | dev.with_options(dtype="preserve")
+
+
+def test_detection_is_cached_until_reset(gpus, monkeypatch):
+    gpus(1)
+    assert md.gpu_device() == md.CUDADevice()
+    monkeypatch.setattr(need("torch").cuda, "device_count", lambda: 0)
+    assert md.gpu_device(dtype="float16") == md.CUDADevice()
+    md.reset_gpu_device()
+    assert md.gpu_device(quiet=True) == md.cpu_device()
+
+
+@pytest.mark.parametrize("variable", ["LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"])
+@pytest.mark.parametrize(("count", "index"), [(1, 0), (4, 3), (2, 1)])
+def test_local_device(gpus, monkeypatch, variable, count, index):
+    current = gpus(count)
+    monkeypatch.setenv("SLURM_LOCALID", "0")
+    monkeypatch.setenv(variable, "3")
+    dev = md.local_device(dtype="float16")
+    assert (dev, dev.adaptor.dtype, current) == (md.CUDADevice(index), "float16", [index])
+    monkeypatch.setenv(variable, "three")
+    with pytest.raises(md.DeviceError, match=variable):
+        md.local_device()
+
+
+def test_an_opencl_cpu_is_used_only_by_name(opencl):
+    assert md.gpu_device(quiet=True) == md.cpu_device()
+    assert md.gpu_device(backend="opencl") == opencl
+    assert md.loaded("opencl")
+    assert md.functional(md.OpenCLDevice)
+    assert opencl in md.available_devices()
+
+
+def test_an_opencl_gpu_is_picked_unless_the_users_library_cannot_reach_it():
+    code = """
+        import sys, types, warnings, mldevices as md
+        assert not md.loaded("opencl")
+        if {stranded}:
+            sys.modules["torch"] = types.ModuleType("torch")
+        warnings.showwarning = lambda message, *_: print(message)
+        print(md.gpu_device(), md.gpu_device(backend="opencl"))
+    """
+    assert python(code.format(stranded=False), oclgrind_python()) == "opencl:0 opencl:0\n"
+    printed = python(code.format(stranded=True), oclgrind_python())
+    assert printed.endswith("cpu opencl:0\n")
+    assert "the program uses torch" in printed
+
+
+def test_a_torch_user_starts_no_jax():
+    need("torch"), need("jax")
+    python("""
+        import sys, torch, mldevices as md
+        def use():
+            dev = md.local_device(quiet=True)
+            md.get_device({"x": torch.ones(1)} | dev), dev.synchronize(), dev.empty_cache()
+            list(md.DeviceIterator(dev, [torch.ones(1)], 1))
+        use(), md.available_devices(), md.functional("cuda")
+        assert "jax" not in sys.modules
+        import jax
+        md.reset_gpu_device(), use()
+        assert not jax._src.xla_bridge.backends_are_initialized()
+    """)
+
+
+def test_a_broken_library_is_a_reason(tmp_path):
+    need("cupy")
+    (tmp_path / "work" / "pyopencl.py").write_text("raise OSError('libOpenCL.so is damaged')")
+    printed = python("""
+        import warnings, mldevices as md, numpy as np
+        warnings.showwarning = lambda message, *_: print(message)
+        print((np.ones(1) | md.gpu_device(dtype="float16")).dtype)
+    """)
+    assert "cupy: CUDARuntimeError" in printed
+    assert "pyopencl: OSError: libOpenCL.so is damaged" in printed
+    assert printed.endswith("float16\n")
+
+
+def test_importing_loads_no_library_and_starts_no_driver():
+    python("""
+        import sys
+        from mldevices import *
+        cpu_device(dtype="float16"), loaded("cuda")
+        libraries = {"torch", "jax", "cupy", "pyopencl", "mlx", "scipy"}
+        assert not libraries & set(sys.modules)
+    """)
+    python("""
+        import sys
+        from mldevices import gpu_device
+        gpu_device(backend="cpu", dtype="float16")
+        assert "numpy" not in sys.modules
+    """)

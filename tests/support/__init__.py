@@ -1,0 +1,135 @@
+"""What the tests share. Arrays are read here with each library's own calls, not with ours."""
+
+import functools
+import importlib
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mldevices as md
+
+ROOT = Path(__file__).parents[2]
+REQUIRED = os.environ.get("TEST_REQUIRE", "").split()
+SECOND_TORCH = bool(os.environ.get("TEST_SECOND_TORCH"))
+HOME = md.cpu_device(library="numpy")
+
+_STAND_INS = "numpy@cpu torch@cpu jax@cpu jax@xla:1 mlx@cpu pyopencl@opencl:0 pyopencl@opencl:1"
+_HARDWARE = [
+    f"{library}@{backend}:{index}"
+    for backend, libraries in {
+        "cuda": ("torch", "cupy", "jax"),
+        "rocm": ("torch", "cupy", "jax"),
+        "metal": ("torch", "mlx"),
+        "oneapi": ("torch",),
+    }.items()
+    for library in libraries
+    for index in (0, 1)
+]
+
+
+def missing(what, reason):
+    if what in REQUIRED:
+        pytest.fail(f"{what} is required, but {reason}")
+    pytest.skip(f"{what}: {reason}", allow_module_level=True)
+
+
+@functools.cache
+def _device(target):
+    library, spec = target.split("@")
+    try:
+        return md.as_device(spec, library=library)
+    except md.DeviceError as error:
+        return str(error)
+
+
+def device_or_skip(target):
+    found = _device(target)
+    return missing(target, found) if isinstance(found, str) else found
+
+
+if SECOND_TORCH:
+    TARGETS = ["numpy@cpu", "torch@cpu", "torch@standin:0"]
+else:
+    TARGETS = _STAND_INS.split()
+    TARGETS += [t for t in _HARDWARE if t in REQUIRED or not isinstance(_device(t), str)]
+TORCH_TARGETS = [target for target in TARGETS if target.startswith("torch")]
+
+
+def need(module):
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        return missing("packages", error)
+
+
+def library_of(x):
+    name = type(x).__module__.partition(".")[0]
+    return {"jaxlib": "jax", "scipy": "numpy", "cupyx": "cupy"}.get(name, name)
+
+
+def read(x):
+    """Return a NumPy copy of a dense array of any library."""
+    library = library_of(x)
+    if library == "torch":
+        x = x.detach().cpu()
+        if "bfloat16" in str(x.dtype):
+            return x.float().numpy().astype(need("ml_dtypes").bfloat16)
+        return x.numpy().copy()
+    if library == "mlx" and "bfloat16" in str(x.dtype):
+        return np.array(x.astype(need("mlx.core").float32)).astype(need("ml_dtypes").bfloat16)
+    return x.get() if library in ("pyopencl", "cupy") else np.array(x)
+
+
+def dtype_of(x):
+    return str(x.dtype).rpartition(".")[2]
+
+
+def holds(dev, dtype):
+    try:
+        np.zeros(1, dtype) | dev.with_options(dtype="preserve")
+    except md.DeviceError:
+        return False
+    return True
+
+
+def assert_same(x, expected):
+    got = read(x)
+    assert got.shape == expected.shape
+    assert got.dtype.name == expected.dtype.name
+    assert got.astype(expected.dtype).tobytes() == expected.tobytes()
+
+
+def run(*command, env=None, timeout=240, cwd=None):
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    return subprocess.run(
+        list(map(str, command)),
+        env={**os.environ, "PYTHONPATH": paths, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        cwd=cwd,
+    )
+
+
+def succeed(*command, **how):
+    done = run(*command, **how)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
+    return done.stdout
+
+
+def python(code, executable=sys.executable, **how):
+    """Run a script in a new interpreter, and return what it printed."""
+    Path("script.py").write_text(textwrap.dedent(code))
+    return succeed(executable, "script.py", **how)
+
+
+def oclgrind_python():
+    executable = ROOT / ".venv-oclgrind" / "bin" / "python"
+    if sys.platform != "linux" or not executable.exists():
+        missing("oclgrind", "run `make test` on Linux to install it")
+    return executable
