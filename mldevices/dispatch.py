@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
+from mldevices.adaptors import quick
 from mldevices.adaptors.libraries import compiler
-from mldevices.adaptors.move import move
+from mldevices.adaptors.move import move_generally
 from mldevices.adaptors.registry import KNOWN, kind_of
 from mldevices.devices.values import Device
 
 
 def apply(dev: Device, x: Any) -> Any:
+    # The compiler's stand-in calls back, with the compiler off, for what it can't trace.
     if tracer := compiler():
-        return tracer.move(x, dev, _apply)
-    return _apply(dev, x)
-
-
-def _apply(dev: Device, x: Any) -> Any:
+        return tracer.move(x, dev, apply)
     if (KNOWN.get(type(x)) or kind_of(type(x))).loader:
         from mldevices.loaders import DeviceIterator
 
         return DeviceIterator(dev, x)
-    return move(x, dev)
+    moved = quick.move(x, dev)
+    return move_generally(x, dev) if moved is quick.DECLINED else moved

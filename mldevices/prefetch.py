@@ -11,11 +11,14 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
+from itertools import chain
 from typing import Any, NamedTuple
 
+from mldevices.adaptors import quick
+from mldevices.adaptors.registry import kind_of
 from mldevices.adaptors.collect import Graph
 from mldevices.adaptors.kinds import Leaf
-from mldevices.adaptors.move import move, move_generally
+from mldevices.adaptors.move import move
 from mldevices.adaptors.mover import Mover, mover_for
 from mldevices.devices import detection
 from mldevices.devices.libraries import LIBRARIES
@@ -117,12 +120,8 @@ class PrefetchingFeed(Feed):
         if batch is END:
             return _Fetched()
         # The loader runs on while the caller still uses this batch, and may refill it.
-        batch = move_generally(batch, self._dev, snapshot=True)
-        arrays: dict[Mover, list[Any]] = {}
-        for visit in Graph(batch).leaves:
-            if isinstance(visit.kind, Leaf):
-                for mover, array in visit.kind.carriers(visit.obj):
-                    arrays.setdefault(mover, []).append(array)
+        batch = move(batch, self._dev, snapshot=True)
+        arrays = _arrays_in(batch)
         for mover, members in arrays.items():
             mover.publish(members)
         return _Fetched(batch, arrays)
@@ -150,6 +149,17 @@ class PrefetchingFeed(Feed):
         self.pause()
         self._ready.clear()
         super().close()
+
+
+def _arrays_in(batch: Any) -> dict[Mover, list[Any]]:
+    found = quick.gather(batch)
+    leaves = chain(*found[0].values()) if found else (visit.obj for visit in Graph(batch).leaves)
+    arrays: dict[Mover, list[Any]] = {}
+    for leaf in leaves:
+        if isinstance(kind := kind_of(type(leaf)), Leaf):
+            for mover, array in kind.carriers(leaf):
+                arrays.setdefault(mover, []).append(array)
+    return arrays
 
 
 def _join(threads: list[threading.Thread | None]) -> None:

@@ -30,8 +30,8 @@ def get_device(x: Any) -> Device | None:
     True
     """
     if tracer := compiler():
-        return tracer.get_device(x, _get_device)  # type: ignore[no-any-return]
-    return _get_device(x)
+        return tracer.get_device(x, get_device)  # type: ignore[no-any-return]
+    return _locate_quickly(x) or _locate(x, lambda place: place)
 
 
 def get_device_type(x: Any) -> type[Device] | None:
@@ -42,15 +42,7 @@ def get_device_type(x: Any) -> type[Device] | None:
     'CPUDevice'
     """
     if tracer := compiler():
-        return tracer.get_device_type(x, _get_device_type)  # type: ignore[no-any-return]
-    return _get_device_type(x)
-
-
-def _get_device(x: Any) -> Device | None:
-    return _locate_quickly(x) or _locate(x, lambda place: place)
-
-
-def _get_device_type(x: Any) -> type[Device] | None:
+        return tracer.get_device_type(x, get_device_type)  # type: ignore[no-any-return]
     dev = _locate_quickly(x) or _locate(x, lambda place: place.backend)
     return None if dev is None else type(dev)
 

@@ -135,8 +135,6 @@ class Structure(Node):
             if isinstance(member, MemberDescriptorType) and member.__objclass__ is owner
         ]
         self.wraps = base is object and issubclass(cls, Mapping | Sequence)
-        if type(self) is Structure:
-            self.values = lambda obj: self.split(obj).children
 
     def static(self, obj: Any) -> Collection[str]:
         """Return the attributes that are copied as they are, and not entered."""
@@ -191,34 +189,20 @@ class Structure(Node):
             else:
                 slot.__set__(new, value)
 
+    def remake(self, obj: Any, children: Sequence[Any]) -> Any:
+        """Create and fill at once, outside a cycle."""
+        parts = self.split(obj)
+        new = self.create(obj, parts, children[: parts.fixed])
+        self.fill(new, obj, parts, children)
+        return new
+
 
 class Record(Structure):
     """A class whose whole state is an ordinary `__dict__`, such as most dataclasses."""
 
-    def __init__(self, cls: type) -> None:
-        super().__init__(cls)
-        self.values = lambda obj: obj.__dict__.values()
-
-    def remake(self, obj: Any, children: Sequence[Any]) -> Any:
-        new = object.__new__(type(obj))
-        new.__dict__.update(zip(obj.__dict__, children))
-        return new
-
-
-class Exact(Structure):
-    """A plain dict, list or tuple."""
-
-    def __init__(self, cls: type) -> None:
-        super().__init__(cls, cls)
-        self.values = dict.values if cls is dict else lambda obj: obj
-
-    def remake(self, obj: Any, children: Sequence[Any]) -> Any:
-        return dict(zip(obj, children)) if type(obj) is dict else type(obj)(children)
-
 
 def structure_for(cls: type, base: type) -> Structure:
-    if cls in (dict, list, tuple):
-        return Exact(cls)
     node = Structure(cls, base)
-    ordinary = base is object and not any("__getattribute__" in vars(b) for b in cls.__mro__[:-1])
-    return Record(cls) if ordinary and node.has_dict and not node.slots else node
+    intercepts = any("__getattribute__" in vars(b) for b in cls.__mro__[:-1])
+    simple = base is object and node.has_dict and not node.slots and not intercepts
+    return Record(cls) if simple else node

@@ -19,8 +19,6 @@ class Kind:
 
     # Whether `x | dev` iterates over `x`, when it is the whole input.
     loader = False
-    # Returns the children of a container that the quick walk may enter.
-    values: Callable[[Any], Collection[Any]] | None = None
 
 
 @dataclass(frozen=True)
@@ -86,13 +84,6 @@ class Node(Kind):
 
     def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[Any]) -> None:
         """Put the rest of `children` into `new`."""
-
-    def remake(self, obj: Any, children: Sequence[Any]) -> Any:
-        """Do both steps at once."""
-        parts = self.split(obj)
-        new = self.create(obj, parts, children[: parts.fixed])
-        self.fill(new, obj, parts, children)
-        return new
 
     def edited(self, obj: Any) -> None:
         """Tidy an in-place container after a move has changed something."""

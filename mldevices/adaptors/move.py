@@ -37,10 +37,10 @@ class _Choice(NamedTuple):
     dtype: str | None = None
 
 
-def move(x: Any, dev: Device) -> Any:
+def move(x: Any, dev: Device, snapshot: bool = False) -> Any:
     """Return `x` on `dev`."""
-    moved = quick.move(x, dev)
-    return move_generally(x, dev) if moved is quick.DECLINED else moved
+    moved = quick.move(x, dev, snapshot)
+    return move_generally(x, dev, snapshot) if moved is quick.DECLINED else moved
 
 
 def move_generally(x: Any, dev: Device, snapshot: bool = False) -> Any:

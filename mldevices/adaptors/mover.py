@@ -77,12 +77,16 @@ class Mover(Leaf):
         """Return a key for each array, equal only if dtype and place are. Refuse a dead array."""
         return [(self.dtype(x), self.place(x)) for x in xs]
 
+    def groups(self, xs: list[Any]) -> dict[Hashable, list[Any]]:
+        """Return `xs` sorted by signature."""
+        return grouped(self.signatures(xs), xs)
+
     def places(self, xs: Sequence[Any]) -> set[Place]:
         return set(map(self.place, xs))
 
     def resides(self, xs: Sequence[Any], dev: Device) -> bool:
         """Return whether all of `xs` can be used on `dev` as they are."""
-        return self.places(xs) <= {dev._place}
+        return self.place(xs[0]) == dev._place and self.places(xs) <= {dev._place}
 
     def holds(self, dtype: str, dev: Device) -> bool:
         raise NotImplementedError
@@ -129,7 +133,7 @@ class Mover(Leaf):
 
     def may_overlap(self, xs: Sequence[Any]) -> bool:
         """Return False, quickly, if no two of `xs` can share memory."""
-        return False
+        return len(set(map(id, xs))) < len(xs)
 
     def layout(self, x: Any) -> Layout | None:
         return None
@@ -177,6 +181,19 @@ class Mover(Leaf):
 
     def claim(self, xs: list[Any]) -> None:
         """On the caller's thread, take over arrays that were prefetched."""
+
+
+def grouped(keys: Iterable[Hashable], xs: list[Any]) -> dict[Hashable, list[Any]]:
+    keys = list(keys)
+    if keys[0] == keys[-1] and keys.count(keys[0]) == len(keys):
+        return {keys[0]: xs}
+    groups: dict[Hashable, list[Any]] = {}
+    for key, x in zip(keys, xs):
+        if key in groups:
+            groups[key].append(x)
+        else:
+            groups[key] = [x]
+    return groups
 
 
 @cache

@@ -47,6 +47,8 @@ def _register(cls: Any, kind: Kind, **functions: Any) -> None:
         raise DeviceError(f"{quote(cls)} is not a class. Pass the class, not an instance.")
     if cls in (object, dict, list, tuple, str, bytes, int, float, bool, type(None)):
         raise DeviceError(f"{cls.__name__} can't be registered. Register a subclass, or use skip=.")
+    if functions and issubclass(cls, str):
+        raise DeviceError(f"{cls.__name__} is text, which a move always leaves alone.")
     for name, function in functions.items():
         if not callable(function):
             raise DeviceError(f"{name}={quote(function)} is not a function.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -36,26 +36,26 @@ class Route:
     # Whether to try DLPack, which spares two libraries on one GPU a trip through the host.
     direct: bool = False
     copy: bool = False
+    # Whether there is nothing to do.
+    idle: bool = field(init=False)
+    # Whether floats lose precision unasked. Integers are checked instead.
+    warns: bool = field(init=False)
 
-    @property
-    def idle(self) -> bool:
-        return self.src is self.dst and not (self.leaving or self.cast or self.copy)
-
-    @property
-    def warns(self) -> bool:
-        """Whether floats lose precision unasked. Integers are checked instead."""
-        return self.narrows and "int" not in self.dtype
+    def __post_init__(self) -> None:
+        idle = self.src is self.dst and not (self.leaving or self.cast or self.copy)
+        object.__setattr__(self, "idle", idle)
+        object.__setattr__(self, "warns", self.narrows and "int" not in self.dtype)
 
     def run(self, xs: list[Any]) -> list[Any]:
         """Return the result for each of `xs`. Memory that several share is sent once."""
-        self.src.driver.check_fork()
-        self.dst.driver.check_fork()
         if len(xs) > 1 and self.src.may_overlap(xs):
-            return views.transfer_shared(xs, self.src, self.dst, self._send)
-        return self._send(xs)
+            return views.transfer_shared(xs, self.src, self.dst, self.send)
+        return self.send(xs)
 
-    def _send(self, xs: list[Any]) -> list[Any]:
+    def send(self, xs: list[Any]) -> list[Any]:
+        """Return the result for each of `xs`, which share no memory."""
         src, dst, dev, cast = self.src, self.dst, self.dev, self.cast
+        src.driver.check_fork()
         if self.copy and not self.leaving:
             xs = list(map(src.copy, xs))
             if src is dst and not cast:
@@ -66,6 +66,7 @@ class Route:
                 return moved
             if self.direct and (moved := self._hand_over(xs)) is not None:
                 return moved
+        dst.driver.check_fork()
         hosts = src.export(xs, self.leaving or self.copy)
         if checked:
             for array in hosts:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Hashable, Iterable, Sequence
-from operator import attrgetter
+from itertools import repeat
+from operator import attrgetter, is_not
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from mldevices.adaptors.paths import LeafError
 from mldevices.devices.driver import HOST, Place
 from mldevices.devices.values import Device
 
-_DTYPE = attrgetter("dtype")
+_DTYPE, _BASE = attrgetter("dtype"), attrgetter("base")
 _OBJECTS = Inert("an array of Python objects")
 
 
@@ -62,6 +63,9 @@ class NumPyMover(Mover):
     def places(self, xs: Sequence[Any]) -> set[Place]:
         return set() if all(x.dtype.hasobject for x in xs) else {HOST}
 
+    def resides(self, xs: Sequence[Any], dev: Device) -> bool:
+        return dev._place == HOST
+
     def holds(self, dtype: str, dev: Device) -> bool:
         return host.numpy_holds(dtype)
 
@@ -85,6 +89,8 @@ class NumPyMover(Mover):
         return [host.densify(x, target, copy=True) for x in hosts]
 
     def may_overlap(self, xs: Sequence[Any]) -> bool:
+        if not any(map(is_not, map(_BASE, xs), repeat(None))):
+            return super().may_overlap(xs)
         owners = [x if x.base is None else x.base for x in xs]
         if any(type(owner) is not np.ndarray or owner.base is not None for owner in owners):
             return True

@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from mldevices.devices.libraries.jax import DRIVER
 from mldevices.devices.values import Device
 
 Tracer = jax.core.Tracer
+_SIGNATURE = attrgetter("dtype", "sharding")
 _WIDE = ("float64", "complex128", "int64", "uint64")
 
 
@@ -45,6 +47,13 @@ def _sharding(x: Any) -> Any:
             "Use the array that the function returned."
         )
     return sharding
+
+
+def _are_live(xs: Sequence[Any]) -> bool:
+    """Return, in bulk, whether all are ordinary arrays with values."""
+    cls, *others = set(map(type, xs))
+    ordinary = not others and not issubclass(cls, Tracer) and isinstance(xs[0].dtype, np.dtype)
+    return ordinary and not any(map(cls.is_deleted, xs))
 
 
 def _as_sharding(target: Any) -> Any:
@@ -108,6 +117,8 @@ class JAXMover(Mover):
         return _sharding(x) if self.place(x).detail else None
 
     def signatures(self, xs: Sequence[Any]) -> Iterable[Hashable]:
+        if _are_live(xs):
+            return map(_SIGNATURE, xs)
         return [(x.dtype, _sharding(x)) for x in xs]
 
     def places(self, xs: Sequence[Any]) -> set[Place]:
@@ -145,12 +156,11 @@ class JAXMover(Mover):
         return list(jax.device_put(xs, target))
 
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:
-        for x in xs:
-            if isinstance(x, Tracer):
-                raise LeafError(
-                    "is being traced by JAX, and no gradient or value could follow it into "
-                    "another library. Detach it by converting outside jax.jit and jax.grad."
-                )
+        if any(issubclass(cls, Tracer) for cls in set(map(type, xs))):
+            raise LeafError(
+                "is being traced by JAX, and no gradient or value could follow it into "
+                "another library. Detach it by converting outside jax.jit and jax.grad."
+            )
         if not (xs[0].is_fully_addressable or xs[0].is_fully_replicated):
             raise LeafError(
                 "is spread over several processes. Gather it first, with "

@@ -24,19 +24,18 @@ class OpenCLMover(Mover):
         return host.dtype_name(x.dtype)
 
     def place(self, x: Any) -> Place:
-        buffers.check_alive(x)
+        buffers.check_alive([x])
         return DRIVER.place_of(x.context.devices[0] if x.queue is None else x.queue.device)
 
     def handle(self, x: Any) -> Any:
         return transfers.queue_of(x)
 
     def signatures(self, xs: Sequence[Any]) -> Iterable[Hashable]:
-        for x in xs:
-            buffers.check_alive(x)
+        buffers.check_alive(xs)
         return [(x.dtype, x.queue or x.context) for x in xs]
 
     def places(self, xs: Sequence[Any]) -> set[Place]:
-        return set(map(self.place, dict(zip(self.signatures(xs), xs, strict=True)).values()))
+        return {self.place(group[0]) for group in self.groups(list(xs)).values()}
 
     def resides(self, xs: Sequence[Any], dev: Device) -> bool:
         queue = dev._handle

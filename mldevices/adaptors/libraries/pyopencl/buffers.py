@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import pyopencl as cl
@@ -17,21 +18,22 @@ from mldevices.devices.libraries.pyopencl import DRIVER
 LARGE = 1 << 20
 _MAX_POOL = 1 << 30
 _serial = itertools.count()
+_released: set[int] = set()
 
 
 class Buffer(cl.Buffer):
     """Touching a released buffer crashes the process, and PyOpenCL's own don't tell."""
 
-    __slots__ = ("__weakref__", "released")
+    __slots__ = ("__weakref__",)
 
     def release(self) -> None:
-        self.released = True
+        _released.add(id(self))
+        weakref.finalize(self, _released.discard, id(self))
         super().release()
 
 
-def check_alive(x: Any) -> None:
-    data = x.base_data
-    if hasattr(data, "released") or (data is None and x.nbytes):
+def check_alive(xs: Sequence[Any]) -> None:
+    if _released and not _released.isdisjoint(id(x.base_data) for x in xs):
         raise LeafError("is an OpenCL array whose buffer was released. Make the array again.")
 
 
@@ -52,7 +54,7 @@ class Pool:
         """Free the idle buffers if `nbytes` more would not fit. Return the bytes in use."""
         with self._lock:
             alive = (ref() for ref in self.unpooled.valuerefs())
-            used = sum(b.size for b in alive if b is not None and not hasattr(b, "released"))
+            used = sum(b.size for b in alive if b is not None and id(b) not in _released)
             if used + self.memory.managed_bytes + nbytes > self._total:
                 self._empty()
             return int(used + self.memory.active_bytes)

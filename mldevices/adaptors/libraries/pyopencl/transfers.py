@@ -103,24 +103,31 @@ def _upload_large(x: Any, queue: Any, dtype: Any) -> Any:
 def download(xs: list[Any]) -> list[Any]:
     """Queue all the reads, then wait once."""
     queue, results, reads = queue_of(xs[0]), [], []
-    quick = hasattr(cl._cl, "_enqueue_read_buffer")
+    quick = (cl.Buffer, buffers.Buffer) if hasattr(cl._cl, "_enqueue_read_buffer") else ()
     for x in xs:
-        result = np.empty(x.shape, x.dtype)
-        if result.nbytes and result.strides != x.strides:
+        into = result = np.empty(x.shape, x.dtype)
+        if result.strides != x.strides and x.nbytes:
             if not host.is_dense(x.shape, x.strides, result.itemsize):
                 results.append(_download_strided(x, queue))
                 continue
-            result = np.ndarray(x.shape, x.dtype, result.reshape(-1).view(np.uint8), 0, x.strides)
-            into = result.ravel("K")
-        else:
-            into = result
+            result = np.ndarray(x.shape, x.dtype, into.reshape(-1).view(np.uint8), 0, x.strides)
         results.append(result)
-        if result.nbytes:
-            is_buffer = quick and isinstance(x.base_data, cl.MemoryObjectHolder)
-            read = _read_quickly if is_buffer else _read_publicly
-            reads.append(read(queue, x.base_data, into, x.offset, x.events or None))
-    if reads:
-        cl.wait_for_events(reads)
+        if x.nbytes:
+            reads.append((x, into))
+    # While this gate is shut, the driver's threads are not woken for each read.
+    gate = cl.UserEvent(queue.context)
+    try:
+        cl.enqueue_barrier(queue, [gate])
+        events = [
+            (_read_quickly if type(x.base_data) in quick else _read_publicly)(
+                queue, x.base_data, into, x.offset, x.events or None
+            )
+            for x, into in reads
+        ]
+    finally:
+        gate.set_status(cl.command_execution_status.COMPLETE)
+    cl.enqueue_marker(queue).wait()
+    del events
     return results
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from mldevices.adaptors.collect import ATOMS
-from mldevices.adaptors.containers import Exact, Record, Structure
+from mldevices.adaptors.containers import Record, Structure
 from mldevices.adaptors.libraries.torch.tensors import DTYPES, MOVER
 from mldevices.adaptors.policy import cast_dtype
 from mldevices.adaptors.registry import kind_of
@@ -33,7 +33,7 @@ def _form(cls: type) -> str:
     if type(kind) is Record and not kind.loader:
         return "record"
     named = type(kind) is Structure and issubclass(cls, tuple) and not kind.has_dict
-    return "items" if named or type(kind) is Exact else ""
+    return "items" if named or cls in (dict, list) else ""
 
 
 def _children(x: Any) -> list[Any] | None:

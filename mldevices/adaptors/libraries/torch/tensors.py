@@ -15,7 +15,7 @@ from mldevices.adaptors.kinds import Kind
 from mldevices.adaptors.libraries.torch import cuda
 from mldevices.adaptors.libraries.torch.parameters import TRAINABLE
 from mldevices.adaptors.libraries.torch.sparse import LAYOUTS, SPARSE
-from mldevices.adaptors.mover import Layout, Mover, Sampler, Shape
+from mldevices.adaptors.mover import Layout, Mover, Sampler, Shape, grouped
 from mldevices.adaptors.paths import LeafError
 from mldevices.devices.driver import HOST, NOWHERE, Place
 from mldevices.devices.libraries.torch import DRIVER
@@ -34,8 +34,8 @@ _CASTS = {
     "float32": Tensor.float,
     "float64": Tensor.double,
 }
-_IS_CPU, _DEVICE = attrgetter("is_cpu"), attrgetter("device")
-_SIGNATURE = attrgetter("dtype", "device", "layout")
+_IS_CPU, _DEVICE, _DTYPE = attrgetter("is_cpu"), attrgetter("device"), attrgetter("dtype")
+_SIGNATURE = attrgetter("dtype", "device")
 _SPARSE_LAYOUTS = frozenset(LAYOUTS.values())
 
 
@@ -80,13 +80,17 @@ class TorchMover(Mover):
     def signatures(self, xs: Sequence[Any]) -> Iterable[Hashable]:
         return map(_SIGNATURE, xs)
 
+    def groups(self, xs: list[Any]) -> dict[Hashable, list[Any]]:
+        # Asking a tensor for its device makes an object, so the CPU is told apart without.
+        return grouped(map(_DTYPE if all(map(_IS_CPU, xs)) else _SIGNATURE, xs), xs)
+
     def places(self, xs: Sequence[Any]) -> set[Place]:
         if all(map(_IS_CPU, xs)):
             return {HOST}
         return set(map(DRIVER.place_of, set(map(_DEVICE, xs))))
 
     def resides(self, xs: Sequence[Any], dev: Device) -> bool:
-        if dev._place == HOST and all(map(_IS_CPU, xs)):
+        if dev._place.backend == "cpu" and all(map(_IS_CPU, xs)):
             return True
         places = self.places(xs)
         if NOWHERE in places and dev._place != NOWHERE:
@@ -108,13 +112,11 @@ class TorchMover(Mover):
         return self.dtype(x), shape, x.numel() * x.element_size()
 
     def move(self, xs: list[Any], dev: Device, dtype: str | None) -> list[Any]:
-        source = xs[0].device
-        device = source if dev._place == NOWHERE else dev._memo.get("torch")
-        if device is None:
-            device = dev._memo["torch"] = DRIVER.native(dev)
-        if device == source and dtype in _CASTS and type(xs[0]) is Tensor:
+        first, place = xs[0], dev._place
+        if dtype in _CASTS and (place == NOWHERE or place == self.place(first)):
             return list(map(_CASTS[dtype], xs))
-        return _send(xs, device, DTYPES[dtype] if dtype else xs[0].dtype)
+        device = first.device if place == NOWHERE else DRIVER.native(dev)
+        return _send(xs, device, DTYPES[dtype] if dtype else first.dtype)
 
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:
         name = self.dtype(xs[0])
@@ -148,7 +150,7 @@ class TorchMover(Mover):
     def may_overlap(self, xs: Sequence[Any]) -> bool:
         try:
             return len({x.untyped_storage().data_ptr() for x in xs}) < len(xs)
-        except RuntimeError:  # A sparse or wrapped tensor has no storage.
+        except RuntimeError:  # A sparse or wrapped tensor has no storage, and needs a closer look.
             return True
 
     def layout(self, x: Any) -> Layout | None:

@@ -1,0 +1,46 @@
+"""``make bench``. A full run rewrites the figures in the docs; a run of some groups only prints."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+DOCS = Path(__file__).parents[1] / "docs"
+PACKAGES = "numpy torch jax pyopencl pocl-binary-distribution optree lightning-fabric accelerate"
+
+
+def main() -> None:
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+    from benchmarks import harness, limits, races, report
+
+    groups = [*races.GROUPS, *limits.GROUPS]
+    parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
+    parser.add_argument("groups", nargs="*", help=f"any of: {', '.join(groups)}")
+    wanted = parser.parse_args().groups
+    if unknown := set(wanted) - set(groups):
+        parser.error(f"no such group: {', '.join(unknown)}")
+
+    machine = report.machine([*PACKAGES.split(), "tensordict"])
+    results: dict[str, Any] = {"machine": machine, "races": [], "limits": []}
+    for group in wanted or groups:
+        for race in races.GROUPS.get(group, tuple)():
+            results["races"].append(harness.run(race))
+            print(report.race_line(results["races"][-1]), flush=True)
+        for figure in limits.GROUPS.get(group, tuple)():
+            results["limits"].append(figure)
+            print(report.limit_line(figure), flush=True)
+    if not wanted:
+        (DOCS / "benchmarks.json").write_text(json.dumps(results, indent=1) + "\n")
+        report.chart(results["races"], DOCS / "benchmarks.png")
+        page = DOCS / "benchmarks.md"
+        tables = f"<!-- results -->\n{report.markdown(results)}<!-- end -->"
+        old = page.read_text(encoding="utf-8")
+        page.write_text(re.sub("(?s)<!-- results -->.*<!-- end -->", lambda _: tables, old), "utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""Figures that are held against a ceiling: import time, scaling, memory and prefetching."""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import sys
+import time
+import timeit
+import tracemalloc
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from benchmarks import workloads
+from mldevices import DeviceIterator, as_device, cpu_device, gpu_device, use_device
+
+Figure = dict[str, Any]
+
+
+def _figure(what: str, value: float, unit: str, ceiling: float | None) -> Figure:
+    met = None if ceiling is None else value <= ceiling
+    return {"what": what, "value": value, "unit": unit, "ceiling": ceiling, "met": met}
+
+
+def _imports() -> Iterator[Figure]:
+    statements = ("import mldevices", "import optree", "from mldevices import gpu_device")
+    script = "import time; t = time.perf_counter(); {}; print(time.perf_counter() - t)"
+    rounds = [
+        [float(subprocess.check_output([sys.executable, "-c", script.format(s)])) for s in statements]
+        for _ in range(11)
+    ]
+    ours, _, first_name = (1e3 * statistics.median(times) for times in zip(*rounds))
+    yield _figure("`import mldevices`", ours, "ms", 15)
+    share = statistics.median(a / b for a, b, _ in rounds)
+    yield _figure("`import mldevices`, against `import optree`", share, "x", 0.5)
+    yield _figure("`from mldevices import gpu_device`", first_name, "ms", None)
+    with use_device("cpu"):
+        seconds = statistics.median(timeit.repeat(gpu_device, number=10_000, repeat=9))
+    yield _figure("A repeated `gpu_device()`", seconds * 100, "µs", 5)
+
+
+def _peak(work: Callable[[], Any]) -> int:
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def _tree(depth: int) -> Any:
+    return {k: _tree(depth - 1) for k in "abcdefghij"} if depth else np.ones(4, "float32")
+
+
+def _scaling() -> Iterator[Figure]:
+    half = cpu_device(dtype="float16")
+    trees = [_tree(depth) for depth in range(3, 7)]
+    walks = {"quick": half, "general": half.with_options(skip=lambda path, leaf: False)}
+    for name, dev in walks.items():
+        # The sizes take turns, and each sample covers at least 100,000 leaves.
+        rounds = [
+            [
+                timeit.timeit(lambda t=tree, d=dev: t | d, "gc.enable()", number=calls) / calls
+                for tree, calls in zip(trees, (100, 10, 1, 1))
+            ]
+            for _ in range(5)
+        ]
+        seconds = [statistics.median(times) for times in zip(*rounds)]
+        memory = [_peak(lambda t=tree, d=dev: t | d) for tree in trees]
+        for label, costs in (("time", seconds), ("memory", memory)):
+            steps = [b / a for a, b in pairwise(costs)]
+            what = f"Ten times the leaves, {name} walk: {label}, worst step"
+            yield _figure(what, max(steps), "x", 12) | {"steps": steps, "costs": costs}
+
+
+def _memory() -> Iterator[Figure]:
+    dev, big = as_device("opencl", dtype="float32"), workloads.big("float64")
+    np.ones(1 << 20) | dev
+    extra = _peak(lambda: big | dev) / 2**20
+    yield _figure("BIG float64 to OpenCL as float32: extra host memory", extra, "MiB", 4)
+
+
+def _prefetching() -> Iterator[Figure]:
+    dev, batch = as_device("opencl"), workloads.batch()
+
+    def load() -> Iterator[Any]:
+        for _ in range(200):
+            time.sleep(0.01)
+            yield batch
+
+    def compute(batches: Any) -> float:
+        start = time.perf_counter()
+        for _ in batches:
+            time.sleep(0.01)
+        return time.perf_counter() - start
+
+    for prefetch, ceiling, rounds in ((2, 1.05, 5), (0, None, 1)):
+        ratios = [
+            compute(DeviceIterator(dev, load(), prefetch)) / compute(range(200))
+            for _ in range(rounds)
+        ]
+        what = f"200 batches to OpenCL with prefetch={prefetch}, against computing alone"
+        yield _figure(what, statistics.median(ratios), "x", ceiling)
+
+
+GROUPS = {"import": _imports, "scaling": _scaling, "memory": _memory, "prefetch": _prefetching}
