@@ -39,7 +39,9 @@ def main() -> None:
         page = DOCS / "benchmarks.md"
         tables = f"<!-- results -->\n{report.markdown(results)}<!-- end -->"
         old = page.read_text(encoding="utf-8")
-        page.write_text(re.sub("(?s)<!-- results -->.*<!-- end -->", lambda _: tables, old), "utf-8")
+        page.write_text(
+            re.sub("(?s)<!-- results -->.*<!-- end -->", lambda _: tables, old), "utf-8"
+        )
 
 
 if __name__ == "__main__":

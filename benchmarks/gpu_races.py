@@ -42,7 +42,9 @@ def torch_races(dev: Device) -> Iterator[Race]:
         yield _race(dev, work, ".to for each leaf", 3, ours, move, data)
         if importlib.util.find_spec("tensordict"):
             ready = importlib.import_module("tensordict").TensorDict(data)
-            yield _race(dev, work, "TensorDict", 1, ours, lambda _, r=ready, d=device: r.to(d), data)
+            yield _race(
+                dev, work, "TensorDict", 1, ours, lambda _, r=ready, d=device: r.to(d), data
+            )
     big = torch.from_numpy(workloads.big())
     pinned = big.pin_memory() if gpu.type == "cuda" else big
     for label, data in (("pageable", big), ("pinned", pinned)):

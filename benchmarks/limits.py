@@ -29,7 +29,10 @@ def _imports() -> Iterator[Figure]:
     statements = ("import mldevices", "import optree", "from mldevices import gpu_device")
     script = "import time; t = time.perf_counter(); {}; print(time.perf_counter() - t)"
     rounds = [
-        [float(subprocess.check_output([sys.executable, "-c", script.format(s)])) for s in statements]
+        [
+            float(subprocess.check_output([sys.executable, "-c", script.format(s)]))
+            for s in statements
+        ]
         for _ in range(11)
     ]
     ours, _, first_name = (1e3 * statistics.median(times) for times in zip(*rounds))
@@ -65,14 +68,14 @@ def _scaling() -> Iterator[Figure]:
                 timeit.timeit(lambda t=tree, d=dev: t | d, "gc.enable()", number=calls) / calls
                 for tree, calls in zip(trees, (100, 10, 1, 1))
             ]
-            for _ in range(5)
+            for _ in range(9)
         ]
-        seconds = [statistics.median(times) for times in zip(*rounds)]
         memory = [_peak(lambda t=tree, d=dev: t | d) for tree in trees]
-        for label, costs in (("time", seconds), ("memory", memory)):
-            steps = [b / a for a, b in pairwise(costs)]
+        for label, samples in (("time", rounds), ("memory", [memory])):
+            paired = [[b / a for a, b in pairwise(costs)] for costs in samples]
+            steps = [statistics.median(ratios) for ratios in zip(*paired)]
             what = f"Ten times the leaves, {name} walk: {label}, worst step"
-            yield _figure(what, max(steps), "x", 12) | {"steps": steps, "costs": costs}
+            yield _figure(what, max(steps), "x", 12) | {"steps": steps}
 
 
 def _memory() -> Iterator[Figure]:

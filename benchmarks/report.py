@@ -58,7 +58,9 @@ def chart(races: list[dict[str, Any]], path: Path) -> None:
     axes = figure.subplots()
     colours = ["#2a7ab0" if row["met"] else "#d98032" for row in rows]
     axes.barh(labels, [row["ratio"] - 1 for row in rows], left=1, color=colours)
-    axes.scatter([row["target"] for row in rows], labels, marker="|", color="black", s=150, zorder=3)
+    axes.scatter(
+        [row["target"] for row in rows], labels, marker="|", color="black", s=150, zorder=3
+    )
     axes.set(xscale="log", xlabel="times faster (tick: target; orange: missed)")
     axes.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
     axes.set_xlim(left=0.8)

@@ -15,6 +15,8 @@ def apply(dev: Device, x: Any) -> Any:
     # The compiler's stand-in calls back, with the compiler off, for what it can't trace.
     if tracer := compiler():
         return tracer.move(x, dev, apply)
+    if (hint := dev._memo.get("resident")) and quick.holds_only(x, hint[0], hint[1]):
+        return x
     if (KNOWN.get(type(x)) or kind_of(type(x))).loader:
         from mldevices.loaders import DeviceIterator
 

@@ -15,11 +15,11 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from mldevices.adaptors import quick
-from mldevices.adaptors.registry import kind_of
 from mldevices.adaptors.collect import Graph
 from mldevices.adaptors.kinds import Leaf
 from mldevices.adaptors.move import move
 from mldevices.adaptors.mover import Mover, mover_for
+from mldevices.adaptors.registry import kind_of
 from mldevices.devices import detection
 from mldevices.devices.libraries import LIBRARIES
 from mldevices.devices.values import Device

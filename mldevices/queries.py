@@ -16,6 +16,9 @@ from mldevices.devices.driver import NOWHERE, Place
 from mldevices.devices.values import Device, device_at
 from mldevices.errors import DeviceError, MixedDevicesError
 
+# The last answer, with the array type and the test that would show it to be right again.
+_guess: tuple[type, Callable[[Any], bool], Device] | None = None
+
 
 def get_device(x: Any) -> Device | None:
     """Return the device of the arrays in ``x``, or ``None`` if it has none.
@@ -54,6 +57,9 @@ def _device(place: Place, library: str | None, handle: Any) -> Device:
 
 def _locate_quickly(x: Any) -> Device | None:
     """Answer for a plain tree with one type of array in one place, and for nothing else."""
+    global _guess
+    if (guess := _guess) and quick.holds_only(x, guess[0], guess[1]):
+        return guess[2]
     found = quick.gather(x)
     if found is None or len(found[0]) != 1:
         return None
@@ -63,7 +69,12 @@ def _locate_quickly(x: Any) -> Device | None:
         places = mover.places(arrays)
     except DeviceError:
         return None
-    return _device(places.pop(), mover.name, mover.handle(arrays[0])) if len(places) == 1 else None
+    if len(places) != 1:
+        return None
+    dev = _device(places.pop(), mover.name, mover.handle(arrays[0]))
+    hint = mover.resident(dev._place)
+    _guess = hint and (*hint, dev)
+    return dev
 
 
 def _located(x: Any) -> Iterator[tuple[Visit, str, Place, Any]]:

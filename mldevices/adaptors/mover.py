@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from mldevices.adaptors.sparse import Sparse
 
 Shape = tuple[int, ...]
+# DLPack's device type for CUDA's managed memory, which not every library takes.
+MANAGED_MEMORY = 13
 
 
 class Layout(NamedTuple):
@@ -88,6 +90,10 @@ class Mover(Leaf):
         """Return whether all of `xs` can be used on `dev` as they are."""
         return self.place(xs[0]) == dev._place and self.places(xs) <= {dev._place}
 
+    def resident(self, place: Place) -> tuple[type, Callable[[Any], bool]] | None:
+        """Return the plain array type and a cheap test that one is at `place`, if there is one."""
+        return None
+
     def holds(self, dtype: str, dev: Device) -> bool:
         raise NotImplementedError
 
@@ -121,8 +127,12 @@ class Mover(Leaf):
     def copy(self, x: Any) -> Any:
         return x.copy(order="K")
 
-    def lend(self, x: Any) -> Any:
-        """Return `x` in a form that is safe to pass through DLPack, or None."""
+    def lending(self, x: Any) -> AbstractContextManager[Any]:
+        """Return the context in which `x` is lent. DLPack syncs the current GPU's stream."""
+        return nullcontext()
+
+    def lend(self, x: Any, shared: bool) -> Any:
+        """Return `x` in a form that is safe for DLPack, or None. Unless `shared`, a new copy."""
         return None
 
     def borrow(self, lent: Any) -> Any:
@@ -185,7 +195,7 @@ class Mover(Leaf):
 
 def grouped(keys: Iterable[Hashable], xs: list[Any]) -> dict[Hashable, list[Any]]:
     keys = list(keys)
-    if keys[0] == keys[-1] and keys.count(keys[0]) == len(keys):
+    if keys[0] == keys[-1] and keys.count(keys[0]) == len(xs):
         return {keys[0]: xs}
     groups: dict[Hashable, list[Any]] = {}
     for key, x in zip(keys, xs):

@@ -13,7 +13,7 @@ from mldevices.devices.values import Device
 from mldevices.errors import DeviceError, quote
 
 _MAX_CACHED = 4096
-_registered: dict[type, Kind] = {}
+REGISTERED: dict[type, Kind] = {}
 _version = object()
 # Classes that their module keeps alive anyway. The hot loops read this directly.
 KNOWN: dict[type, Kind] = {}
@@ -31,7 +31,7 @@ def kind_of(cls: type) -> Kind:
     if kind := KNOWN.get(cls) or _passing.get(cls):
         return kind
     version = _version
-    kind = classify(cls, _registered)
+    kind = classify(cls, REGISTERED)
     cache = KNOWN if _is_permanent(cls) else _passing
     if len(cache) >= _MAX_CACHED:
         cache.clear()
@@ -52,7 +52,7 @@ def _register(cls: Any, kind: Kind, **functions: Any) -> None:
     for name, function in functions.items():
         if not callable(function):
             raise DeviceError(f"{name}={quote(function)} is not a function.")
-    _registered[cls] = kind
+    REGISTERED[cls] = kind
     _version = object()
     KNOWN.clear()
     _passing.clear()

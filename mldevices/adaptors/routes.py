@@ -38,13 +38,15 @@ class Route:
     copy: bool = False
     # Whether there is nothing to do.
     idle: bool = field(init=False)
-    # Whether floats lose precision unasked. Integers are checked instead.
+    # A forced cast of floats gives a warning, and one of integers has its values checked.
     warns: bool = field(init=False)
+    checks: bool = field(init=False)
 
     def __post_init__(self) -> None:
         idle = self.src is self.dst and not (self.leaving or self.cast or self.copy)
         object.__setattr__(self, "idle", idle)
         object.__setattr__(self, "warns", self.narrows and "int" not in self.dtype)
+        object.__setattr__(self, "checks", self.narrows and not self.warns)
 
     def run(self, xs: list[Any]) -> list[Any]:
         """Return the result for each of `xs`. Memory that several share is sent once."""
@@ -60,36 +62,40 @@ class Route:
             xs = list(map(src.copy, xs))
             if src is dst and not cast:
                 return xs
-        checked = self.narrows and not self.warns
-        if not checked:
+        if not self.checks:
             if src is dst and (moved := src.move(xs, dev, cast)) is not None:
                 return moved
-            if self.direct and (moved := self._hand_over(xs)) is not None:
-                return moved
+            if self.direct:
+                return self._hand_over(xs)
+        return self._through_host(xs)
+
+    def _through_host(self, xs: list[Any]) -> list[Any]:
+        src, dst, dev, cast = self.src, self.dst, self.dev, self.cast
         dst.driver.check_fork()
         hosts = src.export(xs, self.leaving or self.copy)
-        if checked:
+        if self.checks:
             for array in hosts:
                 self._check_fits(array)
         # Without ml_dtypes, `export` widens bfloat16, and this narrows it again.
         widened = self.dtype not in host.STANDARD and not host.numpy_holds(self.dtype)
         return dst.upload(hosts, dev, cast or (self.dtype if widened else None))
 
-    def _hand_over(self, xs: list[Any]) -> list[Any] | None:
+    def _hand_over(self, xs: list[Any]) -> list[Any]:
+        """Pass what DLPack can take straight across, and the rest through the host."""
         src, dst = self.src, self.dst
-        lent = list(map(src.lend, xs))
-        if any(x is None for x in lent):
-            return None
-        # An immutable array must not share memory with one that can be written.
-        borrowed = list(map(dst.borrow, lent if dst.mutable else map(src.copy, lent)))
-        if any(x is None for x in borrowed):
-            return None
-        results = borrowed if src.mutable else list(map(dst.copy, borrowed))
-        if self.cast:
-            results = dst.move(results, self.dev, self.cast) or []
-        if results is not borrowed:  # The lender may reuse its memory once that is dropped.
-            dst.driver.synchronize(self.dev)
-        return results
+        with src.lending(xs[0]):
+            lent = {i: y for i, x in enumerate(xs) if (y := src.lend(x, dst.mutable)) is not None}
+            borrowed = {i: z for i, y in lent.items() if (z := dst.borrow(y)) is not None}
+        # Memory that can be written must not be that of an immutable array.
+        arrays = [x if src.mutable else dst.copy(x) for x in borrowed.values()]
+        if arrays and self.cast:
+            arrays = dst.move(arrays, self.dev, self.cast) or []
+        if dst.mutable and (self.cast or not src.mutable):
+            dst.driver.synchronize(self.dev)  # The lender reuses its memory once that is dropped.
+        results = dict(zip(borrowed, arrays))
+        if rest := [i for i in range(len(xs)) if i not in results]:
+            results.update(zip(rest, self._through_host([xs[i] for i in rest])))
+        return [results[i] for i in range(len(xs))]
 
     def _check_fits(self, array: Any) -> None:
         limits = np.iinfo(self.cast or self.dtype)

@@ -84,7 +84,11 @@ def parse_layer(source: str, table: Mapping[str, Any]) -> Layer:
 
 _WATCHED = (*_VARIABLES.values(), "XDG_CONFIG_HOME", "HOME")
 # `os.environ.get` takes a microsecond for each missing name; the dict behind it doesn't.
-_ENCODED = tuple(map(getattr(os.environ, "encodekey", str), _WATCHED))
+_environ: Any = os.environ
+if hasattr(_environ, "_data") and hasattr(_environ, "encodekey"):
+    _lookup, _NAMES = _environ._data.get, tuple(map(_environ.encodekey, _WATCHED))
+else:
+    _lookup, _NAMES = _environ.get, _WATCHED
 _files: dict[Any, list[Layer]] = {}
 
 
@@ -94,8 +98,7 @@ def fingerprint() -> tuple[Any, ...]:
         folder = os.getcwd()
     except OSError:
         folder = ""
-    data = getattr(os.environ, "_data", None)
-    return (folder, *(map(os.environ.get, _WATCHED) if data is None else map(data.get, _ENCODED)))
+    return (folder, *map(_lookup, _NAMES))
 
 
 def layers() -> list[Layer]:

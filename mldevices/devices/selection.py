@@ -52,7 +52,6 @@ class Choice(NamedTuple):
 process_default: Default | None = None
 block_default: ContextVar[Default | None] = ContextVar("mldevices_default", default=None)
 
-_MODULES = tuple(library.module for library in LIBRARIES.values())
 _MAX_REMEMBERED = 64
 _remembered: dict[Any, Device] = {}
 _warned: dict[str, object] = {}
@@ -69,12 +68,17 @@ def gpu_device(
     >>> gpu_device(backend="cpu", dtype="float32")
     CPUDevice('cpu', dtype='float32')
     """
+    # The number of modules stands for which libraries are imported, and is quicker to get.
     situation = (
-        (index, type(index), backend, force, *options.items()),
+        index,
+        type(index),
+        backend,
+        force,
+        tuple(options.items()) if options else (),
         block_default.get(),
         process_default,
         config.fingerprint(),
-        *map(sys.modules.__contains__, _MODULES),
+        len(sys.modules),
     )
     try:
         return _remembered[situation]

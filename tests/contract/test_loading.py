@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import HOME, library_of, read
+from support import HOME, computing_on, library_of, read
 
 import mldevices as md
 
@@ -16,7 +16,8 @@ class Refilling:
     def __iter__(self):
         batch = {"x": np.zeros(4, "float32") | self.source, "labels": ["?"]}
         for i in range(6):
-            batch["x"] += 1
+            with computing_on(batch["x"]):
+                batch["x"] += 1
             batch["labels"][0] = str(i)
             yield batch
 
@@ -38,7 +39,11 @@ def test_a_refilled_buffer_gives_right_batches(source, dev):
 
 
 def test_lazy_batches_are_usable_on_the_callers_thread(dev):
-    batches = ((np.ones(3, "float32") | dev) * i for i in range(4))
+    def times(x, i):
+        with computing_on(x):
+            return x * i
+
+    batches = (times(np.ones(3, "float32") | dev, i) for i in range(4))
     out = list(md.DeviceIterator(dev.with_options(dtype="float16"), batches, prefetch=2))
     assert [read(x)[0] for x in out] == [0, 1, 2, 3]
 

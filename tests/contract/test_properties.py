@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from support import HOME, library_of, read
 
+import mldevices as md
 from mldevices.adaptors import quick
 from mldevices.adaptors.move import move_generally
+from mldevices.adaptors.mover import mover_for
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -98,9 +100,29 @@ def test_the_quick_walk_agrees_with_the_general_one(dev, x, dtype):
     dev = dev.with_options(dtype=dtype)
     for data in (x, move_generally(x, dev)):
         fast, general = quick.move(data, dev), move_generally(data, dev)
+        if hint := mover_for(dev.adaptor.library).resident(dev._place):
+            assert (
+                not quick.holds_only(data, *hint) or (data | dev.with_options(dtype=None)) is data
+            )
         if fast is not quick.DECLINED:
             assert outline(fast) == outline(general)
             assert (fast is data) == (general is data)
+
+
+@settings(max_examples=30)
+@given(structures())
+def test_a_quick_snapshot_agrees_with_the_general_one(dev, x):
+    if (fast := quick.move(x, dev, snapshot=True)) is not quick.DECLINED:
+        assert outline(fast) == outline(move_generally(x, dev, snapshot=True))
+
+
+def test_the_first_look_sees_the_data_as_it_now_is(dev):
+    batch = {"x": [np.int32([1]) | dev], "names": ["a", "b"]}
+    for _ in range(2):
+        assert (batch | dev) is batch
+        assert md.get_device(batch) == dev
+    batch["names"].append(np.int32([2]))
+    assert library_of((batch | dev)["names"][-1]) == dev.adaptor.library
 
 
 def test_the_quick_walk_takes_an_ordinary_batch(dev):

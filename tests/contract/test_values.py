@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
-from support import HOME, assert_same, dtype_of, holds, library_of, need, read
+from support import HOME, assert_same, computing_on, dtype_of, holds, library_of, need, read
 
 import mldevices as md
 
@@ -119,7 +119,8 @@ def test_a_matrix_and_its_view_still_share_memory(dev, view, view_first):
     if dev.adaptor.library == "pyopencl":
         assert out["a"].base_data is out["view"].base_data
     elif dev.adaptor.library not in ("jax", "mlx"):
-        out["a"][0, 0] = 99
+        with computing_on(out["a"]):
+            out["a"][0, 0] = 99
         assert read(out["view"]).flat[0] == 99
 
 
@@ -129,7 +130,8 @@ def test_a_strided_matrix_and_its_transpose_share_memory(dev):
         first, second = (a, a.T) | dev.with_options(**options)
         np.testing.assert_array_equal(read(second), a.T)
         if dev.adaptor.library in ("numpy", "torch", "cupy"):
-            first[0, 1] = 2.5
+            with computing_on(first):
+                first[0, 1] = 2.5
             assert read(second)[1, 0] == 2.5
 
 
@@ -138,8 +140,9 @@ def test_separate_leaves_do_not_overlap(dev):
     out = [a[0], a[1], *(np.zeros(6, "float32") for _ in range(30))] | dev
     if dev.adaptor.library == "jax":
         pytest.skip("JAX arrays can't be written")
-    out[0] += 1
-    out[2] += 1
+    with computing_on(out[0]):
+        out[0] += 1
+        out[2] += 1
     assert read(out[1]).tolist() == [6, 7, 8, 9, 10, 11]
     assert not any(read(x).any() for x in out[3:])
 
@@ -170,7 +173,8 @@ def test_the_pipe_equals_the_call(source, dev):
     x = np.int32([1, 2]) | source
     assert_same(x | dev, np.int32([1, 2]))
     assert type(x | dev) is type(dev(x)) is type(dev.adaptor(x))
-    assert read(x | x).tolist() == [1, 2]
+    with computing_on(x):
+        assert read(x | x).tolist() == [1, 2]
 
 
 def test_get_device_lands_data_beside_the_callers(dev):
@@ -180,7 +184,8 @@ def test_get_device_lands_data_beside_the_callers(dev):
     assert hash(found) == hash(dev)
     assert md.as_device(str(found)) == dev
     assert md.get_device_type(x) is type(found)
-    assert_same(x + (grid() | found), 2 * grid())
+    with computing_on(x):
+        assert_same(x + (grid() | found), 2 * grid())
 
 
 def test_mixed_devices_name_both_paths(source, dev):

@@ -118,7 +118,8 @@ def test_the_dlpack_route_shares_no_memory_with_an_immutable_array(names):
     for view in (lambda x: x, lambda x: x.T[1:, ::2]):
         x = view((a | source) * 1)
         route = find_route(mover_for(names[0]), x, x.dtype, Request(target))
-        (y,) = dataclasses.replace(route, direct=True).run([x])
+        empty, y = dataclasses.replace(route, direct=True).run([x[:0], x])
+        assert_same(empty, view(a)[:0])
         mutable, immutable = (x, y) if names[0] == "torch" else (y, x)
         mutable += 1
         assert_same(immutable, view(a))

@@ -1,5 +1,6 @@
 """What the tests share. Arrays are read here with each library's own calls, not with ours."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -83,6 +84,11 @@ def read(x):
     if library == "mlx" and "bfloat16" in str(x.dtype):
         return np.array(x.astype(need("mlx.core").float32)).astype(need("ml_dtypes").bfloat16)
     return x.get() if library in ("pyopencl", "cupy") else np.array(x)
+
+
+def computing_on(x):
+    """CuPy computes on the current GPU, wherever its arrays are."""
+    return x.device if library_of(x) == "cupy" else contextlib.nullcontext()
 
 
 def dtype_of(x):

@@ -1,7 +1,8 @@
 import runpy
 
+import numpy as np
 import pytest
-from support import ROOT, device_or_skip, need
+from support import ROOT, computing_on, device_or_skip, need
 
 
 def example(name):
@@ -21,7 +22,8 @@ def test_batch_norm_in_jax(capsys):
 
 
 def test_a_library_function(dev, capsys):
-    example("library_function")(dev)
+    with computing_on(np.ones(1, "float32") | dev):
+        example("library_function")(dev)
     assert f"on {dev}" in capsys.readouterr().out
 
 

@@ -30,7 +30,8 @@ _placed: dict[Place, weakref.WeakValueDictionary[int, Any]] = {
 
 
 def _default_place() -> Place:
-    return HOST if mx.default_device().type == mx.cpu else METAL
+    on_metal = mx.default_device().type == mx.gpu and mx.metal.is_available()
+    return METAL if on_metal else HOST
 
 
 def _mark(arrays: list[Any], dev: Device) -> list[Any]:

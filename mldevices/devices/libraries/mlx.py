@@ -41,7 +41,9 @@ class MLXDriver(Driver):
 
     def memory_info(self, dev: Device) -> MemoryInfo:
         mx = self.lib
-        total = mx.device_info(self.native(dev))["max_recommended_working_set_size"]
+        total = mx.device_info(self.native(dev)).get("max_recommended_working_set_size")
+        if total is None:
+            return MemoryInfo(None, None)
         return MemoryInfo(max(total - mx.get_active_memory() - mx.get_cache_memory(), 0), total)
 
     def synchronize(self, dev: Device) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import cupy
@@ -13,7 +13,7 @@ import cupyx
 from mldevices.adaptors import host, packing, staging
 from mldevices.adaptors.classify import GENERATOR
 from mldevices.adaptors.libraries.numpy import GeneratorSampler
-from mldevices.adaptors.mover import Layout, Mover, Sampler, Shape
+from mldevices.adaptors.mover import MANAGED_MEMORY, Layout, Mover, Sampler, Shape
 from mldevices.devices import detection
 from mldevices.devices.driver import Place
 from mldevices.devices.libraries.cupy import DRIVER
@@ -24,11 +24,10 @@ _thread = threading.local()
 
 
 class Link(staging.Link):
-    """Copies on the current device, on the side stream if this thread prefetches."""
+    """Copies on the current device, on its current stream or else on `side`."""
 
-    def __init__(self) -> None:
+    def __init__(self, side: Any = None) -> None:
         self._current = cupy.cuda.get_current_stream()
-        side = getattr(_thread, "side", None)
         self._stream = side if side and side.device_id == cupy.cuda.Device().id else self._current
 
     def staging(self, count: int, dtype: Any) -> Any:
@@ -120,8 +119,8 @@ class CuPyMover(Mover):
     def upload(self, hosts: list[Any], dev: Device, dtype: str | None) -> list[Any]:
         staged = host.target_dtype(hosts[0], dtype)
         with DRIVER.native(dev):
-            if packing.enabled() or getattr(_thread, "side", None):
-                return staging.upload(hosts, staged, Link(), packing.enabled())
+            if (side := getattr(_thread, "side", None)) or packing.enabled():
+                return staging.upload(hosts, staged, Link(side), packing.enabled())
             hosts = [host.densify(x, staged) for x in hosts]
             results = [staging.unflatten(cupy.asarray(staging.flatten(x)), x) for x in hosts]
             # `asarray` may still be reading a source that is in pinned memory.
@@ -132,8 +131,13 @@ class CuPyMover(Mover):
         with x.device:
             return x.copy(order="K")
 
-    def lend(self, x: Any) -> Any:
-        return x if x.flags.c_contiguous and x.size else None
+    def lending(self, x: Any) -> AbstractContextManager[Any]:
+        return x.device  # type: ignore[no-any-return]
+
+    def lend(self, x: Any, shared: bool) -> Any:
+        if not (x.flags.c_contiguous and x.size) or x.__dlpack_device__()[0] == MANAGED_MEMORY:
+            return None
+        return x if shared else x.copy()
 
     def borrow(self, lent: Any) -> Any:
         return cupy.from_dlpack(lent)
@@ -181,3 +185,5 @@ def _prefetching(index: int, callers_stream: Any) -> Iterator[None]:
 
 MOVER = CuPyMover()
 KINDS = {cupy.ndarray: MOVER, cupy.random.RandomState: GENERATOR}
+with suppress(ImportError, AttributeError):  # These load cuRAND, which may be missing.
+    KINDS |= dict.fromkeys((cupy.random.BitGenerator, cupy.random.Generator), GENERATOR)

@@ -16,7 +16,7 @@ import numpy as np
 from mldevices.adaptors import host
 from mldevices.adaptors.classify import RUNTIME
 from mldevices.adaptors.libraries.jax import uploads
-from mldevices.adaptors.mover import Mover, Sampler, Shape
+from mldevices.adaptors.mover import MANAGED_MEMORY, Mover, Sampler, Shape
 from mldevices.adaptors.paths import LeafError
 from mldevices.devices.driver import NOWHERE, Place
 from mldevices.devices.libraries.jax import DRIVER
@@ -53,7 +53,7 @@ def _are_live(xs: Sequence[Any]) -> bool:
     """Return, in bulk, whether all are ordinary arrays with values."""
     cls, *others = set(map(type, xs))
     ordinary = not others and not issubclass(cls, Tracer) and isinstance(xs[0].dtype, np.dtype)
-    return ordinary and not any(map(cls.is_deleted, xs))
+    return ordinary and not any(map(type(xs[0]).is_deleted, xs))
 
 
 def _as_sharding(target: Any) -> Any:
@@ -184,11 +184,17 @@ class JAXMover(Mover):
     def copy(self, x: Any) -> Any:
         return x  # Nothing can write to it.
 
-    def lend(self, x: Any) -> Any:
+    def lend(self, x: Any, shared: bool) -> Any:
         return None if isinstance(x, Tracer) or not x.size else x
 
     def borrow(self, lent: Any) -> Any:
-        return jax.dlpack.from_dlpack(lent)
+        if lent.__dlpack_device__()[0] == MANAGED_MEMORY:
+            return None
+        # XLA gives borrowed memory back while queued work may still read it, and aborts if
+        # it is donated. So the result is a copy that XLA owns.
+        with jax.ensure_compile_time_eval():
+            view = jax.dlpack.from_dlpack(lent)
+            return jnp.copy(view).block_until_ready()
 
     def is_opaque(self, dtype: str) -> bool:
         return dtype.startswith("key<")

@@ -37,16 +37,17 @@ class Link:
 
 
 @contextmanager
-def side_stream(gpu: Any) -> Iterator[None]:
-    """Make this thread's uploads to `gpu` use the one side stream of that GPU."""
-    if gpu is None:
+def side_stream(callers: Any) -> Iterator[None]:
+    """Make this thread upload on its GPU's one side stream, and do the rest on `callers`."""
+    if callers is None:
         yield
         return
+    gpu = callers.device
     if gpu not in _streams:
         _streams.setdefault(gpu, torch.cuda.Stream(gpu))
     _thread.side = _streams[gpu]
     try:
-        with torch.cuda.device(gpu):
+        with torch.cuda.device(gpu), torch.cuda.stream(callers):
             yield
     finally:
         _thread.side = None
@@ -74,7 +75,10 @@ def send(xs: list[Any], device: Any, dtype: Any) -> list[Any] | None:
     if not up:
         return download(xs, dtype, Link(xs[0].device))
     with torch.cuda.stream(side if side is not None and side.device == device else None):
-        return upload(xs, device, dtype, Link(device), packed)
+        results = upload(xs, device, dtype, Link(device), packed)
+    if side is not None:
+        claim(results)  # Some, such as a sparse tensor's parts, never reach the caller.
+    return results
 
 
 def _packs(xs: list[Any], dtype: Any) -> tuple[list[list[int]], list[int]]:
@@ -87,7 +91,8 @@ def _windows(flat: Any, xs: list[Any]) -> list[Any]:
 
 
 def _copy_all(targets: list[Any], sources: list[Any]) -> None:
-    if hasattr(torch, "_foreach_copy_"):  # One kernel for the whole list.
+    # One kernel for the whole list, which has no wide unsigned types.
+    if hasattr(torch, "_foreach_copy_") and (sources[0].is_signed() or sources[0].itemsize == 1):
         torch._foreach_copy_(targets, sources)
     else:
         for target, source in zip(targets, sources, strict=True):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -67,7 +67,8 @@ class TorchMover(Mover):
     name = "torch"
 
     def refine(self, x: Any, owned: bool = False) -> Kind:
-        if isinstance(x, torch.nn.Parameter) or (owned and x.requires_grad and x.is_leaf):
+        parameter = type(x) is not Tensor and isinstance(x, torch.nn.Parameter)
+        if parameter or (owned and x.requires_grad and x.is_leaf):
             return TRAINABLE
         return SPARSE if x.layout in _SPARSE_LAYOUTS else self
 
@@ -99,6 +100,11 @@ class TorchMover(Mover):
                 "its module memory with to_empty()."
             )
         return places == {dev._place}
+
+    def resident(self, place: Place) -> tuple[type, Callable[[Any], bool]] | None:
+        if place.backend in ("cuda", "rocm"):
+            return Tensor, lambda x: x.is_cuda and x.get_device() == place.index
+        return (Tensor, _IS_CPU) if place == HOST else None
 
     def holds(self, dtype: str, dev: Device) -> bool:
         if dev.backend == "metal":
@@ -140,9 +146,14 @@ class TorchMover(Mover):
     def copy(self, x: Any) -> Any:
         return x.clone()
 
-    def lend(self, x: Any) -> Any:
+    def lending(self, x: Any) -> AbstractContextManager[Any]:
+        return torch.cuda.device(x.device) if x.is_cuda else nullcontext()
+
+    def lend(self, x: Any, shared: bool) -> Any:
         x = _bare(x)
-        return x if x.is_contiguous() and x.numel() else None
+        if not (x.is_contiguous() and x.numel()) or x.is_mps:
+            return None
+        return x if shared else x.clone()
 
     def borrow(self, lent: Any) -> Any:
         return torch.from_dlpack(lent)
@@ -185,15 +196,16 @@ class TorchMover(Mover):
 
     def prefetching(self, dev: Device) -> AbstractContextManager[Any]:
         gpu = dev._place.backend in ("cuda", "rocm") and torch.cuda.device_count() > 0
-        return _prefetching(DRIVER.native(dev) if gpu else None, torch.is_grad_enabled())
+        stream = torch.cuda.current_stream(DRIVER.native(dev)) if gpu else None
+        return _prefetching(stream, torch.is_grad_enabled())
 
     def claim(self, xs: list[Any]) -> None:
         cuda.claim(xs)
 
 
 @contextmanager
-def _prefetching(gpu: Any, grad_enabled: bool) -> Iterator[None]:
-    with torch.set_grad_enabled(grad_enabled), cuda.side_stream(gpu):
+def _prefetching(stream: Any, grad_enabled: bool) -> Iterator[None]:
+    with torch.set_grad_enabled(grad_enabled), cuda.side_stream(stream):
         yield
 
 
