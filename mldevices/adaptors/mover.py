@@ -59,6 +59,8 @@ class Mover(Leaf):
     mutable = True
     # Whether the answers of `holds` can change while a program runs.
     volatile = False
+    # Whether an array can be pickled, and then comes back to its place.
+    pickles = True
 
     def __init__(self) -> None:
         self.driver = driver_for(self.name)

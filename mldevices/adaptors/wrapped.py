@@ -10,11 +10,12 @@ import numpy as np
 from mldevices.adaptors import host
 from mldevices.adaptors.kinds import Leaf, Request, Result
 from mldevices.adaptors.mover import Mover
-from mldevices.adaptors.plan import Plan, variant
+from mldevices.adaptors.plan import HOME, Plan, variant
 from mldevices.adaptors.policy import destination
 from mldevices.adaptors.registry import kind_of
 from mldevices.adaptors.wrappers import MaskedArray, RawArray
 from mldevices.devices.driver import HOST
+from mldevices.devices.values import Device, device_at
 
 
 def leaf_of(x: Any) -> Leaf:
@@ -40,6 +41,13 @@ class Composite(Leaf):
 
     def carriers(self, x: Any) -> list[tuple[Mover, Any]]:
         return [pair for part in self.arrays(x) for pair in leaf_of(part).carriers(part)]
+
+    def stored(self, x: Any, state: dict[str, Any]) -> tuple[dict[str, Any], Device | None]:
+        """Return a wrapper's fields as they can be pickled, and where to put them back."""
+        mover, array = self.carrier(x)
+        if mover.pickles:
+            return state, None
+        return HOME.dev(state), device_at(mover.place(array), {"library": mover.name})
 
     def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
         parts = [leaf_of(part).summary(part) for part in self.arrays(x)]

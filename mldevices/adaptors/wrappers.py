@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from mldevices.adaptors.kinds import Kind
-from mldevices.devices.values import check_format
+from mldevices.devices.values import Device, check_format
 
 _PICKLE_FORMAT = 1
 
@@ -16,8 +16,10 @@ class _Wrapper:
     data: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
+        kind: Any = self._kind()  # type: ignore[attr-defined]
         state = {f.name: getattr(self, f.name) for f in fields(self)}  # type: ignore[arg-type]
-        return restore_wrapper, (_PICKLE_FORMAT, type(self).__name__, state)
+        state, dev = kind.stored(self, state)
+        return restore_wrapper, (_PICKLE_FORMAT, type(self).__name__, state, dev)
 
     @property
     def ndim(self) -> int:
@@ -136,7 +138,9 @@ class SparseArray(_Wrapper):
         return WRAPPED
 
 
-def restore_wrapper(version: int, name: str, state: dict[str, Any]) -> Any:
-    """Unpickle a wrapper. Stored pickles name this function: keep it here."""
+def restore_wrapper(version: int, name: str, state: dict[str, Any], dev: Device | None) -> Any:
+    """Unpickle a wrapper, with its parts on `dev`. Stored pickles name this function."""
     check_format(version, _PICKLE_FORMAT)
+    if dev is not None:
+        state = {key: value if key == "fill_value" else dev(value) for key, value in state.items()}
     return {cls.__name__: cls for cls in (RawArray, MaskedArray, SparseArray)}[name](**state)

@@ -102,6 +102,7 @@ class JAXSampler(Sampler):
 class JAXMover(Mover):
     name = "jax"
     mutable = False
+    pickles = False
     volatile = True  # 64-bit types can be switched on and off.
 
     def dtype(self, x: Any) -> str:

@@ -19,6 +19,7 @@ from mldevices.devices.values import Device
 
 class OpenCLMover(Mover):
     name = "pyopencl"
+    pickles = False
 
     def dtype(self, x: Any) -> str:
         return host.dtype_name(x.dtype)

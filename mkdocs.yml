@@ -1,0 +1,34 @@
+site_name: mldevices
+site_description: Put any data on any device.
+theme: readthedocs
+strict: true
+validation:
+  omitted_files: warn
+  anchors: warn
+markdown_extensions: [tables, pymdownx.superfences, {toc: {permalink: true}}]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            heading_level: 3
+            filters: ["!^_"]
+nav:
+  - Quick start: index.md
+  - Choosing a device: devices.md
+  - What moves: what-moves.md
+  - Dtypes and libraries: dtypes.md
+  - Training: training.md
+  - Loaders: loaders.md
+  - Many devices: many-devices.md
+  - For library authors: library-authors.md
+  - Coming from other tools: migrating.md
+  - Troubleshooting: troubleshooting.md
+  - Support: support.md
+  - Benchmarks: benchmarks.md
+  - API reference: api.md

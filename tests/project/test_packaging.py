@@ -1,0 +1,61 @@
+"""The package installs and works outside its checkout."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT, need, succeed
+
+pytestmark = [pytest.mark.packaging, pytest.mark.skipif(sys.platform != "linux", reason="needs PoCL")]
+CLEAN = {"PYTHONPATH": ""}
+
+ALONE = """
+import importlib.util, pathlib, sys, warnings
+import mldevices
+assert "numpy" not in sys.modules and "site-packages" in mldevices.__file__
+assert (pathlib.Path(mldevices.__file__).parent / "py.typed").exists()
+assert not any(map(importlib.util.find_spec, ["torch", "jax", "scipy", "pyopencl"]))
+import numpy as np
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    dev = mldevices.gpu_device(dtype="float32")
+    assert dev == mldevices.gpu_device() == mldevices.cpu_device()
+assert len(caught) == 1
+assert ({"x": [np.ones(2)]} | dev)["x"][0].dtype == "float32"
+"""
+WITH_OPENCL = """
+import mldevices, numpy as np
+there = {"x": [np.arange(3.0)]} | mldevices.gpu_device(backend="opencl")
+assert ((2 * there["x"][0]) | mldevices.cpu_device()).tolist() == [0, 2, 4]
+"""
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """A wheel, an sdist and a git URL, all made from the working tree."""
+    need("build")
+    folder = tmp_path_factory.mktemp("checkout")
+    shutil.copytree(ROOT / "mldevices", folder / "mldevices")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Snapshot"]):
+        succeed("git", *command, cwd=folder)
+    succeed(sys.executable, "-m", "build", cwd=folder, env=CLEAN, timeout=900)
+    return {
+        "wheel": next(folder.glob("dist/*.whl")).as_uri(),
+        "sdist": next(folder.glob("dist/*.tar.gz")).as_uri(),
+        "git": f"git+{folder.as_uri()}",
+    }
+
+
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_it_installs_and_runs(sources, kind):
+    succeed(sys.executable, "-m", "venv", "env")
+    tools = Path("env/bin").absolute()
+    for extras, script in (("", ALONE), ("[opencl,pocl]", WITH_OPENCL)):
+        requirement = f"mldevices{extras} @ {sources[kind]}"
+        succeed(tools / "pip", "install", "-q", requirement, env=CLEAN, timeout=900)
+        succeed(tools / "python", "-c", script, env=CLEAN)
+        assert "gpu_device() gives cpu" in succeed(tools / "mldevices", env=CLEAN)

@@ -1,0 +1,54 @@
+"""What users stored must open in every later release. Never regenerate these fixtures."""
+
+import base64
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import HOME, need
+
+import mldevices as md
+from mldevices.devices.values import restore_device
+
+
+def stored(name):
+    return pickle.loads(base64.b64decode((Path(__file__).parent / "stored" / name).read_text()))
+
+
+def test_devices_of_format_1():
+    cpu, cuda, opencl, xla, adaptor = stored("devices-1.b64")
+    assert repr(cpu) == "CPUDevice('cpu', dtype='float16', scalars=(<class 'float'>,))"
+    assert (cuda, opencl) == (md.CUDADevice(1), md.OpenCLDevice(1))
+    assert (repr(xla), xla) == ("XLADevice('xla:0', library='jax')", md.cpu_device())
+    assert adaptor(np.ones(1)).dtype == "float32"
+
+
+def test_a_sharded_device_of_format_1():
+    need("jax")
+    assert str((np.ones(2, "float32") | stored("sharded-1.b64")).sharding.spec).count("data") == 1
+
+
+def test_wrappers_of_format_1():
+    need("scipy")
+    raw, masked, sparse = stored("wrappers-1.b64")
+    assert (raw | HOME).tolist() == ["ab", "ç"]
+    assert (masked | HOME).filled().tolist() == [-1, 2]
+    matrix = sparse | HOME.with_options(dtype="float32")
+    assert (type(matrix).__name__, matrix.toarray().tolist()) == ("dia_matrix", [[1, 0], [0, 1]])
+
+
+def test_wrappers_pickle_on_every_device(dev):
+    sparse = need("scipy.sparse").eye_array(2, dtype="float32", format="dia")
+    data = np.array(["ab"]), np.ma.array(np.float32([1, 2]), mask=[1, 0]), sparse
+    for original in data:
+        there = original | dev
+        if isinstance(there, md.RawArray | md.MaskedArray | md.SparseArray):
+            copy = pickle.loads(pickle.dumps(there))
+            assert (type(copy), md.get_device(copy)) == (type(there), dev)
+            assert str(copy | HOME) == str(original)
+
+
+def test_a_newer_format_is_refused():
+    with pytest.raises(md.DeviceError, match="Upgrade"):
+        restore_device(2, {})
