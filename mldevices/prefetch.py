@@ -10,7 +10,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -87,8 +87,11 @@ class PrefetchingFeed(Feed):
         return fetched.batch
 
     def _start(self) -> None:
-        libraries = [name for name in LIBRARIES if detection.is_imported(name)]
-        contexts = [mover_for(name).prefetching(self._dev) for name in libraries]
+        contexts = []
+        for name in filter(detection.is_imported, LIBRARIES):
+            # A library that is too old for us must not stop those who don't use it.
+            with suppress(ImportError, AttributeError):
+                contexts.append(mover_for(name).prefetching(self._dev))
         run = contextvars.copy_context().run
         thread = threading.Thread(
             None, run, "mldevices-prefetch", (self._work, contexts), daemon=True

@@ -10,6 +10,7 @@ import pathlib
 import random
 import sys
 from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from types import BuiltinFunctionType, ModuleType, NoneType
 from typing import Any
 
@@ -113,8 +114,10 @@ def _by_shape(cls: type, builtin: type | None) -> Kind:
         return Inert("a number with no dtype")
     if not issubclass(cls, dict | list | tuple) or builtin is None:
         for module, reader in PYTREES.items():
-            if sys.modules.get(module) and (node := _extension(reader).node_for(cls, builtin)):
-                return node  # type: ignore[no-any-return]
+            # A library that is too old for us must not stop those who don't use it.
+            with suppress(ImportError, AttributeError):
+                if sys.modules.get(module) and (node := _extension(reader).node_for(cls, builtin)):
+                    return node  # type: ignore[no-any-return]
     if builtin is None:
         return LOADER if issubclass(cls, Iterator) or cls.__name__.endswith("Loader") else OPAQUE
     node = structure_for(cls, builtin)

@@ -36,6 +36,11 @@ def is_users(library: str) -> bool:
     return is_imported(library) and library not in _imported_by_us
 
 
+def adopt(library: str) -> None:
+    """Note that the user's data is in `library`, whoever imported it."""
+    _imported_by_us.discard(library)
+
+
 def is_installed(library: str) -> bool:
     package = LIBRARIES[library].module.partition(".")[0]
     if package in sys.modules:
@@ -131,3 +136,5 @@ def forget() -> None:
         for library in {library for library, _ in _probes}:
             driver_for(library).forget()
         _probes.clear()
+        # The user may have imported these since, which can't be seen, and have arrays in them.
+        _imported_by_us.difference_update(libraries_for("cpu"))

@@ -239,6 +239,7 @@ def _automatic(
     place = Place(backend, indices[0] if index is None else index)
     if place.index not in indices:
         raise DeviceError(f"Cannot use {place}: {detection.out_of_range(place, indices)}.")
+    detection.adopt(bridge)
     why = f"chosen automatically: the first backend that works, through {bridge}"
     return Choice(device_at(place, options, _bridge=bridge), why, indices=indices)
 

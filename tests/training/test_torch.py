@@ -126,8 +126,11 @@ class Box:
 
 
 def test_a_move_and_get_device_compile_to_one_graph(wide):
+    pipes_dicts = torch.__version__ >= "2.13"
+
     def function(x):
-        moved = {"pair": Pair(x, 2), "box": [Box(x)]} | wide
+        batch = {"pair": Pair(x, 2), "box": [Box(x)]}
+        moved = batch | wide if pipes_dicts else wide(batch)
         ones = torch.ones(2) | md.get_device(moved)
         return moved["pair"].a * moved["box"][0].x + ones, md.get_device_type(ones)
 

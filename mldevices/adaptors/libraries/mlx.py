@@ -40,6 +40,12 @@ def _mark(arrays: list[Any], dev: Device) -> list[Any]:
     return arrays
 
 
+def _from_numpy(x: Any, dtype: Any) -> Any:
+    if host.dtype_name(x.dtype) == "bfloat16":
+        return mx.array(x.view(np.uint16)).view(dtype)
+    return mx.array(x, dtype=dtype)  # Without `dtype=`, MLX would narrow float64 in silence.
+
+
 class MLXSampler(Sampler):
     def __init__(self, dev: Device, stream: Any, seed: int) -> None:
         self._dev, self._stream = dev, stream
@@ -111,8 +117,7 @@ class MLXMover(Mover):
     def upload(self, hosts: list[Any], dev: Device, dtype: str | None) -> list[Any]:
         name = dtype or host.dtype_name(hosts[0].dtype)
         staged = host.numpy_dtype(name) or np.dtype("float32")
-        # Without `dtype=`, MLX would narrow float64 in silence.
-        return _mark([mx.array(host.densify(x, staged), dtype=_DTYPES[name]) for x in hosts], dev)
+        return _mark([_from_numpy(host.densify(x, staged), _DTYPES[name]) for x in hosts], dev)
 
     def copy(self, x: Any) -> Any:
         return mx.array(x)

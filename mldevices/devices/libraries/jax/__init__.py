@@ -138,7 +138,8 @@ class JAXDriver(Driver):
             self.lib.config.update("jax_default_device", native)
 
     def launched(self) -> str | None:
-        return "xla:0" if self.lib.distributed.is_initialized() else None
+        initialized = getattr(self.lib.distributed, "is_initialized", None)
+        return "xla:0" if initialized and initialized() else None
 
 
 DRIVER = JAXDriver()
