@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from mldevices.adaptors.classify import GENERATOR, LOADER, OPAQUE
 from mldevices.adaptors.collect import ATOMS, Graph, Visit
-from mldevices.adaptors.kinds import Custom, Inert, Leaf, Rule
+from mldevices.adaptors.kinds import NO_RULE, Custom, Inert, Leaf, Rule
 from mldevices.adaptors.paths import format_path
 from mldevices.errors import DeviceError, printable
 from mldevices.text import format_bytes, format_table
@@ -96,7 +96,7 @@ def describe(x: Any) -> Description:
     x['name']   str   text or bytes
     """
     graph = Graph(x, keep=_is_worth_listing, choose=lambda path, _: format_path(path))
-    entries = [_entry(visit, graph.rules.get(id(visit.obj), Rule())) for visit in graph.leaves]
+    entries = [_entry(visit, graph.rules.get(id(visit.obj), NO_RULE)) for visit in graph.leaves]
     for visit in graph.nodes:
         children = visit.parts.children
         if len(children) > _MAX_ATOMS and not visit.home and ATOMS.issuperset(map(type, children)):

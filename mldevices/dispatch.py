@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from mldevices.adaptors import quick
+from mldevices.adaptors.classify import only_unpacks
 from mldevices.adaptors.libraries import compiler
 from mldevices.adaptors.move import move_generally
 from mldevices.adaptors.registry import KNOWN, kind_of
@@ -17,7 +18,7 @@ def apply(dev: Device, x: Any) -> Any:
         return tracer.move(x, dev, apply)
     if (hint := dev._memo.get("resident")) and quick.holds_only(x, hint[0], hint[1]):
         return x
-    if (KNOWN.get(type(x)) or kind_of(type(x))).loader:
+    if (KNOWN.get(type(x)) or kind_of(type(x))).loader and not only_unpacks(x):
         from mldevices.loaders import DeviceIterator
 
         return DeviceIterator(dev, x)

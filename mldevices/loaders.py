@@ -11,7 +11,7 @@ from mldevices.adaptors.kinds import Kind
 from mldevices.devices.driver import HOST, NOWHERE
 from mldevices.devices.selection import as_device
 from mldevices.errors import DeviceError, quote
-from mldevices.prefetch import END, Feed, PrefetchingFeed
+from mldevices.prefetch import END, Feed, PrefetchingFeed, wait_until_free
 
 T = TypeVar("T")
 
@@ -50,11 +50,11 @@ class DeviceIterator(Generic[T]):
         return self._prefetch
 
     def __iter__(self) -> Iterator[T]:
-        if self._only_feed is not None:
+        if self._only_feed is not None and not self._only_feed.is_spent():
             return _drain(self._only_feed, resumable=True)
-        source = iter(self._iterable)
-        depth = self._prefetch
-        feed = PrefetchingFeed(self._dev, source, depth) if depth else Feed(self._dev, source)
+        wait_until_free(self._iterable)
+        dev, source, depth = self._dev, iter(self._iterable), self._prefetch
+        feed = PrefetchingFeed(dev, source, depth, self._iterable) if depth else Feed(dev, source)
         self._feeds.add(feed)
         if source is self._iterable and not _rewinds(source):
             self._only_feed = feed
@@ -75,6 +75,12 @@ class DeviceIterator(Generic[T]):
         if name.startswith("__") or name == "_iterable":
             raise AttributeError(name)
         return getattr(self._iterable, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._iterable, name, value)
 
     def __enter__(self) -> Self:
         return self

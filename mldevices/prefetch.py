@@ -47,6 +47,10 @@ class Feed:
         batch = next(self._source, END)
         return END if batch is END else move(batch, self._dev)
 
+    def is_spent(self) -> bool:
+        """Return whether nothing is left that a new feed on the same iterator would miss."""
+        return True
+
     def pause(self) -> None:
         """Stop working ahead, and keep what has been fetched."""
 
@@ -55,15 +59,16 @@ class Feed:
 
 
 class PrefetchingFeed(Feed):
-    def __init__(self, dev: Device, source: Iterator[Any], depth: int) -> None:
+    def __init__(self, dev: Device, source: Iterator[Any], depth: int, loader: Any) -> None:
         super().__init__(dev, source)
+        self._loader = loader
         self._depth = depth
         self._ready: deque[_Fetched] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._wanted = self._ended = False
         self._pid = os.getpid()
-        _feeds.add(self)
+        _feeds[id(self)] = self
 
     def take(self) -> Any:
         if self._pid != os.getpid():
@@ -144,6 +149,9 @@ class PrefetchingFeed(Feed):
             self._changed.notify_all()
             return self._thread
 
+    def is_spent(self) -> bool:
+        return self._ended and not self._ready
+
     def pause(self) -> None:
         _join([self._signal_stop()])
 
@@ -172,10 +180,23 @@ def _join(threads: list[threading.Thread | None]) -> None:
             thread.join(max(deadline - time.monotonic(), 0))
 
 
-_feeds: weakref.WeakSet[PrefetchingFeed] = weakref.WeakSet()
+_feeds: weakref.WeakValueDictionary[int, PrefetchingFeed] = weakref.WeakValueDictionary()
+
+
+def _live_feeds() -> list[PrefetchingFeed]:
+    # `valuerefs` is a snapshot, which other threads can't disturb.
+    return [feed for ref in _feeds.valuerefs() if (feed := ref()) is not None]
+
+
+def wait_until_free(loader: Any) -> None:
+    """Wait for a thread that a loop has left inside `loader`, before the loader restarts."""
+    for feed in _live_feeds():
+        if feed._loader is loader and not feed._wanted and feed._pid == os.getpid():
+            if thread := feed._thread:
+                thread.join()
 
 
 @atexit.register
 def _stop_all() -> None:
     """A thread that is inside a library's C++ code when Python shuts down aborts the process."""
-    _join([feed._signal_stop() for feed in list(_feeds)])
+    _join([feed._signal_stop() for feed in _live_feeds()])

@@ -8,7 +8,7 @@ from typing import Any
 
 from mldevices.adaptors import quick
 from mldevices.adaptors.collect import Graph, Visit
-from mldevices.adaptors.kinds import Leaf, Rule
+from mldevices.adaptors.kinds import NO_RULE, Leaf
 from mldevices.adaptors.libraries import compiler
 from mldevices.adaptors.paths import format_path
 from mldevices.adaptors.registry import KNOWN, kind_of
@@ -81,7 +81,7 @@ def _located(x: Any) -> Iterator[tuple[Visit, str, Place, Any]]:
     graph = Graph(x, locating=True)
     for visit in graph.leaves:
         kind = visit.kind.refine(visit.obj) if isinstance(visit.kind, Leaf) else None
-        if isinstance(kind, Leaf) and not graph.rules.get(id(visit.obj), Rule()).stay:
+        if isinstance(kind, Leaf) and not graph.rules.get(id(visit.obj), NO_RULE).stay:
             try:
                 yield visit, *kind.locate(visit.obj)
             except DeviceError as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from mldevices.adaptors.mover import mover_for
@@ -16,13 +17,14 @@ from mldevices.errors import DeviceError, quote
 
 
 def _whole(name: str, value: Any, low: int, high: int) -> int:
-    if not hasattr(value, "__index__") or not low <= operator.index(value) <= high:
-        raise DeviceError(f"{name} is {quote(value)}. Pass a whole number from {low} to {high}.")
-    return operator.index(value)
+    with suppress(TypeError):
+        if low <= (number := operator.index(value)) <= high:
+            return number
+    raise DeviceError(f"{name} is {quote(value)}. Pass a whole number from {low} to {high}.")
 
 
 def _shape(shape: Any) -> tuple[int, ...]:
-    sizes = shape if isinstance(shape, Sequence) else (shape,)
+    sizes = shape if isinstance(shape, Sequence) or getattr(shape, "ndim", 0) == 1 else (shape,)
     return tuple(_whole("A size in the shape", size, 0, 2**63 - 1) for size in sizes)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import enum
 import importlib
 import io
@@ -75,10 +76,24 @@ def _is_loader(cls: type) -> bool:
     names = {name for base in cls.__mro__ for name in vars(base)}
     if "__iter__" not in names or issubclass(cls, Mapping | Sequence | Set):
         return False
-    if "__next__" in names or cls.__name__.endswith("Loader"):
+    if "__next__" in names or cls.__name__.endswith(("Loader", "Generator", "Stream")):
         return True
     record = {"__getitem__", "__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields_set__"}
     return not names & record
+
+
+def only_unpacks(obj: Any) -> bool:
+    """Return whether an iterable just lists its own attributes, as for ``x, y = batch``."""
+    code = getattr(getattr(type(obj), "__iter__", None), "__code__", None)
+    if code is None or hasattr(type(obj), "__next__"):
+        return False
+    state = getattr(obj, "__dict__", {})
+    names = set(code.co_names) - {"iter", "list", "tuple", "values"}
+    fields = set(state) if names and names <= {"vars", "__dict__"} else names
+    has_loop = any(step.opname == "FOR_ITER" for step in dis.get_instructions(code))
+    if has_loop or len(fields) < 2 or not fields <= set(state):
+        return False
+    return any(hasattr(state[name], "dtype") for name in fields)
 
 
 def classify(cls: type, registered: Mapping[type, Kind]) -> Kind:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mldevices.adaptors.kinds import Inert, Kind, Node, Parts, Rule
+from mldevices.adaptors.kinds import NO_RULE, Inert, Kind, Node, Parts, Rule
 from mldevices.adaptors.paths import NO_STEP, Path, at, format_path, steps
 from mldevices.adaptors.registry import KNOWN, kind_of
 from mldevices.errors import DeviceError
@@ -136,7 +136,8 @@ class Graph:
     def _leaf(self, obj: Any, kind: Kind, parent: Visit, key: Any) -> Visit:
         visit = Visit(obj, kind, parent, key)
         self.leaves.append(visit)
-        if self._choose and id(obj) not in self.rules:
+        rule = self.rules.get(id(obj), NO_RULE)
+        if self._choose and rule.leader is None and not rule.stay:
             try:
                 visit.choice = self._choose((*self._path, *steps(key)), obj)
             except Exception as error:

@@ -7,12 +7,13 @@ A copy is made as the interpreter makes one, with no user code: no `__init__`, n
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from types import GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from mldevices.adaptors.kinds import Node, Parts
+from mldevices.adaptors.kinds import Node, Parts, Rule
+from mldevices.adaptors.libraries import MARK, marked_rules
 from mldevices.adaptors.paths import NO_STEP, Attr
 
 Items = tuple[Sequence[Any], Sequence[Any]]
@@ -169,6 +170,9 @@ class Structure(Node):
             children = [*children, *(attributes[i][2] for i in entered)]
         return Parts(keys, children, count if self.base.frozen else 0, (count, attributes, entered))
 
+    def rules(self, obj: Any) -> Iterable[tuple[Any, Rule]]:
+        return marked_rules(obj) if type(obj) is dict and MARK in obj else ()
+
     def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
         return self.base.create(obj, fixed)
 
@@ -180,14 +184,23 @@ class Structure(Node):
         moved = dict(zip(entered, children[count:], strict=True))
         for i, (slot, name, old) in enumerate(attributes):
             value = moved.get(i, old)
-            if value is old and type(old) in (dict, set, list) and str(name).startswith("__"):
-                # A framework's own records, such as pydantic's set of assigned fields:
-                # if they were shared, assigning to the result would change the input.
+            if value is old and self._is_bookkeeping(str(name), old):
                 value = old.copy()
             if slot is None:
                 _instance_dict(new)[name] = value
             else:
                 slot.__set__(new, value)
+
+    def _is_bookkeeping(self, name: str, value: Any) -> bool:
+        """Return whether sharing an attribute would let a change to the result reach the input.
+
+        Such are a `UserDict`'s data, and pydantic's set of assigned fields.
+        """
+        if type(self) is Record:  # The quick walk copies these as they are.
+            return False
+        if type(value) is set:
+            return name.startswith("_")
+        return type(value) in (dict, list) and (self.wraps or name.startswith("__"))
 
     def remake(self, obj: Any, children: Sequence[Any]) -> Any:
         """Create and fill at once, outside a cycle."""
@@ -204,5 +217,5 @@ class Record(Structure):
 def structure_for(cls: type, base: type) -> Structure:
     node = Structure(cls, base)
     intercepts = any("__getattribute__" in vars(b) for b in cls.__mro__[:-1])
-    simple = base is object and node.has_dict and not node.slots and not intercepts
+    simple = base is object and node.has_dict and not (node.slots or node.wraps or intercepts)
     return Record(cls) if simple else node

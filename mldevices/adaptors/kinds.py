@@ -56,6 +56,11 @@ class Rule(NamedTuple):
     exact: bool = False
     # The array whose treatment it copies, as a moment does its parameter's.
     leader: Any = None
+    # Whether it is only an input here, so that even a parameter must keep its graph.
+    flows: bool = False
+
+
+NO_RULE = Rule()
 
 
 class Node(Kind):
@@ -99,6 +104,7 @@ class Request(NamedTuple):
     copy: bool = False
     # Whether it belongs to a container that is edited in place.
     owned: bool = False
+    flows: bool = False
 
 
 # Gives a leaf's result, once the transfers have run.
@@ -111,6 +117,10 @@ class Leaf(Kind):
     def refine(self, x: Any, owned: bool = False) -> Kind:
         """Return the kind of this one object, where its type doesn't decide that."""
         return self
+
+    def keeps_identity(self, x: Any) -> bool:
+        """Return whether `x` is edited, not replaced, when its model moves."""
+        return False
 
     def carrier(self, x: Any) -> tuple[Mover, Any]:
         """Return a plain array with the library and place of `x`, copying nothing."""

@@ -12,12 +12,12 @@ import numpy as np
 
 from mldevices.adaptors import quick
 from mldevices.adaptors.collect import ATOMS, TEXT, Graph, Visit
-from mldevices.adaptors.kinds import Custom, Inert, Leaf, Request, Result, Rule
+from mldevices.adaptors.kinds import NO_RULE, Custom, Inert, Leaf, Request, Result
 from mldevices.adaptors.mover import mover_for
 from mldevices.adaptors.paths import LeafError, Path
 from mldevices.adaptors.plan import Plan, variant
 from mldevices.adaptors.policy import destination
-from mldevices.adaptors.rebuild import commit, rebuild
+from mldevices.adaptors.rebuild import above, commit, rebuild
 from mldevices.devices import detection
 from mldevices.devices.dtypes import parse_dtype, spell
 from mldevices.devices.named import xla_device
@@ -25,8 +25,8 @@ from mldevices.devices.options import options_of
 from mldevices.devices.values import Device, UnknownDevice
 from mldevices.errors import DeviceError, quote, summarize
 
-_NO_RULE = Rule()
 _STAY = Request(UnknownDevice())
+_MAX_RECALLED = 100_000
 _REFILLABLE = (dict, list, tuple, set, deque, OrderedDict, defaultdict)
 
 
@@ -57,6 +57,8 @@ def move_generally(x: Any, dev: Device, snapshot: bool = False) -> Any:
     plan, made, results = Plan(), {}, {}
     try:
         owned = graph.owned()
+        if asks:
+            _recall_choices(graph, owned, dev)
         for visit in graph.leaves:
             request = _request(graph, visit, usual, snapshot, visit in owned)
             if request and (result := _plan_leaf(plan, visit, request)):
@@ -68,7 +70,7 @@ def move_generally(x: Any, dev: Device, snapshot: bool = False) -> Any:
         if not (made or plan.edits or snapshot):
             return x
         root = rebuild(graph, made, plan.edits, _refillable(graph) if snapshot else ())
-        commit(graph, plan.edits)
+        commit(graph, plan.edits + plan.last_edits)
         return root
     except BaseException:
         # The traceback keeps this frame, which must not keep the device's memory.
@@ -110,16 +112,29 @@ def _chooser(dev: Device) -> Callable[[Path, Any], _Choice]:
     return choose
 
 
+def _recall_choices(graph: Graph, owned: set[Visit], dev: Device) -> None:
+    """Let an optimizer, which has no names for its parameters, follow its model's last move."""
+    earlier, named = dev._memo.get("choices", {}), {}
+    for visit in filter(owned.__contains__, graph.leaves):
+        if visit.parent and visit.parent.kind.late:  # type: ignore[attr-defined]
+            visit.choice = earlier.get(id(visit.obj), visit.choice)
+        elif visit.choice and isinstance(visit.kind, Leaf):
+            if visit.kind.keeps_identity(visit.obj):
+                named[id(visit.obj)] = visit.choice
+    if named:
+        dev._memo["choices"] = named if len(earlier) > _MAX_RECALLED else earlier | named
+
+
 def _request(
     graph: Graph, visit: Visit, usual: _Choice, snapshot: bool, owned: bool
 ) -> Request | None:
-    rule = graph.rules.get(id(visit.obj), _NO_RULE)
+    rule = graph.rules.get(id(visit.obj), NO_RULE)
     leader = visit if rule.leader is None else graph.visits.get(id(rule.leader), visit)
     dev, dtype = leader.choice or usual
     copy = snapshot and not owned
     if dev is None or rule.stay:
         return _STAY._replace(copy=True) if copy and isinstance(visit.kind, Leaf) else None
-    return Request(dev, None if rule.exact else dtype, copy, owned)
+    return Request(dev, None if rule.exact else dtype, copy, owned, rule.flows)
 
 
 def _plan_leaf(plan: Plan, visit: Visit, request: Request) -> Result | None:
@@ -180,11 +195,9 @@ def _blame(visit: Visit, error: Exception) -> BaseException:
 
 def _refillable(graph: Graph) -> set[Visit]:
     """Return the built-in containers that a loader might refill, such as a list of labels."""
+    holders = above(graph, graph.leaves, ())
     found = {graph.top}
     for visit in reversed(graph.nodes):
-        parent = visit.parent
-        holds_arrays = any(isinstance(child.kind, Leaf) for _, child in visit.edges)
-        if parent in found and not visit.kind.in_place:  # type: ignore[attr-defined]
-            if type(visit.obj) in _REFILLABLE or holds_arrays:
-                found.add(visit)
+        if visit.parent in found and (type(visit.obj) in _REFILLABLE or visit in holders):
+            found.add(visit)
     return found - {graph.top}

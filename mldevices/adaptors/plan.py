@@ -58,6 +58,8 @@ class Plan:
         # The leaf that is being planned.
         self.visit: Visit
         self.edits: list[Edit] = []
+        # Edits to results that depend on the other edits.
+        self.last_edits: list[Edit] = []
         self._routes: dict[Any, Route] = {}
         self._jobs: dict[Route, list[_Job]] = {}
 
@@ -133,6 +135,7 @@ class Plan:
             for job in jobs:
                 job.result = None
         self.edits.clear()
+        self.last_edits.clear()
 
 
 def _store(jobs: list[_Job], results: list[Any]) -> None:

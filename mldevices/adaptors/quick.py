@@ -12,6 +12,7 @@ from typing import Any
 from mldevices.adaptors.collect import ATOMS
 from mldevices.adaptors.containers import Record, Structure
 from mldevices.adaptors.kinds import Inert, Request
+from mldevices.adaptors.libraries import MARK
 from mldevices.adaptors.mover import Mover
 from mldevices.adaptors.registry import KNOWN, REGISTERED, kind_of
 from mldevices.adaptors.routes import find_route
@@ -72,6 +73,8 @@ def gather(root: Any) -> Found | None:
                     arrays[cls].append(x)
                     continue
                 if cls is dict:
+                    if MARK in x:
+                        return None
                     values = x.values()
                 elif cls is list or cls is tuple:
                     if not x or (type(x[0]) in ATOMS and (id(x) in flat or _is_flat(x))):

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
 from operator import setitem
 from typing import Any
 
 from mldevices.adaptors.collect import Graph, Visit
+from mldevices.adaptors.containers import Record
+from mldevices.adaptors.kinds import Node
 from mldevices.adaptors.paths import LeafError
 from mldevices.adaptors.plan import Edit
 from mldevices.adaptors.registry import Registered
@@ -19,7 +22,8 @@ def rebuild(graph: Graph, made: dict[Visit, Any], edits: list[Edit], also: Itera
 
     The containers in `also` are rebuilt even if nothing in them changed.
     """
-    dirty = _above(graph, made, also)
+    _keep_owners(graph)
+    dirty = above(graph, made, also)
     for visit in graph.nodes:
         node: Any = visit.kind
         if node.in_place or visit not in dirty:
@@ -43,7 +47,33 @@ def rebuild(graph: Graph, made: dict[Visit, Any], edits: list[Edit], also: Itera
     return _children(graph.top, made)[0]
 
 
-def _above(graph: Graph, changed: Iterable[Visit], also: Iterable[Visit]) -> set[Visit]:
+class _Edited(Node):
+    in_place = True
+
+
+def _keep_owners(graph: Graph) -> None:
+    """Edit in place the objects on a cycle from a model back to itself.
+
+    A model's trainer is one. If it were copied, the model would lose touch with the real one.
+    """
+    models: dict[Visit | None, Visit | None] = {}
+    for visit in reversed(graph.nodes):
+        models[visit] = visit if visit.kind.in_place else models.get(visit.parent)  # type: ignore[attr-defined]
+    done = set()
+    for visit in graph.nodes:
+        model = models[visit]
+        if model is None or all(child is not model for _, child in visit.edges):
+            continue
+        while visit is not model and visit not in done and visit.parent:
+            done.add(visit)
+            if type(visit.kind) is Record:
+                state = vars(visit.obj)
+                visit.kind = _Edited()
+                visit.parts = visit.parts._replace(aux=[(state, name) for name in state])
+            visit = visit.parent
+
+
+def above(graph: Graph, changed: Iterable[Visit], also: Iterable[Visit]) -> set[Visit]:
     """Return the containers that need a new identity. One edited in place keeps its own."""
     parents: dict[Visit, list[Visit]] = {}
     for visit in graph.nodes:
@@ -122,6 +152,7 @@ def commit(graph: Graph, edits: list[Edit]) -> None:
         for visit in graph.nodes if edits else ():
             visit.kind.edited(visit.obj)  # type: ignore[attr-defined]
     except BaseException:
-        for edit in reversed(edits[:started]):
-            edit.undo()
+        with ExitStack() as undoing:  # It runs them all, last first, even if one fails.
+            for edit in edits[:started]:
+                undoing.callback(edit.undo)
         raise

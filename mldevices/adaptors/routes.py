@@ -123,7 +123,7 @@ def find_route(src: Mover, x: Any, signature: Hashable, request: Request) -> Rou
 
 
 def _make_route(src: Mover, x: Any, request: Request) -> Route:
-    dev, wanted, copy, _ = request
+    dev, wanted, copy = request[:3]
     dtype = src.dtype(x)
     if dtype == "object":
         return Route(src, src, dev, dtype, copy=copy)

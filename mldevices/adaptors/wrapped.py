@@ -10,6 +10,7 @@ import numpy as np
 from mldevices.adaptors import host
 from mldevices.adaptors.kinds import Leaf, Request, Result
 from mldevices.adaptors.mover import Mover
+from mldevices.adaptors.paths import LeafError
 from mldevices.adaptors.plan import HOME, Plan, variant
 from mldevices.adaptors.policy import destination
 from mldevices.adaptors.registry import kind_of
@@ -113,8 +114,14 @@ class Masked(Composite):
 def _join_masked(data: Any, mask: Any, like: MaskedArray) -> Any:
     result: Any = np.ma.MaskedArray(data, mask, hard_mask=like.hard_mask)
     if like.fill_value is not None:
+        fill = np.array(like.fill_value)
         with np.errstate(over="ignore"):
-            result.fill_value = np.array(like.fill_value).astype(data.dtype)
+            result.fill_value = fill.astype(data.dtype)
+        if data.dtype.kind in "iu" and data.itemsize >= 4 and result.fill_value != fill:
+            raise LeafError(
+                f"has the fill value {fill}, which does not fit in {data.dtype}, the type that its "
+                "values were narrowed to. Give it a smaller fill value."
+            )
     return result
 
 

@@ -19,7 +19,7 @@ def gather(args: Namespace) -> dict[str, Any]:
                 config_files.PROJECT_FILE
             )
         written = config_writer.store(args.key, args.value, path)
-        return {"key": config.parse_key(args.key), "value": args.value, "file": str(written)}
+        return {"key": args.key.strip().lower(), "value": args.value, "file": str(written)}
     settings: dict[str, Any] = {key: {"value": None, "source": None} for key in config.KEYS}
     for layer in reversed(config.layers()):
         for key, value in layer.values.items():

@@ -124,10 +124,15 @@ def find_project(folder: str) -> str | None:
     return None
 
 
+def read_settings(path: str) -> dict[str, Any]:
+    if os.path.basename(path) == PYPROJECT:
+        return _read_pyproject(path) or {}
+    table: dict[str, Any] = settings_table(parse_toml(path, read_text(path).text))
+    return table
+
+
 def read_all(folder: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the path and table of the nearest project file, then of the user's file."""
     for path in (find_project(folder), user_file()):
-        if path and os.path.basename(path) == PYPROJECT:
-            yield path, _read_pyproject(path) or {}
-        elif path and os.path.isfile(path):
-            yield path, settings_table(parse_toml(path, read_text(path).text))
+        if path and os.path.isfile(path):
+            yield path, read_settings(path)

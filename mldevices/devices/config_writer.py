@@ -26,8 +26,11 @@ def set_gpu_backend(name: str | Device | None) -> Path:
 
 def store(key: str, value: Any, path: str | None = None) -> Path:
     """Set `key` in the file at `path`, by default the user's; a `value` of None removes it."""
-    key = config.parse_key(key)
     path = path or config_files.user_file()
+    key = key.strip().lower()
+    # A misspelt key can be removed, if the file has it.
+    if value is not None or not os.path.isfile(path) or key not in _keys_in(path):
+        config.parse_key(key)
     if value is not None:
         parsed = config.parse_setting(key, value)[key]
         value = value.strip() if key == "backend" or parsed is None else parsed
@@ -40,6 +43,10 @@ def store(key: str, value: Any, path: str | None = None) -> Path:
     if value is not None:
         _warn_if_overridden(key, path)
     return Path(path)
+
+
+def _keys_in(path: str) -> list[str]:
+    return [key.strip().lower() for key in config_files.read_settings(path)]
 
 
 def _warn_if_overridden(key: str, path: str) -> None:

@@ -34,9 +34,7 @@ class Default:
     options: Mapping[str, Any]
 
     def layer(self) -> Layer:
-        values = options_of(self.device.adaptor) | dict(self.options)
-        dev = self.device
-        return Layer(self.source, values | {"backend": dev, "index": dev.index})
+        return Layer(self.source, _settings_of(self.device) | dict(self.options))
 
 
 class Choice(NamedTuple):
@@ -171,6 +169,13 @@ def choose(
     return choice._replace(warning="" if quiet else warning or choice.warning)
 
 
+def _settings_of(dev: Device) -> dict[str, Any]:
+    settings = options_of(dev.adaptor) | {"backend": dev, "index": dev.index}
+    if dev.backend == "xla" and dev.adaptor.library == dev._bridge:
+        settings.pop("library", None)  # XLA implies it, so it doesn't bind another backend.
+    return settings
+
+
 def _arguments(index: int | None, backend: Any, force: bool, options: Mapping[str, Any]) -> Layer:
     values = dict(options)
     if isinstance(backend, type) and issubclass(backend, Device):
@@ -178,8 +183,7 @@ def _arguments(index: int | None, backend: Any, force: bool, options: Mapping[st
     if isinstance(backend, str):
         values |= config.parse_setting("backend", backend)
     elif backend is not None:
-        values["backend"] = dev = as_device(backend)
-        values = options_of(dev.adaptor) | values | {"index": dev.index}
+        values = _settings_of(as_device(backend)) | values
     if index is not None:
         values["index"] = check_index(index)
     if force:

@@ -276,3 +276,10 @@ def test_registered_types(half, t):
     assert (photo | half) is photo
     md.register_leaf(Handle, lambda obj, dev: (obj.name, dev))
     assert [Handle(t)] | half == [("cat", half)]
+
+
+def test_a_wrappers_storage_is_not_shared_with_the_input(half, t):
+    batch = collections.UserDict(n=1)
+    batch.extra = t
+    (batch | half)["n"] = 2
+    assert batch["n"] == 1

@@ -133,3 +133,15 @@ def test_only_shapes_that_repeat_are_compiled(second):
     assert jax.jit(lambda: sum(x.sum() for x in state | second))() == 5 * 32 + A.sum()
     second.empty_cache()
     assert not uploads._compiled
+
+
+def test_donating_the_source_does_not_delete_the_result():
+    replicated = np.ones(1000, "float32") | md.xla_device(sharding())
+    copy = replicated | md.cpu_device()
+    jax.jit(lambda x: x + 1, donate_argnums=0)(replicated)
+    assert copy.sum() == 1000
+
+
+def test_a_fill_value_never_wraps(second):
+    with pytest.raises(md.DeviceError, match="fill value"):
+        np.ma.array([1], mask=[True], fill_value=2**40) | second | HOME

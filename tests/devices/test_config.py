@@ -281,3 +281,15 @@ def test_a_mistake_gives_a_message_and_no_traceback(command):
 def test_help_and_version():
     assert cli("--version").stdout == f"mldevices {md.__version__}\n"
     assert "bench" in cli("--help").stdout
+
+
+def test_a_misspelt_key_can_be_removed():
+    path = write(user_file(), 'bakend = "cpu"\n')
+    assert (cli("config", "unset", "bakend").returncode, path.read_text()) == (0, "")
+
+
+def test_xlas_library_does_not_bind_a_stronger_backend(opencl):
+    need("jax")
+    md.set_device("xla:1")
+    assert repr(md.gpu_device()) == "XLADevice('xla:1', library='jax')"
+    assert repr(md.gpu_device(backend="opencl")) == "OpenCLDevice('opencl:0')"

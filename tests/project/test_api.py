@@ -53,7 +53,9 @@ from mldevices import DeviceIterator, gpu_device
 class Batch:
     n: int
 
-def use(batch: Batch, table: dict[str, Batch], pair: tuple[Batch, str], loader: Iterator[Batch]) -> None:
+def use(
+    batch: Batch, table: dict[str, Batch], pair: tuple[Batch, str], loader: Iterator[Batch]
+) -> None:
     dev = gpu_device()
     assert_type(batch | dev, Batch)
     assert_type(table | dev, dict[str, Batch])

@@ -14,7 +14,9 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 
 @pytest.mark.skipif(len(TARGETS) > 7, reason="the pages show a machine with no GPU")
 @pytest.mark.filterwarnings("ignore::mldevices.DeviceWarning")
-@pytest.mark.parametrize("page", [p for p in PAGES if "```py" in p.read_text()], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```py" in p.read_text()], ids=lambda p: p.name
+)
 def test_the_code_on_a_page_runs(page, fresh):
     need("torch"), need("jax"), need("scipy"), device_or_skip("pyopencl@opencl:1")
     names = {"__name__": "__main__"}

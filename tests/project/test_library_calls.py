@@ -29,7 +29,11 @@ def resolve(dotted):
 def test_every_name_exists(library):
     for module in {"cupy": ["cupyx.scipy.sparse"], "mlx": ["mlx.core"]}.get(library, []):
         need(module)
-    files = [p for p in ROOT.glob("mldevices/*/libraries/**/*.py") if f"libraries/{library}" in p.as_posix()]
+    files = [
+        p
+        for p in ROOT.glob("mldevices/*/libraries/**/*.py")
+        if f"libraries/{library}" in p.as_posix()
+    ]
     chains = {
         ast.unparse(node)
         for path in files

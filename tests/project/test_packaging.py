@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 from support import ROOT, need, succeed
 
-pytestmark = [pytest.mark.packaging, pytest.mark.skipif(sys.platform != "linux", reason="needs PoCL")]
+pytestmark = [
+    pytest.mark.packaging,
+    pytest.mark.skipif(sys.platform != "linux", reason="needs PoCL"),
+]
 CLEAN = {"PYTHONPATH": ""}
 
 ALONE = """

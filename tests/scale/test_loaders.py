@@ -1,5 +1,6 @@
 """The life of a `DeviceIterator`."""
 
+import collections
 import itertools
 import threading
 import time
@@ -176,3 +177,72 @@ def test_a_dataloader_with_forked_workers(opencl):
     assert (len(loader), loader.sampler) == (4, source.sampler)
     for _ in range(2):
         assert [read(x).tolist() for x in loader] == [[0, 1], [2, 3], [4, 5], [6, 7]]
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_an_iterator_that_resets_itself_at_its_end(prefetch):
+    class Resetting:
+        i = 0
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            self.i = (self.i + 1) % 3
+            if not self.i:
+                raise StopIteration
+            return self.i
+
+    loader = md.DeviceIterator(HALF, Resetting(), prefetch)
+    assert list(loader) == list(loader) == [1, 2]
+    loader.i = 1
+    assert list(loader) == [2]
+
+
+def test_a_new_epoch_waits_for_a_thread_that_is_still_in_the_loader(monkeypatch):
+    monkeypatch.setattr("mldevices.prefetch._PATIENCE", 0)
+    busy = threading.Lock()
+
+    class Slow:
+        def __iter__(self):
+            assert not busy.locked()
+            return map(self.load, range(3))
+
+        def load(self, i):
+            with busy:
+                time.sleep(0.05)
+            return i
+
+    loader = Slow()
+    for _ in md.DeviceIterator(HALF, loader, 2):
+        wait_until(busy.locked)
+        break
+    assert list(md.DeviceIterator(HALF, loader, 2)) == [0, 1, 2]
+
+
+def test_labels_inside_a_wrapper_are_safe_from_a_refill():
+    def refill():
+        batch = collections.UserDict(x=np.zeros(1), labels=[0])
+        for i in range(3):
+            batch["labels"][0] = batch["x"][0] = i
+            yield batch
+
+    out = list(md.DeviceIterator(HALF, refill(), 2))
+    assert [(b["x"][0], b["labels"]) for b in out] == [(i, [i]) for i in range(3)]
+
+
+def test_a_batch_that_can_be_unpacked_is_data():
+    class Listing:
+        def __init__(self):
+            self.x, self.y = np.ones(1), np.ones(1)
+
+        def __iter__(self):
+            return iter((self.x, self.y))
+
+    class Yielding(Listing):
+        def __iter__(self):
+            yield from vars(self).values()
+
+    for cls in (Listing, Yielding):
+        out = cls() | HALF
+        assert (type(out), out.x.dtype) == (cls, "float16")

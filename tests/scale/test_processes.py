@@ -22,7 +22,8 @@ def torchrun(script):
     need("torch"), device_or_skip("pyopencl@opencl:1")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
     address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    return sorted(succeed(*launcher, *address, script, env=LOOPBACK).splitlines())
+    lines = succeed(*launcher, *address, script, env=LOOPBACK).splitlines()
+    return sorted(line for line in lines if "opencl:" in line)
 
 
 def test_one_script_runs_on_the_cpu_on_opencl_and_under_torchrun(opencl):

@@ -248,7 +248,7 @@ def test_ctrl_c_at_any_line_of_the_edits(wide):
         count = itertools.count()
 
         def trace(frame, event, _):
-            if frame.f_code.co_name not in ("commit", "_assign", "_swap"):
+            if frame.f_code.co_name not in ("commit", "_assign", "_swap", "_restore"):
                 return None
             if event == "line" and frame.f_code.co_name != "commit" and next(count) == line:
                 raise KeyboardInterrupt
@@ -278,3 +278,61 @@ def test_numpy_in_a_model_joins_torch(place):
     model | md.as_device(str(place))
     assert md.get_device(model.table) == place
     assert md.get_device(model).adaptor.library == "torch"
+
+
+def test_views_of_a_parameter_still_train_it(wide):
+    model = nn.ParameterDict({"mu": torch.ones(2)})
+    model.__dict__["q"] = torch.distributions.Normal(model["mu"], torch.ones(3, 2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.25)
+    _, _, tail = (model, optimizer, model["mu"][1:]) | wide
+    for _ in range(2):
+        optimizer.zero_grad()
+        model.q.loc.sum().backward()
+        optimizer.step()
+    assert model.q.loc.cpu().tolist() == [[-0.5, -0.5]] * 3
+    assert tail.cpu().tolist() == [-0.5]
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_two_calls_agree_on_what_a_function_exempts(place, named):
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.named_parameters() if named else model.parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    dev = place.with_options(dtype=lambda path, _: None if "bias" in path else "float16")
+    for part in (optimizer, model) if named else (model, optimizer):
+        part | dev
+    assert model.weight.dtype == optimizer.state[model.weight]["exp_avg"].dtype == torch.float16
+    assert model.bias.dtype == optimizer.state[model.bias]["exp_avg"].dtype == torch.float32
+
+
+def test_counters_and_scales_are_never_cast(place):
+    _, optimizer = trained()
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(torch.ones(1))
+    checkpoint = {"optimizer": optimizer.state_dict(), "scaler": scaler}
+    out = checkpoint | place.with_options(dtype="float16")
+    entry = out["optimizer"]["state"][0]
+    assert (entry["step"].dtype, entry["step"].is_cpu) == (torch.float32, True)
+    assert (entry["exp_avg"].dtype, md.get_device(out)) == (torch.float16, place)
+    assert scaler.get_scale() == 65536
+
+
+def test_a_model_keeps_the_trainer_that_refers_to_it(wide):
+    trainer = type("Trainer", (), {})()
+    trainer.models, trainer.scale = [nn.Linear(1, 1)], torch.ones(1)
+    (model,) = trainer.models
+    model.trainer = trainer
+    model | wide
+    assert model.trainer is trainer
+    assert (trainer.scale.dtype, trainer.scale.device) == (model.bias.dtype, model.bias.device)
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="needs a newer torch")
+def test_a_gradients_own_dtype_is_kept(wide):
+    model = nn.Linear(1, 1).bfloat16()
+    model.weight.grad_dtype = torch.float32
+    model(torch.ones(1).bfloat16()).sum().backward()
+    model | wide
+    assert model.weight.grad_dtype == model.weight.grad.dtype == torch.float32
+    assert md.get_device([model, model.weight.grad]) == wide

@@ -125,12 +125,10 @@ class Box:
     x: object
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers trace less Python")
 def test_a_move_and_get_device_compile_to_one_graph(wide):
-    pipes_dicts = torch.__version__ >= "2.13"
-
     def function(x):
-        batch = {"pair": Pair(x, 2), "box": [Box(x)]}
-        moved = batch | wide if pipes_dicts else wide(batch)
+        moved = {"pair": Pair(x, 2), "box": [Box(x)]} | wide
         ones = torch.ones(2) | md.get_device(moved)
         return moved["pair"].a * moved["box"][0].x + ones, md.get_device_type(ones)
 
@@ -154,3 +152,30 @@ def test_all_of_this_on_a_second_torch_device():
     suites = [ROOT / "tests" / "contract", ROOT / "tests" / "training"]
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not model", "-p", "no:cacheprovider"]
     assert " passed" in succeed(*command, *suites, env={"TEST_SECOND_TORCH": "1"}, timeout=900)
+
+
+def test_a_distribution_over_a_parameter_keeps_its_graph(wide):
+    mean = torch.nn.Parameter(torch.ones(2))
+    (torch.distributions.Normal(mean, torch.ones(2)) | wide).rsample().sum().backward()
+    assert mean.grad.tolist() == [1, 1]
+
+
+def test_a_tangent_is_a_live_graph_too():
+    ad = torch.autograd.forward_ad
+    with ad.dual_level(), pytest.raises(md.DeviceError, match="detach"):
+        ad.make_dual(torch.ones(1), torch.ones(1)) | HOME
+
+
+def test_a_subclass_keeps_its_attributes():
+    x = torch.ones(1).as_subclass(type("Boxes", (torch.Tensor,), {}))
+    x.canvas = (4, 4)
+    (out,) = [x] | md.cpu_device(dtype="float16")
+    assert (type(out), out.dtype, out.canvas) == (type(x), torch.float16, (4, 4))
+
+
+def test_a_locked_tensordict_and_its_result_unlock_apart():
+    td = need("tensordict").TensorDict({"a": torch.ones(2), "n": {"i": torch.arange(2)}}).lock_()
+    out = td | md.cpu_device(dtype="float16")
+    assert not td.unlock_().is_locked
+    assert out["n"].is_locked
+    assert not out.unlock_().is_locked

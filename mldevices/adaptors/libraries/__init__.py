@@ -7,7 +7,9 @@ its library's classes to their kinds.
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 # The module that defines a class (or a package above it), and ours that knows the class.
 EXTENSIONS = {
@@ -34,6 +36,17 @@ SEALED = {
 
 # Libraries with a registry of container types: their module, and ours that reads it.
 PYTREES = {"tensordict": "tensordict", "jax": "jax.pytrees", "torch": "torch.pytrees"}
+
+# A plain dict with this key may be a torch optimizer's `state_dict`.
+MARK = "param_groups"
+
+
+def marked_rules(marked: dict[Any, Any]) -> Iterable[Any]:
+    if not sys.modules.get("torch"):
+        return ()
+    from mldevices.adaptors.libraries.torch.training import state_dict_rules
+
+    return state_dict_rules(marked)
 
 
 def compiler() -> ModuleType | None:

@@ -53,12 +53,20 @@ class TensorDictNode(Structure):
         if "_device" in state and devices != _devices(vars(obj).get("_tensordict")):
             state["_device"] = devices.pop() if len(devices) == 1 else None
         if state.get("_is_locked"):
+            # Locking claims the nested ones, so those that the input shares are copied first.
+            if isinstance(content := state.get("_tensordict"), dict):
+                old = vars(obj)["_tensordict"]
+                state["_tensordict"] = {
+                    key: x.copy() if x is old[key] and tensordict.is_tensor_collection(x) else x
+                    for key, x in content.items()
+                }
             state["_is_locked"] = False
             new.lock_()
 
 
 def node_for(cls: type, builtin: type | None) -> Kind | None:
-    return TensorDictNode(cls) if builtin is object and tensordict.is_tensorclass(cls) else None
+    # `tensordict.is_tensorclass` would keep each class that it is asked about alive.
+    return TensorDictNode(cls) if builtin and getattr(cls, "_is_tensorclass", False) else None
 
 
 KINDS = {

@@ -9,6 +9,7 @@ from typing import Any
 
 import cupy
 import cupyx
+import numpy as np
 
 from mldevices.adaptors import host, packing, staging
 from mldevices.adaptors.classify import GENERATOR
@@ -86,7 +87,8 @@ class CuPyMover(Mover):
 
     def holds(self, dtype: str, dev: Device) -> bool:
         if dtype == "bfloat16":
-            return DRIVER.backend == "cuda" and host.numpy_holds(dtype)
+            recent = np.lib.NumpyVersion(np.__version__) >= "2.1.2"  # CuPy's own condition.
+            return DRIVER.backend == "cuda" and recent and host.numpy_holds(dtype)
         return dtype in host.STANDARD
 
     def why_not_held(self, dtype: str) -> str:

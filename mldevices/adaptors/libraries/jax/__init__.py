@@ -21,6 +21,7 @@ from mldevices.adaptors.paths import LeafError
 from mldevices.devices.driver import NOWHERE, Place
 from mldevices.devices.libraries.jax import DRIVER
 from mldevices.devices.values import Device
+from mldevices.errors import DeviceError
 
 Tracer = jax.core.Tracer
 _SIGNATURE = attrgetter("dtype", "sharding")
@@ -84,6 +85,10 @@ class JAXSampler(Sampler):
                 self.native = jax.device_put(self.native, target)
 
     def _draw(self, function: Any, *args: Any) -> Any:
+        try:
+            _check_divides(args[0], self._target)
+        except LeafError as error:
+            raise DeviceError(f"The draw {error}") from error.__cause__
         with jax.ensure_compile_time_eval():
             self.native, key = jax.random.split(self.native)
         drawn = function(key, *args)
@@ -154,7 +159,12 @@ class JAXMover(Mover):
             return xs
         for x in xs:
             _check_divides(x.shape, target)
-        return list(jax.device_put(xs, target))
+        moved = list(jax.device_put(xs, target))
+        source = _sharding(xs[0])
+        # Where both have a device, they may share its buffer, and donating one deletes both.
+        if source is not None and source.device_set & _as_sharding(target).device_set:
+            return [x.copy() for x in moved]
+        return moved
 
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:
         if any(issubclass(cls, Tracer) for cls in set(map(type, xs))):

@@ -16,9 +16,9 @@ class PyTree(Structure):
     """Entered by its attributes, so that no `__init__` runs. Its static fields stay static."""
 
     def static(self, obj: Any) -> Collection[str]:
-        keyed, aux = jax.tree_util.flatten_one_level_with_keys(obj)
-        keyed = list(keyed)
-        named = {getattr(key, "name", None) for key, _ in keyed}
+        keyed, tree = jax.tree_util.tree_flatten_with_path(obj, is_leaf=lambda x: x is not obj)
+        _, aux = tree.node_data()
+        named = {getattr(path[0], "name", None) for path, _ in keyed}
         children = {id(child) for _, child in keyed}
         level = [aux]
         in_aux: set[int] = set()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+import time
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -66,7 +67,9 @@ class Pool:
             size = memory.alloc_size(memory.bin_number(nbytes))
             if memory.active_bytes + size > self.limit:
                 return None
+            idle = memory.held_blocks
             buffer = memory.allocate(nbytes)
+            reused = memory.held_blocks < idle
             if memory.managed_bytes > self.limit:
                 self._empty()
                 if memory.managed_bytes > self.limit:  # Sizes were rounded up.
@@ -80,7 +83,11 @@ class Pool:
         # A dropped array may still be in use by a kernel on another queue, or by a sub-buffer.
         for event in list(earlier):
             event.wait()
-        return buffer if buffer.reference_count == 1 else None
+        for _ in range(20):  # A driver lets go of a buffer a moment after its last command ends.
+            if not reused or buffer.reference_count == 1:
+                return buffer
+            time.sleep(0.0001)
+        return None
 
     def _empty(self) -> None:
         self.memory.free_held()

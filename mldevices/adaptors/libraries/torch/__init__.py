@@ -16,6 +16,7 @@ KINDS = {
     torch.nn.Module: training.ModuleNode(),
     torch.optim.Optimizer: training.OptimizerNode(),
     torch.optim.lr_scheduler.LRScheduler: training.SchedulerNode(),
+    torch.amp.GradScaler: training.ScalerNode(),
     torch.nn.utils.rnn.PackedSequence: containers.PackedSequenceNode,
     torch.distributions.Distribution: containers.DistributionNode,
     torch.distributions.Transform: containers.DistributionNode,

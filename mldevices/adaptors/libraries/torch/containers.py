@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from torch.nn import Parameter
+
 from mldevices.adaptors.containers import Structure
 from mldevices.adaptors.kinds import Parts, Rule
 
@@ -22,6 +24,9 @@ class DistributionNode(Structure):
     """A distribution or a transform."""
 
     library = "torch"
+
+    def rules(self, obj: Any) -> Iterable[tuple[Any, Rule]]:
+        return [(x, Rule(flows=True)) for x in vars(obj).values() if isinstance(x, Parameter)]
 
     def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[Any]) -> None:
         super().fill(new, obj, parts, children)

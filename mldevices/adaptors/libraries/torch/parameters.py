@@ -1,4 +1,7 @@
-"""Tensors that are trained. A model's keep their identity, which optimizers rely on."""
+"""Tensors that are more than their values.
+
+Above all these are parameters. A model's keep their identity, which optimizers rely on.
+"""
 
 from __future__ import annotations
 
@@ -12,33 +15,76 @@ from mldevices.adaptors.mover import Mover, mover_for
 from mldevices.adaptors.plan import Edit, Plan
 
 
-class Trainable(Leaf):
+class _Special(Leaf):
     def carrier(self, x: Any) -> tuple[Mover, Any]:
         return mover_for("torch"), x
 
     def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
         return mover_for("torch").summary(x.data)
 
+
+class Trainable(_Special):
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
         mover = mover_for("torch")
         route = plan.route(mover, x, request)
-        if route.dst is not mover:
+        if route.dst is not mover or (request.flows and not request.owned):
             kind = mover.sparse() if x.layout != torch.strided else None
             return (kind or mover).plan(x, request, plan)
         old_data, old_grad = x.data, x.grad
         if route.idle and (old_grad is None or plan.route(mover, old_grad, request).idle):
             return None
-        data, grad = plan.add(old_data, request), plan.add(old_grad, request)
+        # A dtype that the user has fixed for the gradient is not the policy's to change.
+        grad_dtype = getattr(x, "grad_dtype", x.dtype)
+        fixed = {} if grad_dtype == x.dtype else {"grad_dtype": grad_dtype}
+        data = plan.add(old_data, request)
+        grad = plan.add(old_grad, request._replace(dtype=None) if fixed else request)
+
+        def finish(make: Any) -> Any:
+            return _restore(make(x, _with_strides(data(), old_data)), fixed, grad())
+
         if not request.owned:
-            return lambda: _new_like(x, _with_strides(data(), old_data), grad())
-        plan.edits.append(
-            Edit(
-                lambda: _assign(x, _with_strides(data(), old_data), grad()),
-                lambda: _assign(x, old_data, old_grad),
-                plan.visit,
-            )
-        )
+            return lambda: finish(_new_like)
+        undo = lambda: _restore(_assign(x, old_data), fixed, old_grad)  # noqa: E731
+        plan.edits.append(Edit(lambda: finish(_assign), undo, plan.visit))
         return None
+
+
+class ViewOfTrainable(_Special):
+    """A view of a parameter, such as its transpose. It is made anew if the parameter is edited."""
+
+    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        moved = plan.add_dense(mover_for("torch"), x, request)
+        base = x._base
+        address, strides = base.data_ptr(), base.stride()
+        offset = x.storage_offset() - base.storage_offset()
+
+        def follow() -> None:
+            result: Any = moved and moved()
+            edited = base.data_ptr() != address and base.stride() == strides
+            if not edited or type(result) is not torch.Tensor:
+                return
+            if (base.dtype, base.device) == (result.dtype, result.device):
+                with torch.enable_grad():
+                    view = base.as_strided(x.shape, x.stride(), base.storage_offset() + offset)
+                _swap(result, view)
+
+        plan.last_edits.append(Edit(follow, lambda: None, plan.visit))
+        return moved
+
+
+class Tagged(_Special):
+    """An instance of a subclass, whose attributes `Tensor.to` would drop."""
+
+    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        moved = plan.add_dense(mover_for("torch"), x, request)
+
+        def finish() -> Any:
+            result = moved() if moved else x
+            if type(result) is type(x):
+                result.__dict__.update(x.__dict__ | result.__dict__)
+            return result
+
+        return moved and finish
 
 
 def _with_strides(new: Any, old: Any) -> Any:
@@ -55,17 +101,15 @@ def _with_strides(new: Any, old: Any) -> Any:
     return new.new_empty_strided(old.shape, old.stride()).copy_(new)
 
 
-def _new_like(x: Any, data: Any, grad: Any) -> Any:
-    if type(data) is torch.Tensor:
-        new = torch.Tensor._make_subclass(type(x), data, x.requires_grad)
-        vars(new).update(vars(x))
-    else:
-        new = torch.nn.Parameter(data, x.requires_grad)
-    new.grad = grad
+def _new_like(x: Any, data: Any) -> Any:
+    if type(data) is not torch.Tensor:
+        return torch.nn.Parameter(data, x.requires_grad)
+    new = torch.Tensor._make_subclass(type(x), data, x.requires_grad)
+    vars(new).update(vars(x))
     return new
 
 
-def _assign(x: Any, data: Any, grad: Any) -> None:
+def _assign(x: Any, data: Any) -> Any:
     x.grad = None
     if type(data) is not torch.Tensor:  # A wrapper subclass keeps its state in attributes.
         torch.utils.swap_tensors(x, torch.nn.Parameter(data, x.requires_grad))
@@ -73,7 +117,14 @@ def _assign(x: Any, data: Any, grad: Any) -> None:
         x.data = data
     else:
         _swap(x, data.detach().requires_grad_(x.requires_grad))
+    return x
+
+
+def _restore(x: Any, settings: dict[str, Any], grad: Any) -> Any:
+    for name, value in settings.items():
+        setattr(x, name, value)
     x.grad = grad
+    return x
 
 
 def _swap(x: Any, fresh: Any) -> None:
@@ -91,4 +142,4 @@ def _swap(x: Any, fresh: Any) -> None:
             setattr(x, name, registered)  # Assigning them registers them with the new contents.
 
 
-TRAINABLE = Trainable()
+TRAINABLE, VIEW_OF_TRAINABLE, TAGGED = Trainable(), ViewOfTrainable(), Tagged()

@@ -13,7 +13,7 @@ import torch
 from mldevices.adaptors import host
 from mldevices.adaptors.kinds import Kind
 from mldevices.adaptors.libraries.torch import cuda
-from mldevices.adaptors.libraries.torch.parameters import TRAINABLE
+from mldevices.adaptors.libraries.torch.parameters import TAGGED, TRAINABLE, VIEW_OF_TRAINABLE
 from mldevices.adaptors.libraries.torch.sparse import LAYOUTS, SPARSE
 from mldevices.adaptors.mover import Layout, Mover, Sampler, Shape, grouped
 from mldevices.adaptors.paths import LeafError
@@ -46,7 +46,9 @@ class TorchSampler(Sampler):
             self.native = torch.Generator(device)
         except RuntimeError:  # A plug-in device may have no generator of its own.
             self.native = torch.Generator("cpu")
-        self.native.manual_seed(seed ^ (seed >> 32))  # The CPU's reads only the low 32 bits.
+        self.native.manual_seed(
+            seed ^ ((seed >> 32) * 0x9E3779B1 & 0xFFFFFFFF)
+        )  # The CPU's reads only the low 32 bits.
 
     def _draw(self, function: Any, dtype: str, *args: Any) -> Any:
         generator = self.native
@@ -67,10 +69,20 @@ class TorchMover(Mover):
     name = "torch"
 
     def refine(self, x: Any, owned: bool = False) -> Kind:
-        parameter = type(x) is not Tensor and isinstance(x, torch.nn.Parameter)
-        if parameter or (owned and x.requires_grad and x.is_leaf):
-            return TRAINABLE
-        return SPARSE if x.layout in _SPARSE_LAYOUTS else self
+        if (owned or type(x) is not Tensor) and self.keeps_identity(x):
+            if owned or isinstance(x, torch.nn.Parameter):
+                return TRAINABLE
+        if x.layout in _SPARSE_LAYOUTS:
+            return SPARSE
+        if type(x) is not Tensor:
+            return TAGGED if vars(x) and not _is_wrapper(x) else self
+        base = x._base if x.grad_fn else None
+        if base is None or not base.is_leaf or (base.dtype, base.layout) != (x.dtype, x.layout):
+            return self
+        return VIEW_OF_TRAINABLE if self.layout(x) else self
+
+    def keeps_identity(self, x: Any) -> bool:
+        return isinstance(x, torch.nn.Parameter) or bool(x.requires_grad and x.is_leaf)
 
     def dtype(self, x: Any) -> str:
         return _NAMES[x.dtype]
@@ -179,7 +191,8 @@ class TorchMover(Mover):
     def may_derive(self, view: Any, base: Any) -> bool:
         # A gradient through the new view must reach the source by the same way.
         if view.requires_grad or base.requires_grad:
-            return view._base is base and base.requires_grad and view.grad_fn is not None
+            watched = view.retains_grad or view._backward_hooks
+            return bool(view._base is base and base.requires_grad and view.grad_fn and not watched)
         return True
 
     def can_view(self, layout: Layout, offset: int) -> bool:
@@ -220,15 +233,19 @@ def _send(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
     return [x.to(device, dtype) for x in xs]
 
 
+def _is_wrapper(x: Any) -> bool:
+    return type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def _bare(x: Any) -> Any:
     """Return the plain tensor that holds all of `x`, or say what another library would lose."""
-    if x.requires_grad and torch.is_grad_enabled():
+    dual = torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+    if dual or (x.requires_grad and torch.is_grad_enabled()):
         raise LeafError(
             "requires grad, and no gradient could flow back from another library. "
             "Call .detach() on it first, or move it under torch.no_grad()."
         )
-    wraps = type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if wraps or x.is_quantized or x.is_nested or x.layout != torch.strided:
+    if _is_wrapper(x) or x.is_quantized or x.is_nested or x.layout != torch.strided:
         raise LeafError(
             f"is a special tensor ({type(x).__name__}, {x.layout}, {x.dtype}) that no other "
             "library can hold whole. Make it a plain tensor first, or leave it out with skip=."

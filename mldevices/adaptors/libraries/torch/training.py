@@ -62,7 +62,9 @@ class OptimizerNode(_InPlace):
         for g, group in enumerate(attributes.get("param_groups", ())):
             for i, parameter in enumerate(group["params"]):
                 numbers[id(parameter)] = len(numbers)
-                yield Steps((Attr("param_groups"), g, "params", i)), group["params"], i
+                names = group.get("param_names")
+                name = map(Attr, names[i].split(".")) if names else (i,)
+                yield Steps((Attr("param_groups"), g, "params", *name)), group["params"], i
             for key, value in group.items():
                 if isinstance(value, torch.Tensor):
                     yield Steps((Attr("param_groups"), g, key)), group, key
@@ -78,18 +80,46 @@ class OptimizerNode(_InPlace):
                 yield Attr(name), attributes, name
 
     def rules(self, obj: Any) -> Iterable[tuple[Any, Rule]]:
-        for group in obj.param_groups:
-            on_device = group.get("capturable") or group.get("fused")
-            stay = "" if on_device or isinstance(obj, torch.optim.ASGD) else _ON_HOST
-            for value in group.values():
-                if isinstance(value, torch.Tensor):
-                    yield value, Rule("" if on_device else _ON_HOST, True, group["params"][0])
-            for parameter in group["params"]:
-                entry = obj.state.get(parameter)
-                for key, value in entry.items() if isinstance(entry, dict) else ():
-                    if isinstance(value, torch.Tensor) and value is not parameter:
-                        counter = key in _COUNTERS and value.dim() == 0
-                        yield value, Rule(stay if counter else "", counter, parameter)
+        for group in getattr(obj, "param_groups", ()):
+            state = [(p, obj.state.get(p)) for p in group["params"]]
+            yield from _group_rules(group, state, isinstance(obj, torch.optim.ASGD))
+
+
+def state_dict_rules(obj: dict[Any, Any]) -> Iterator[tuple[Any, Rule]]:
+    """Give the counters of an optimizer's `state_dict` the care that they have in the optimizer."""
+    groups, state = obj["param_groups"], obj.get("state")
+    for group in groups if isinstance(groups, list) and isinstance(state, dict) else ():
+        if isinstance(group, dict) and isinstance(group.get("params"), list):
+            entries = [(None, state.get(key)) for key in group["params"]]  # type: ignore[union-attr]
+            yield from _group_rules(group, entries, False)
+
+
+def _group_rules(
+    group: dict[str, Any], state: list[tuple[Any, Any]], counts_on_device: bool
+) -> Iterator[tuple[Any, Rule]]:
+    stay = "" if group.get("capturable") or group.get("fused") else _ON_HOST
+    for value in group.values():
+        if isinstance(value, torch.Tensor) and value.numel() == 1:  # A rate, say.
+            yield value, Rule(stay, exact=True)
+    for parameter, entry in state:
+        for key, value in entry.items() if isinstance(entry, dict) else ():
+            if isinstance(value, torch.Tensor) and value is not parameter:
+                counter = key in _COUNTERS and value.dim() == 0
+                yield (
+                    value,
+                    Rule(stay if counter and not counts_on_device else "", counter, parameter),
+                )
+
+
+class ScalerNode(_InPlace):
+    """A gradient scaler. Its scale follows the model, and is too large for a 16-bit float."""
+
+    def slots(self, obj: Any) -> Iterator[Slot]:
+        state = vars(obj)
+        return ((Attr(k), state, k) for k, v in state.items() if isinstance(v, torch.Tensor))
+
+    def rules(self, obj: Any) -> Iterable[tuple[Any, Rule]]:
+        return [(store[key], Rule(exact=True)) for _, store, key in self.slots(obj)]
 
 
 class SchedulerNode(_InPlace):
