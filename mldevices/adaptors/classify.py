@@ -107,10 +107,10 @@ def classify(cls: type, registered: Mapping[type, Kind]) -> Kind:
         if kind := _KINDS.get(base) or _library_kind(base, cls):
             return kind
         package = _module_of(base).partition(".")[0]
-        if package in SEALED:
-            return Inert(SEALED[package])
-        if package in _RUNTIME_PACKAGES:
-            return RUNTIME
+        if reason := SEALED.get(package) or SEALED.get(_module_of(base)):
+            return Inert(reason)
+        if package in _RUNTIME_PACKAGES:  # Users build loaders on threads and queues.
+            return LOADER if base is not cls and _is_loader(cls) else RUNTIME
         if base in BASES:
             builtin = builtin or base
         elif not _is_written_in_python(base) and not hasattr(base, "n_sequence_fields"):

@@ -70,14 +70,19 @@ def is_dense(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> boo
     return True
 
 
+def is_broadcast(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Return whether an axis repeats one element. An axis of length 1 may have any stride."""
+    return 0 in strides and any(n > 1 and not step for n, step in zip(shape, strides))
+
+
 def densify(host: Any, dtype: Any, copy: bool = False) -> Any:
     """Return `host` aligned, without gaps and as `dtype`, with the order of its axes kept."""
     flags = host.flags
-    if not copy and host.dtype == dtype and flags.aligned:
+    if not copy and host.dtype == dtype and flags.aligned and min(host.strides, default=0) >= 0:
         if flags.forc or is_dense(host.shape, host.strides, host.itemsize):
             return host
     # "K" would put a broadcast axis innermost, which no user expects.
-    return host.astype(dtype, order="C" if 0 in host.strides else "K")
+    return host.astype(dtype, order="C" if is_broadcast(host.shape, host.strides) else "K")
 
 
 def memory_order(strides: Sequence[int]) -> tuple[list[int], list[int]]:

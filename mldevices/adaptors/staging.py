@@ -38,12 +38,12 @@ class Link:
         raise NotImplementedError
 
 
+def _is_in_c_order(x: Any) -> bool:
+    return bool(x.flags.c_contiguous or host.is_broadcast(x.shape, x.strides))
+
+
 def _ordered(x: Any) -> Any:
-    return (
-        x
-        if x.flags.c_contiguous or 0 in x.strides
-        else x.transpose(host.memory_order(x.strides)[0])
-    )
+    return x if _is_in_c_order(x) else x.transpose(host.memory_order(x.strides)[0])
 
 
 def flatten(x: Any) -> Any:
@@ -53,7 +53,7 @@ def flatten(x: Any) -> Any:
 
 def unflatten(flat: Any, like: Any) -> Any:
     """Undo `flatten`, giving `flat` the shape and memory format of `like`."""
-    if like.flags.c_contiguous or 0 in like.strides:
+    if _is_in_c_order(like):
         return flat.reshape(like.shape)
     axes, back = host.memory_order(like.strides)
     return flat.reshape([like.shape[axis] for axis in axes]).transpose(back)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mldevices.adaptors.host import extent, is_dense
+from mldevices.adaptors.host import extent, is_broadcast, is_dense
 from mldevices.adaptors.mover import Layout, Mover
 
 
@@ -25,8 +25,19 @@ def transfer_shared(
     sent = [i for i in range(len(xs)) if i not in derived]
     results = dict(zip(sent, send([xs[i] for i in sent]), strict=True))
     for i, how in derived.items():
-        results[i] = _derive(results[how.base], how, dst)
+        base = results[how.base]
+        # A window is only right if the library has kept the order of the base's elements.
+        if how.window and _steps(src.layout(xs[how.base])) != _steps(dst.layout(base)):
+            (results[i],) = send([xs[i]])
+        else:
+            results[i] = _derive(base, how, dst)
     return [results[i] for i in range(len(xs))]
+
+
+def _steps(layout: Layout | None) -> list[int] | None:
+    if layout is None:
+        return None
+    return [step // layout.itemsize for step, n in zip(layout.strides, layout.shape) if n > 1]
 
 
 def _find_derived(xs: list[Any], src: Mover, dst: Mover) -> dict[int, _Derived]:
@@ -64,9 +75,7 @@ def _find_derived(xs: list[Any], src: Mover, dst: Mover) -> dict[int, _Derived]:
 
 def _is_expressible(window: Layout, dst: Mover) -> bool:
     whole = all(n % window.itemsize == 0 for n in (window.address, *window.strides))
-    broadcast = any(
-        n > 1 and not step for n, step in zip(window.shape, window.strides, strict=True)
-    )
+    broadcast = is_broadcast(window.shape, window.strides)
     return whole and not broadcast and dst.can_view(window, window.address)
 
 

@@ -34,7 +34,10 @@ def array_pools(draw):
         pool.append(base)
         for _ in range(draw(st.integers(0, 2))):
             view = base[(*(draw(st.slices(n)) for n in shape), ...)]
-            pool.append(view.transpose(draw(st.permutations(range(len(shape))))))
+            view = view.transpose(draw(st.permutations(range(len(shape)))))
+            pool.append(
+                draw(st.sampled_from([view, view[None], np.broadcast_to(view, (2, *view.shape))]))
+            )
     return pool
 
 
@@ -114,6 +117,14 @@ def test_the_quick_walk_agrees_with_the_general_one(dev, x, dtype):
 def test_a_quick_snapshot_agrees_with_the_general_one(dev, x):
     if (fast := quick.move(x, dev, snapshot=True)) is not quick.DECLINED:
         assert outline(fast) == outline(move_generally(x, dev, snapshot=True))
+
+
+@settings(max_examples=100)
+@given(array_pools(), st.sampled_from([None, "float16"]))
+def test_arrays_that_share_memory_keep_their_values(dev, pool, dtype):
+    for arrays in (pool, pool[1:]):
+        back = arrays | dev.with_options(dtype=dtype) | HOME
+        assert [x.tolist() for x in back] == [x.tolist() for x in arrays]
 
 
 def test_the_first_look_sees_the_data_as_it_now_is(dev):

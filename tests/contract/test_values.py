@@ -220,3 +220,9 @@ def test_device_methods(dev):
     assert free is None or 0 <= free <= total
     assert md.as_device(dev.native()) == dev
     assert_same(x, grid())
+
+
+def test_a_new_axis_does_not_reorder_shared_memory(dev):
+    a = grid()
+    whole, row = (a.T[None], a[1]) | dev.with_options(dtype="float16") | HOME
+    assert (whole.tolist(), row.tolist()) == (a.T[None].tolist(), a[1].tolist())

@@ -80,3 +80,21 @@ def test_the_pool_is_bounded(opencl, pool, monkeypatch):
         assert all(x.get().all() for x in arrays)
         del arrays
         assert pool.memory.managed_bytes <= pool.limit
+
+
+def test_many_reads_wait_for_kernels_and_survive_ctrl_c(opencl, monkeypatch):
+    there = [A.copy() for _ in range(100)] | opencl
+    for x in there:
+        x += 1
+    read, count = transfers._read_quickly, iter(range(80))
+
+    def interrupted(*args):
+        if next(count, None) is None:
+            raise KeyboardInterrupt
+        return read(*args)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(transfers, "_read_quickly", interrupted)
+        there | HOME
+    for x in there | HOME:
+        assert_same(x, A + 1)

@@ -167,3 +167,9 @@ def test_the_pipe_works_for_libraries_that_are_imported_later():
         assert (mx.array([1]) | mx.array([2])).tolist() == [3]
         assert "mldevices" not in repr((type(mx.__loader__), type(cl.array.__spec__.loader)))
     """)
+
+
+def test_a_users_own_package_called_datasets():
+    batch = type("Batch", (), {"__module__": "datasets.coco"})()
+    batch.x = np.ones(1)
+    assert (batch | HALF).x.dtype == "float16"

@@ -49,7 +49,7 @@ def sources(tmp_path_factory):
     return {
         "wheel": next(folder.glob("dist/*.whl")).as_uri(),
         "sdist": next(folder.glob("dist/*.tar.gz")).as_uri(),
-        "git": f"git+{folder.as_uri()}",
+        "git": f"git+file://localhost{folder}",
     }
 
 

@@ -246,3 +246,11 @@ def test_a_batch_that_can_be_unpacked_is_data():
     for cls in (Listing, Yielding):
         out = cls() | HALF
         assert (type(out), out.x.dtype) == (cls, "float16")
+
+
+def test_a_loader_that_is_a_thread():
+    class Background(threading.Thread):
+        def __iter__(self):
+            yield np.ones(1)
+
+    assert [x.dtype for x in Background() | HALF] == ["float16"]

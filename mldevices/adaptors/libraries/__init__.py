@@ -31,7 +31,10 @@ EXTENSIONS = {
 SEALED = {
     **dict.fromkeys(("pandas", "polars", "pyarrow", "xarray", "dask", "cudf"), "a data frame"),
     **dict.fromkeys(("matplotlib", "PIL"), "a picture"),
-    **dict.fromkeys(("h5py", "zarr", "datasets"), "a store on disk"),
+    # Many projects have a package of their own called "datasets", so its modules are named.
+    **dict.fromkeys(
+        ("h5py", "zarr", "datasets.arrow_dataset", "datasets.table"), "a store on disk"
+    ),
 }
 
 # Libraries with a registry of container types: their module, and ours that reads it.

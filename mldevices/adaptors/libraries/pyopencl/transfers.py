@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,6 +19,7 @@ from mldevices.devices.libraries.pyopencl import DRIVER
 _COPY = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
 # The host memory that a cast or a strided read may use at a time.
 CHUNK = 2 << 20
+_MANY = 64
 
 
 def queue_of(x: Any) -> Any:
@@ -114,21 +117,28 @@ def download(xs: list[Any]) -> list[Any]:
         results.append(result)
         if x.nbytes:
             reads.append((x, into))
-    # While this gate is shut, the driver's threads are not woken for each read.
-    gate = cl.UserEvent(queue.context)
+    events: list[Any] = []  # Dropping one waits for it, so they must outlive the gate.
+    with _gated(queue) if len(reads) >= _MANY else nullcontext(queue) as queue:
+        for x, into in reads:
+            read = _read_quickly if type(x.base_data) in quick else _read_publicly
+            events.append(read(queue, x.base_data, into, x.offset, x.events or None))
+    cl.enqueue_marker(queue).wait()
+    return results
+
+
+@contextmanager
+def _gated(queue: Any) -> Iterator[Any]:
+    """Yield a queue that starts when the block ends, so the driver isn't woken for each read.
+
+    It is a new one, since another thread that got behind the gate might hold the GIL there.
+    """
+    gate, private = cl.UserEvent(queue.context), cl.CommandQueue(queue.context, queue.device)
     try:
-        cl.enqueue_barrier(queue, [gate])
-        events = [
-            (_read_quickly if type(x.base_data) in quick else _read_publicly)(
-                queue, x.base_data, into, x.offset, x.events or None
-            )
-            for x, into in reads
-        ]
+        cl.enqueue_barrier(private, [gate, cl.enqueue_marker(queue)])
+        queue.flush()
+        yield private
     finally:
         gate.set_status(cl.command_execution_status.COMPLETE)
-    cl.enqueue_marker(queue).wait()
-    del events
-    return results
 
 
 def _read_publicly(queue: Any, data: Any, into: Any, offset: int, after: Any) -> Any:

@@ -89,7 +89,7 @@ class Tagged(_Special):
 
 def _with_strides(new: Any, old: Any) -> Any:
     """Restore the gaps between elements, which `Tensor.to` closes."""
-    if old.layout != torch.strided or new.stride() == old.stride() or 0 in old.stride():
+    if old.layout != torch.strided or new.stride() == old.stride():
         return new
     reach = 1
     for stride, size in sorted(zip(old.stride(), old.shape, strict=True)):

@@ -261,7 +261,8 @@ def _from_numpy(x: Any, cast: str | None) -> Any:
         dtype = np.dtype("float32")
     size, flags = x.itemsize, x.flags
     shareable = flags.writeable and flags.aligned and dtype == x.dtype
-    if not shareable or any(step <= 0 or step % size for step in x.strides):
+    odd = any(step < 0 or step % size for step in x.strides)
+    if not shareable or odd or host.is_broadcast(x.shape, x.strides):
         x = host.densify(x, dtype, copy=True)
     name = host.dtype_name(dtype)
     if name in host.STANDARD:
