@@ -56,6 +56,7 @@ def read_text(path: str) -> Text:
         text = data[len(mark) :].decode(encoding)
     except UnicodeError as error:
         raise DeviceError(f"{printable(path)} is not {encoding}. Save it as UTF-8.") from error
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # Settings get pasted from web pages.
     newline = re.search(r"\r\n|\r|\n", text)
     return Text(re.sub(r"\r\n?", "\n", text), encoding, mark, newline[0] if newline else "\n")
 

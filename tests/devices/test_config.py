@@ -113,6 +113,7 @@ def test_a_configured_index_out_of_range_raises(monkeypatch, opencl):
         CLEAN.replace("backend", "Backend") + 'library = ""',
         "[tool.mldevices]\n" + CLEAN,
         "[mldevices]\n" + CLEAN,
+        CLEAN.replace('= "opencl"', '=\N{NO-BREAK SPACE}"OpenCL"'),
     ],
     ids=lambda content: "",
 )

@@ -166,7 +166,8 @@ class CuPyMover(Mover):
         return CuPySampler(DRIVER.native(dev), seed)
 
     def prefetching(self, dev: Device) -> AbstractContextManager[Any]:
-        if dev.backend == "unknown" or detection.why_not(self.name, dev._place):
+        wanted = dev.backend != "unknown" and dev.adaptor.library in (None, self.name)
+        if not wanted or detection.why_not(self.name, dev._place):
             return nullcontext()
         with DRIVER.native(dev) as device:
             if device.id not in _streams:

@@ -208,7 +208,8 @@ class TorchMover(Mover):
         return TorchSampler(DRIVER.native(dev), seed)
 
     def prefetching(self, dev: Device) -> AbstractContextManager[Any]:
-        gpu = dev._place.backend in ("cuda", "rocm") and torch.cuda.device_count() > 0
+        wanted = dev._place.backend in ("cuda", "rocm") and dev.adaptor.library in (None, self.name)
+        gpu = wanted and torch.cuda.device_count() > 0
         stream = torch.cuda.current_stream(DRIVER.native(dev)) if gpu else None
         return _prefetching(stream, torch.is_grad_enabled())
 
