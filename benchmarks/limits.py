@@ -68,7 +68,7 @@ def _scaling() -> Iterator[Figure]:
                 timeit.timeit(lambda t=tree, d=dev: t | d, "gc.enable()", number=calls) / calls
                 for tree, calls in zip(trees, (100, 10, 1, 1))
             ]
-            for _ in range(9)
+            for _ in range(9 if name == "quick" else 5)
         ]
         memory = [_peak(lambda t=tree, d=dev: t | d) for tree in trees]
         for label, samples in (("time", rounds), ("memory", [memory])):

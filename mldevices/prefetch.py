@@ -11,8 +11,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, suppress
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from mldevices.adaptors import quick
 from mldevices.adaptors.collect import Graph
@@ -163,13 +162,14 @@ class PrefetchingFeed(Feed):
 
 
 def _arrays_in(batch: Any) -> dict[Mover, list[Any]]:
-    found = quick.gather(batch)
-    leaves = chain(*found[0].values()) if found else (visit.obj for visit in Graph(batch).leaves)
     arrays: dict[Mover, list[Any]] = {}
-    for leaf in leaves:
-        if isinstance(kind := kind_of(type(leaf)), Leaf):
-            for mover, array in kind.carriers(leaf):
-                arrays.setdefault(mover, []).append(array)
+    if found := quick.gather(batch):
+        for cls, members in found[0].items():
+            arrays.setdefault(cast(Mover, kind_of(cls)), []).extend(members)
+        return arrays
+    for visit in Graph(batch).leaves:
+        for mover, array in visit.kind.carriers(visit.obj) if isinstance(visit.kind, Leaf) else ():
+            arrays.setdefault(mover, []).append(array)
     return arrays
 
 

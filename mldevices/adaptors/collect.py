@@ -14,6 +14,7 @@ MAX_DEPTH = 10_000
 # Types that can't be registered, so that a list of them can be passed over in bulk.
 TEXT: frozenset[type] = frozenset((str, bytes, type(None)))
 ATOMS: frozenset[type] = TEXT | {int, float, bool}
+_NO_EDGES: list[tuple[int, Visit]] = []
 
 
 class Visit:
@@ -79,6 +80,12 @@ class Graph:
             self._path = list(visit.path())
             self._enter(visit)
             self._walk(visit)
+
+    def __del__(self) -> None:
+        # Parents and children refer to each other, which would keep every array of the
+        # structure, on its device, until the garbage collector next ran.
+        for visit in (self.top, *self.visits.values()):
+            visit.edges = _NO_EDGES
 
     def _walk(self, start: Visit) -> None:
         stack = [(start, self._scan(start))]

@@ -223,3 +223,19 @@ def test_many_moves_and_epochs_leave_memory_and_threads_flat(opencl):
         assert after - before < 4 << 20, after - before
         assert threads_after <= threads_before + 1
     """)
+
+
+def test_nothing_waits_for_the_garbage_collector(dev):
+    dev = dev.with_options(dtype="float16", skip=lambda path, leaf: False)
+    [np.ones(2, "float32")] | dev  # Imports make garbage of their own.
+    gc.disable()
+    try:
+        source = {"x": [np.ones(2, "float32")]}
+        out = source | dev
+        md.describe(out)
+        refs = [weakref.ref(x["x"][0]) for x in (source, out)]
+        del source, out
+        alive = [ref() is not None for ref in refs]
+    finally:
+        gc.enable()
+    assert alive == [False, False]

@@ -32,7 +32,7 @@ def test_a_wide_strided_read(opencl):
 
 def test_the_private_paths_equal_the_public_ones(opencl, monkeypatch):
     quick = A.T | opencl
-    monkeypatch.setattr(transfers, "_wrap_quickly", lambda: None)
+    monkeypatch.setattr(transfers, "_wrap", transfers._wrap_publicly)
     monkeypatch.setattr(transfers, "_read_quickly", transfers._read_publicly)
     public = A.T | opencl
     ignored = dict.fromkeys(["base_data"])

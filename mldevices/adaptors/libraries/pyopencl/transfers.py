@@ -37,8 +37,12 @@ def _wrap_quickly(queue: Any, context: Any, like: Any, data: Any) -> Any:
     """Use the constructor's private path, which skips 20 µs of checks."""
     return Array(
         None, like.shape, like.dtype, "C", None, data, 0, like.strides, None,
-        _fast=True, _size=like.size, _context=context, _queue=queue,
+        None, True, like.size, context, queue,
     )  # fmt: skip
+
+
+_PRIVATE = ("events", "_flags", "_fast", "_size", "_context", "_queue")
+_wrap = _wrap_quickly if Array.__init__.__code__.co_varnames[9:15] == _PRIVATE else _wrap_publicly
 
 
 def _read_quickly(queue: Any, data: Any, into: Any, offset: int, after: Any) -> Any:
@@ -55,20 +59,16 @@ def upload(hosts: list[Any], queue: Any, dtype: Any) -> list[Any]:
 
 
 def _upload(hosts: list[Any], queue: Any, dtype: Any) -> list[Any]:
-    context, results, wrap = queue.context, [], _wrap_quickly
+    context, results = queue.context, []
     limit = buffers.LARGE // max(dtype.itemsize, 1)
     for x in hosts:
         if x.size >= limit:
             results.append(_upload_large(x, queue, dtype))
             continue
-        if x.dtype != dtype or not x.flags.c_contiguous:
+        if (x.dtype is not dtype and x.dtype != dtype) or not x.flags.c_contiguous:
             x = x.astype(dtype, order=_order(x))
         data = buffers.Buffer(context, _COPY, 0, x) if x.nbytes else None
-        try:
-            results.append(wrap(queue, context, x, data))
-        except TypeError:  # The private path has changed.
-            wrap = _wrap_publicly
-            results.append(wrap(queue, context, x, data))
+        results.append(_wrap(queue, context, x, data))
     return results
 
 
