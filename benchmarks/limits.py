@@ -86,9 +86,10 @@ def _memory() -> Iterator[Figure]:
 
 
 def _prefetching() -> Iterator[Figure]:
-    dev, batch = as_device("opencl"), workloads.batch()
+    dev = as_device("opencl")
+    batches = {"BATCH": workloads.batch(), "one array": workloads.floats(32, 16)}
 
-    def load() -> Iterator[Any]:
+    def load(batch: Any) -> Iterator[Any]:
         for _ in range(200):
             time.sleep(0.01)
             yield batch
@@ -99,12 +100,13 @@ def _prefetching() -> Iterator[Figure]:
             time.sleep(0.01)
         return time.perf_counter() - start
 
-    for prefetch, ceiling, rounds in ((2, 1.05, 5), (0, None, 1)):
+    runs = (("BATCH", 2, 1.05, 5), ("one array", 2, 1.05, 5), ("BATCH", 0, None, 1))
+    for name, prefetch, ceiling, rounds in runs:
         ratios = [
-            compute(DeviceIterator(dev, load(), prefetch)) / compute(range(200))
+            compute(DeviceIterator(dev, load(batches[name]), prefetch)) / compute(range(200))
             for _ in range(rounds)
         ]
-        what = f"200 batches to OpenCL with prefetch={prefetch}, against computing alone"
+        what = f"200 batches ({name}) to OpenCL with prefetch={prefetch}, against computing alone"
         yield _figure(what, statistics.median(ratios), "x", ceiling)
 
 

@@ -40,7 +40,7 @@ def race_line(row: dict[str, Any]) -> str:
 
 def limit_line(row: dict[str, Any]) -> str:
     goal = _goal(row["ceiling"], row["met"])
-    return f"| {row['what']} | {row['value']:.3g} {row['unit']} | {goal} |"
+    return f"| {row['what']} | {row['value']:.4g} {row['unit']} | {goal} |"
 
 
 def markdown(results: dict[str, Any]) -> str:

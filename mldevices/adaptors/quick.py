@@ -131,7 +131,7 @@ def move(root: Any, dev: Device, snapshot: bool = False) -> Any:
         if snapshot:
             if not is_tree or not _BUILT_IN.issuperset(map(type, containers.values())):
                 return DECLINED
-            request = request._replace(copy=True)
+            request = Request(dev, request.dtype, True)
         for cls, xs in arrays.items():
             mover: Any = KNOWN.get(cls) or kind_of(cls)
             if request.dtype is None and dev.adaptor.library in (None, mover.name):

@@ -37,6 +37,18 @@ HOST = Place("cpu")
 NOWHERE = Place("unknown")
 
 
+_pid = os.getpid()
+
+
+def _note_fork() -> None:
+    global _pid
+    _pid = os.getpid()  # Asking on each move would be a system call.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
 class MemoryInfo(NamedTuple):
     """A device's memory, in bytes."""
 
@@ -129,10 +141,10 @@ class Driver:
     def start(self) -> None:
         """Note that the library is about to start a runtime which doesn't survive a fork."""
         self.check_fork()
-        self._started_in = os.getpid()
+        self._started_in = _pid
 
     def check_fork(self) -> None:
-        if self._started_in is not None and self._started_in != os.getpid():
+        if self._started_in is not None and self._started_in != _pid:
             raise DeviceError(
                 f"{self.name} was started before this process forked, and can't work in the "
                 "child. Start workers with multiprocessing.get_context('spawn'), or let them "

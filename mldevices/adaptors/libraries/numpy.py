@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import repeat
-from operator import attrgetter, is_not
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from mldevices.adaptors.paths import LeafError
 from mldevices.devices.driver import HOST, Place
 from mldevices.devices.values import Device
 
-_DTYPE, _BASE = attrgetter("dtype"), attrgetter("base")
+_DTYPE = attrgetter("dtype")
 _OBJECTS = Inert("an array of Python objects")
 
 
@@ -89,12 +88,13 @@ class NumPyMover(Mover):
         return [host.densify(x, target, copy=True) for x in hosts]
 
     def may_overlap(self, xs: Sequence[Any]) -> bool:
-        if not any(map(is_not, map(_BASE, xs), repeat(None))):
-            return super().may_overlap(xs)
-        owners = [x if x.base is None else x.base for x in xs]
-        if any(type(owner) is not np.ndarray or owner.base is not None for owner in owners):
-            return True
-        return len(set(map(id, owners))) < len(xs)
+        owners = set()
+        for x in xs:
+            owner = x if x.base is None else x.base
+            if type(owner) is not np.ndarray or owner.base is not None:
+                return True
+            owners.add(id(owner))
+        return len(owners) < len(xs)
 
     def layout(self, x: Any) -> Layout | None:
         if type(x) is not np.ndarray or x.dtype.hasobject:

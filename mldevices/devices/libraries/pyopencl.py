@@ -69,10 +69,12 @@ class PyOpenCLDriver(Driver):
         self.check_fork()
         if dev._handle is not None:
             return dev._handle
-        device = self.devices()[dev.index]
-        if device not in self.queues:
-            self.queues.setdefault(device, self.lib.CommandQueue(self.lib.Context([device])))
-        return self.queues[device]
+        if (queue := dev._memo.get("queue")) is None:
+            device = self.devices()[dev.index]
+            if device not in self.queues:
+                self.queues.setdefault(device, self.lib.CommandQueue(self.lib.Context([device])))
+            queue = dev._memo["queue"] = self.queues[device]
+        return queue
 
     def model(self, dev: Device) -> str:
         return str(self.devices()[dev.index].name.strip())
