@@ -41,7 +41,7 @@ _RUNTIME_PACKAGES = frozenset(
     "sched selectors socket sqlite3 ssl subprocess tarfile tempfile threading unittest weakref "
     "zipfile".split()
 )
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 def _module_of(cls: type) -> str:
@@ -68,7 +68,7 @@ def _library_kind(base: type, cls: type) -> Kind | None:
 def _is_written_in_python(cls: type) -> bool:
     flags, new = cls.__flags__, vars(cls).get("__new__")
     native = isinstance(new, BuiltinFunctionType) or flags & _IMMUTABLE_TYPE
-    return bool(flags & _HEAP_TYPE) and not native
+    return bool(flags & HEAP_TYPE) and not native
 
 
 def _is_loader(cls: type) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mldevices.adaptors.kinds import NO_RULE, Inert, Kind, Node, Parts, Rule
-from mldevices.adaptors.paths import NO_STEP, Path, at, format_path, steps
+from mldevices.adaptors.paths import NO_STEP, LeafError, Path, at, format_path, steps
 from mldevices.adaptors.registry import KNOWN, kind_of
 from mldevices.errors import DeviceError
 
@@ -45,6 +45,12 @@ class Visit:
             return at(self.path(), error)
         error.add_note(f"while mldevices was at {format_path(self.path())}")
         return error
+
+    def fault(self, problem: str, cause: BaseException) -> BaseException:
+        """Return a `DeviceError` for a library's error. `problem` is worded to follow the path."""
+        error = LeafError(problem)
+        error.__cause__ = cause
+        return self.blame(error)
 
 
 class Graph:

@@ -16,7 +16,7 @@ from mldevices.adaptors.kinds import NO_RULE, Custom, Inert, Leaf, Request, Resu
 from mldevices.adaptors.mover import mover_for
 from mldevices.adaptors.paths import LeafError, Path
 from mldevices.adaptors.plan import Plan, variant
-from mldevices.adaptors.policy import destination
+from mldevices.adaptors.policy import destination, needs_paths
 from mldevices.adaptors.rebuild import above, commit, rebuild
 from mldevices.devices import detection
 from mldevices.devices.dtypes import parse_dtype, spell
@@ -46,7 +46,7 @@ def move(x: Any, dev: Device, snapshot: bool = False) -> Any:
 def move_generally(x: Any, dev: Device, snapshot: bool = False) -> Any:
     """Move anything. A `snapshot` also copies what didn't change, for a source that is reused."""
     policy = dev.adaptor
-    asks = policy.skip or callable(policy.dtype) or callable(dev._place.detail)
+    asks = needs_paths(dev)
     graph = Graph(
         x,
         keep=partial(_is_wanted_scalar, policy.scalars) if policy.scalars else None,
@@ -185,12 +185,10 @@ def _finish_leaf(visit: Visit, result: Result) -> Any:
 
 
 def _blame(visit: Visit, error: Exception) -> BaseException:
-    if not isinstance(error, DeviceError):
-        traceback.clear_frames(error.__traceback__)
-        problem = LeafError(f"could not be moved: {summarize(error)}. Leave it out with skip=.")
-        problem.__cause__ = error
-        error = problem
-    return visit.blame(error)
+    if isinstance(error, DeviceError):
+        return visit.blame(error)
+    traceback.clear_frames(error.__traceback__)
+    return visit.fault(f"could not be moved: {summarize(error)}. Leave it out with skip=.", error)
 
 
 def _refillable(graph: Graph) -> set[Visit]:

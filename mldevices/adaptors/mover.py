@@ -171,7 +171,7 @@ class Mover(Leaf):
         """Return an array of this library that `export` takes, and the dtype to remember."""
         return x, x.dtype
 
-    def from_bytes(self, data: Any, dtype: Any, dev: Device) -> Any:
+    def from_bytes(self, data: Any, dtype: Any) -> Any:
         """Undo `to_bytes` for a dtype that only this library has, given NumPy bytes."""
         raise NotImplementedError
 

@@ -12,7 +12,7 @@ from mldevices.adaptors import host
 from mldevices.adaptors.collect import Visit
 from mldevices.adaptors.kinds import Leaf, Request, Result
 from mldevices.adaptors.mover import Mover
-from mldevices.adaptors.paths import LeafError, format_path
+from mldevices.adaptors.paths import format_path
 from mldevices.adaptors.registry import kind_of
 from mldevices.adaptors.routes import Route, find_route
 from mldevices.adaptors.wrappers import RawArray
@@ -153,14 +153,13 @@ def _explain(route: Route, job: _Job, error: Exception) -> BaseException:
     text = summarize(error)
     signs = ("memory", "alloc", "resource", "buffer_size")
     if any(sign in text.lower() for sign in signs):
-        problem = LeafError(
+        problem = (
             f"needs {nbytes} bytes, and {route.dev} is out of memory ({text}). Nothing was moved. "
             'Free memory there, move less at once, or pass a smaller dtype such as "float16".'
         )
     else:
-        problem = LeafError(
+        problem = (
             f"({route.dtype}, shape {shape}) could not be moved to {route.dev} with "
             f"{route.dst.name}: {text}. Convert it first, or leave it where it is with skip=."
         )
-    problem.__cause__ = error
-    return job.visit.blame(problem)
+    return job.visit.fault(problem, error)

@@ -23,6 +23,11 @@ _NARROWER = {
 }
 
 
+def needs_paths(dev: Device) -> bool:
+    """Return whether a move to `dev` asks one of the user's functions about each leaf."""
+    return bool(dev.adaptor.skip or callable(dev.adaptor.dtype) or callable(dev._place.detail))
+
+
 def destination(src: Mover, dev: Device) -> Mover:
     """Return the library in which an array of `src` arrives on `dev`."""
     place, library = dev._place, dev.adaptor.library

@@ -14,6 +14,7 @@ from mldevices.adaptors.containers import Record, Structure
 from mldevices.adaptors.kinds import Inert, Request
 from mldevices.adaptors.libraries import MARK
 from mldevices.adaptors.mover import Mover
+from mldevices.adaptors.policy import needs_paths
 from mldevices.adaptors.registry import KNOWN, REGISTERED, kind_of
 from mldevices.adaptors.routes import find_route
 from mldevices.devices.values import Device
@@ -156,7 +157,7 @@ def move(root: Any, dev: Device, snapshot: bool = False) -> Any:
 
 def _request_for(dev: Device) -> Request | bool:
     policy = dev.adaptor
-    if policy.skip or policy.scalars or callable(policy.dtype) or callable(dev._place.detail):
+    if policy.scalars or needs_paths(dev):
         return False
     return Request(dev, policy.dtype)
 

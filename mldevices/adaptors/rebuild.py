@@ -129,12 +129,11 @@ def _create(start: Visit, dirty: set[Visit], made: dict[Visit, Any]) -> None:
 def _blame(visit: Visit, error: Exception) -> BaseException:
     if isinstance(visit.kind, Registered) or isinstance(error, DeviceError):
         return visit.blame(error)
-    problem = LeafError(
+    return visit.fault(
         f"({type(visit.obj).__name__}) cannot take its moved contents: {summarize(error)}. "
-        "Use another container, or teach the walk this one with register_node."
+        "Use another container, or teach the walk this one with register_node.",
+        error,
     )
-    problem.__cause__ = error
-    return visit.blame(problem)
 
 
 def commit(graph: Graph, edits: list[Edit]) -> None:
@@ -146,9 +145,7 @@ def commit(graph: Graph, edits: list[Edit]) -> None:
             try:
                 edit.do()
             except Exception as error:
-                problem = LeafError(f"cannot be changed in place: {summarize(error)}.")
-                problem.__cause__ = error
-                raise edit.visit.blame(problem)
+                raise edit.visit.fault(f"cannot be changed in place: {summarize(error)}.", error)
         for visit in graph.nodes if edits else ():
             visit.kind.edited(visit.obj)  # type: ignore[attr-defined]
     except BaseException:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from mldevices.adaptors.classify import classify
+from mldevices.adaptors.classify import HEAP_TYPE, classify
 from mldevices.adaptors.kinds import Custom, Inert, Kind, Node, Parts
 from mldevices.devices.values import Device
 from mldevices.errors import DeviceError, quote
@@ -23,7 +23,7 @@ _passing: weakref.WeakKeyDictionary[type, Kind] = weakref.WeakKeyDictionary()
 
 def _is_permanent(cls: type) -> bool:
     module = sys.modules.get(str(getattr(cls, "__module__", "")))
-    heap_type = cls.__flags__ & (1 << 9)
+    heap_type = cls.__flags__ & HEAP_TYPE
     return not heap_type or getattr(module, "__dict__", {}).get(cls.__name__) is cls
 
 

@@ -75,9 +75,7 @@ class Raw(Composite):
             moved = plan.add_dense(src, data, request)
             return moved and (lambda: RawArray(moved(), x.dtype))
         (plain,) = plan.fetch([data])
-        whole = (
-            host.from_bytes(plain, x.dtype) if is_numpys else dst.from_bytes(plain, x.dtype, dev)
-        )
+        whole = host.from_bytes(plain, x.dtype) if is_numpys else dst.from_bytes(plain, x.dtype)
         return plan.add(whole, request._replace(dev=variant(dev, dst.name)))
 
 

@@ -213,7 +213,7 @@ class JAXMover(Mover):
     def to_bytes(self, x: Any) -> tuple[Any, Any]:
         return jax.random.key_data(x), self.dtype(x)
 
-    def from_bytes(self, data: Any, dtype: Any, dev: Device) -> Any:
+    def from_bytes(self, data: Any, dtype: Any) -> Any:
         words = np.array(data, order="C").view(np.uint32)
         return jax.random.wrap_key_data(words, impl=dtype.removeprefix("key<").removesuffix(">"))
 
