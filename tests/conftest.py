@@ -7,12 +7,18 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import SECOND_TORCH, TARGETS, device_or_skip
+from support import CUDA_STANDIN, GPU_TARGETS, SECOND_TORCH, TARGETS, device_or_skip
 
 import mldevices
 
 if SECOND_TORCH:
     import support.second_torch_device  # noqa: F401
+if CUDA_STANDIN:
+    from support import cuda
+
+    cuda.install_kernels()
+
+collect_ignore = [] if any("@cuda" in target for target in GPU_TARGETS) else ["cuda"]
 
 settings.register_profile(
     "seeded",
@@ -22,6 +28,35 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu-only", action="store_true", help="run only the cases that use a GPU")
+
+
+def _gpus_of(item):
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return [value for value in values if isinstance(value, str) and value in GPU_TARGETS]
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--gpu-only"):
+        items[:] = [item for item in items if _gpus_of(item) or item.path.parent.name == "cuda"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("standin") and not CUDA_STANDIN:
+        pytest.skip("it reads the stand-in's log, or uses its controls")
+    if CUDA_STANDIN and (marker := item.get_closest_marker("hardware")):
+        if any(gpu.startswith(marker.args or "") for gpu in _gpus_of(item)):
+            pytest.skip("it needs a real GPU's kernels")
+
+
+@pytest.fixture(autouse=CUDA_STANDIN)
+def no_kernel_was_refused():
+    """The error of such a kernel might be caught, and the test then pass on garbage."""
+    yield
+    assert not cuda.take_refused(), "this test needs a real kernel: mark it `hardware`"
 
 
 @pytest.fixture(autouse=True)

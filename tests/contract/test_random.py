@@ -4,6 +4,8 @@ from support import dtype_of, holds, library_of, need, read
 
 import mldevices as md
 
+pytestmark = pytest.mark.hardware
+
 
 def draws(rng):
     return [rng.uniform((50, 2)), rng.normal(100), rng.integers(-5, 5, (100,))]

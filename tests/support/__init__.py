@@ -17,6 +17,7 @@ import mldevices as md
 ROOT = Path(__file__).parents[2]
 REQUIRED = os.environ.get("TEST_REQUIRE", "").split()
 SECOND_TORCH = bool(os.environ.get("TEST_SECOND_TORCH"))
+CUDA_STANDIN = bool(os.environ.get("TEST_CUDA_STANDIN"))
 HOME = md.cpu_device(library="numpy")
 
 _STAND_INS = "numpy@cpu torch@cpu jax@cpu jax@xla:1 mlx@cpu pyopencl@opencl:0 pyopencl@opencl:1"
@@ -53,11 +54,14 @@ def device_or_skip(target):
     return missing(target, found) if isinstance(found, str) else found
 
 
+if CUDA_STANDIN:
+    importlib.import_module("support.cuda")  # It must come before CuPy.
 if SECOND_TORCH:
+    GPU_TARGETS = []
     TARGETS = ["numpy@cpu", "torch@cpu", "torch@standin:0"]
 else:
-    TARGETS = _STAND_INS.split()
-    TARGETS += [t for t in _HARDWARE if t in REQUIRED or not isinstance(_device(t), str)]
+    GPU_TARGETS = [t for t in _HARDWARE if t in REQUIRED or not isinstance(_device(t), str)]
+    TARGETS = (["numpy@cpu", "torch@cpu"] if CUDA_STANDIN else _STAND_INS.split()) + GPU_TARGETS
 TORCH_TARGETS = [target for target in TARGETS if target.startswith("torch")]
 
 
