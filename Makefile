@@ -10,7 +10,7 @@ demo: .venv-demo/ready
 test: lint docs .venv-oclgrind/ready
 	$(BIN)/pytest -q -n 2 --doctest-modules mldevices tests $(ARGS)
 
-# The real CUDA builds of torch and CuPy, on the stand-in in tests/support/cuda. x86-64 Linux only.
+# The real CUDA builds of torch and CuPy, on the stand-in in tests/cuda_standin. x86-64 Linux only.
 test-cuda: $(STANDIN)/ready
 	TEST_CUDA_STANDIN=$(STANDIN) LD_PRELOAD=$(STANDIN)/libstandin.so LD_LIBRARY_PATH=$(STANDIN) \
 	CUPY_CACHE_IN_MEMORY=1 CUPY_ACCELERATORS= \
@@ -24,7 +24,7 @@ lint: .venv/ready
 	$(BIN)/lint-imports --no-cache
 
 docs: .venv/ready
-	$(BIN)/mkdocs build --strict --quiet
+	$(BIN)/mkdocs build --strict
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -33,15 +33,27 @@ bench: .venv/ready
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
+# Gives the environment $(1) an OpenCL driver; macOS has its own. PoCL's wheel can't compile kernels
+# for CPUs newer than its LLVM 14, such as AMD's Zen 5, so conda-forge's build comes first.
+ifneq ($(shell uname),Linux)
+add-pocl =
+else ifneq ($(shell command -v micromamba),)
+add-pocl = micromamba create -q -y -p $(CURDIR)/$(1)/pocl -c conda-forge pocl-cpu=7.1 && \
+	cp $(1)/pocl/etc/OpenCL/vendors/pocl.icd $(1)/lib/*/site-packages/pyopencl/.libs/
+else
+add-pocl = $(1)/bin/pip install -q pocl-binary-distribution==3.0
+endif
+
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -r requirements-dev.txt
+	$(call add-pocl,.venv)
 	touch $@
 
-# macOS has an OpenCL driver of its own, and PoCL has no wheel for it.
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/pip install -q -e ".[$(if $(filter Linux,$(shell uname)),pocl,opencl)]" scikit-learn
+	.venv-demo/bin/pip install -q -e ".[opencl]" scikit-learn
+	$(call add-pocl,.venv-demo)
 	touch $@
 
 # Oclgrind counts as a GPU, so beside the other tests it would change what they select.
@@ -58,10 +70,10 @@ gpu-check:
 
 # One library plays CUDA's runtime, its driver and NVML.
 $(STANDIN)/ready: COMPILE = g++ -std=c++17 -O1 -fPIC -isystem .venv-cuda/lib/*/site-packages/nvidia/cu13/include
-$(STANDIN)/ready: .venv-cuda/ready $(wildcard tests/support/cuda/*.?pp)
+$(STANDIN)/ready: .venv-cuda/ready $(wildcard tests/cuda_standin/*.?pp)
 	rm -rf $(STANDIN) && mkdir -p $(STANDIN)
-	$(COMPILE) -Wall -Werror -shared -Wl,-Bsymbolic tests/support/cuda/*.cpp -o $(STANDIN)/libstandin.so
+	$(COMPILE) -Wall -Werror -shared -Wl,-Bsymbolic tests/cuda_standin/*.cpp -o $(STANDIN)/libstandin.so
 	ln -s libstandin.so $(STANDIN)/libcuda.so.1
 	ln -s libstandin.so $(STANDIN)/libnvidia-ml.so.1
-	$(COMPILE) -w tests/support/cuda/cupy_prelude.hpp -o $(STANDIN)/cupy_prelude.hpp.gch
+	$(COMPILE) -w tests/cuda_standin/cupy_prelude.hpp -o $(STANDIN)/cupy_prelude.hpp.gch
 	touch $@

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 DOCS = Path(__file__).parents[1] / "docs"
-PACKAGES = "numpy torch jax pyopencl pocl-binary-distribution optree lightning-fabric accelerate"
+PACKAGES = "numpy torch jax pyopencl optree lightning-fabric accelerate"
 
 
 def main() -> None:

@@ -14,9 +14,9 @@ import mldevices
 if SECOND_TORCH:
     import support.second_torch_device  # noqa: F401
 if CUDA_STANDIN:
-    from support import cuda
+    import cuda_standin
 
-    cuda.install_kernels()
+    cuda_standin.install_kernels()
 
 collect_ignore = [] if any("@cuda" in target for target in GPU_TARGETS) else ["cuda"]
 
@@ -56,7 +56,7 @@ def pytest_runtest_setup(item):
 def no_kernel_was_refused():
     """The error of such a kernel might be caught, and the test then pass on garbage."""
     yield
-    assert not cuda.take_refused(), "this test needs a real kernel: mark it `hardware`"
+    assert not cuda_standin.take_refused(), "this test needs a real kernel: mark it `hardware`"
 
 
 @pytest.fixture(autouse=True)

@@ -55,7 +55,7 @@ def device_or_skip(target):
 
 
 if CUDA_STANDIN:
-    importlib.import_module("support.cuda")  # It must come before CuPy.
+    importlib.import_module("cuda_standin")  # It must come before CuPy.
 if SECOND_TORCH:
     GPU_TARGETS = []
     TARGETS = ["numpy@cpu", "torch@cpu", "torch@standin:0"]

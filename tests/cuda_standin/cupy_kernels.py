@@ -9,7 +9,7 @@ from pathlib import Path
 
 import cupy
 
-from support.cuda import FOLDER
+from cuda_standin import FOLDER
 
 _HEADERS = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "include")
 # As in the Makefile, or g++ passes over the precompiled prelude.

@@ -50,7 +50,7 @@ def queue_compute(stream):
 
 
 def install_kernels():
-    from support.cuda import cupy_kernels, torch_kernels
+    from cuda_standin import cupy_kernels, torch_kernels
 
     cupy_kernels.install()
     torch_kernels.install()

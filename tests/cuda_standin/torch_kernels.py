@@ -11,7 +11,7 @@ import warnings
 import torch
 from torch.utils._pytree import tree_map_only
 
-from support.cuda import lib
+from cuda_standin import lib
 
 _ARITHMETIC = "add.Tensor add_.Tensor mul.Tensor mul_.Tensor bitwise_or.Tensor fill_.Scalar"
 _library = torch.library.Library("aten", "IMPL")
