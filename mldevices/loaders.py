@@ -11,7 +11,7 @@ from mldevices.adaptors.kinds import Kind
 from mldevices.devices.driver import HOST, NOWHERE
 from mldevices.devices.selection import as_device
 from mldevices.errors import DeviceError, quote
-from mldevices.prefetch import END, Feed, PrefetchingFeed, wait_until_free
+from mldevices.prefetch import END, Feed, PrefetchingFeed, allows_threads, wait_until_free
 
 T = TypeVar("T")
 
@@ -47,13 +47,13 @@ class DeviceIterator(Generic[T]):
     @property
     def prefetch(self) -> int:
         """How many batches are kept ready."""
-        return self._prefetch
+        return self._prefetch if self._prefetch and allows_threads(self._dev) else 0
 
     def __iter__(self) -> Iterator[T]:
         if self._only_feed is not None and not self._only_feed.is_spent():
             return _drain(self._only_feed, resumable=True)
         wait_until_free(self._iterable)
-        dev, source, depth = self._dev, iter(self._iterable), self._prefetch
+        dev, source, depth = self._dev, iter(self._iterable), self.prefetch
         feed = PrefetchingFeed(dev, source, depth, self._iterable) if depth else Feed(dev, source)
         self._feeds.add(feed)
         if source is self._iterable and not _rewinds(source):

@@ -13,13 +13,14 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, NamedTuple, cast
 
-from mldevices.adaptors import quick
+from mldevices.adaptors import quick, staging
 from mldevices.adaptors.collect import Graph
 from mldevices.adaptors.kinds import Leaf
 from mldevices.adaptors.move import move
 from mldevices.adaptors.mover import Mover, mover_for
 from mldevices.adaptors.registry import kind_of
 from mldevices.devices import detection
+from mldevices.devices.driver import driver_for
 from mldevices.devices.libraries import LIBRARIES
 from mldevices.devices.values import Device
 from mldevices.errors import DeviceError
@@ -104,6 +105,7 @@ class PrefetchingFeed(Feed):
         self._thread = thread
 
     def _work(self, contexts: list[AbstractContextManager[Any]]) -> None:
+        staging.thread.prefetching = True
         try:
             with ExitStack() as stack:
                 for context in contexts:
@@ -159,6 +161,12 @@ class PrefetchingFeed(Feed):
         self.pause()
         self._ready.clear()
         super().close()
+
+
+def allows_threads(dev: Device) -> bool:
+    """Return whether the libraries in use let a thread run a loader for `dev`."""
+    names = [name for name in LIBRARIES if detection.is_imported(name) or name == dev._bridge]
+    return all(driver_for(name).allows_threads(dev) for name in names)
 
 
 def _arrays_in(batch: Any) -> dict[Mover, list[Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -100,9 +101,9 @@ def extent(layout: Layout) -> tuple[int, int]:
 
 def chunks(host: Any, limit: int) -> Iterator[Any]:
     """Yield views of at most `limit` elements that cover `host` in C order."""
-    if host.size <= limit:
+    if (size := math.prod(host.shape)) <= limit:
         yield host
-    elif (row := host.size // len(host)) > limit:
+    elif (row := size // len(host)) > limit:
         for i in range(len(host)):
             yield from chunks(host[i], limit)
     else:

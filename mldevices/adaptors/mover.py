@@ -50,8 +50,9 @@ class Sampler:
 class Mover(Leaf):
     """The dense arrays of one library.
 
-    The methods that take a list get arrays of one dtype from one place, and their results
-    are complete on return. Dtypes are given by name; see `host.dtype_name`.
+    The methods that take a list get arrays of one dtype from one place. The results of `export`
+    are complete on return, and those of the others after `pending.finish`. Dtypes are given by
+    name; see `host.dtype_name`.
     """
 
     name: str
@@ -61,6 +62,8 @@ class Mover(Leaf):
     volatile = False
     # Whether an array can be pickled, and then comes back to its place.
     pickles = True
+    # Whether `upload` to the host, with no cast, wraps a new NumPy array without reading it.
+    wraps_numpy = False
 
     def __init__(self) -> None:
         self.driver = driver_for(self.name)
@@ -122,6 +125,10 @@ class Mover(Leaf):
         """Return NumPy arrays. They may share memory with `xs` unless `leaving` their place."""
         raise NotImplementedError
 
+    def download(self, xs: list[Any], dtype: str | None) -> list[Any] | None:
+        """Start to fill new NumPy arrays. Return None to leave it to `export`."""
+        return None
+
     def upload(self, hosts: list[Any], dev: Device, dtype: str | None) -> list[Any]:
         """Make arrays from NumPy's, whatever their strides and byte order."""
         raise NotImplementedError
@@ -134,12 +141,16 @@ class Mover(Leaf):
         return nullcontext()
 
     def lend(self, x: Any, shared: bool) -> Any:
-        """Return `x` in a form that is safe for DLPack, or None. Unless `shared`, a new copy."""
+        """Return `x` if it is safe for DLPack and may be `shared`; else a copy, or None."""
         return None
 
     def borrow(self, lent: Any) -> Any:
         """Take over another library's array on the same GPU. Return None if that can't be."""
         return None
+
+    def hold(self, lent: list[Any], dev: Device) -> None:
+        """Have the move wait for the work just queued on `dev`, and keep `lent` until then."""
+        self.driver.synchronize(dev)
 
     # Views.
 

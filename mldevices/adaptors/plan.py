@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from mldevices.adaptors import host
+from mldevices.adaptors import host, pending
 from mldevices.adaptors.collect import Visit
 from mldevices.adaptors.kinds import Leaf, Request, Result
 from mldevices.adaptors.mover import Mover
@@ -100,22 +100,16 @@ class Plan:
         results = [side.add(x, HOME) for x in arrays]
         for route, jobs in side._jobs.items():
             _store(jobs, route.run([job.source for job in jobs]))
+        pending.finish()
         return [result() for result in results]
 
     def run(self) -> None:
         for route, jobs in self._jobs.items():
-            try:
-                _store(jobs, route.run([job.source for job in jobs]))
-                continue
-            except Exception as error:
-                if len(jobs) == 1:
-                    raise _explain(route, jobs[0], error)
-            # One at a time, to learn which leaf fails. If none does, memory was only tight.
-            for job in jobs:
-                try:
-                    _store([job], route.run([job.source]))
-                except Exception as error:
-                    raise _explain(route, job, error)
+            _start(route, jobs)
+        try:
+            pending.finish()
+        except Exception as error:  # A GPU reports earlier kernels' faults to whoever waits.
+            raise _explain(route, jobs[0], error)
         self._warn_of_narrowing()
 
     def _warn_of_narrowing(self) -> None:
@@ -131,11 +125,27 @@ class Plan:
 
     def release(self) -> None:
         """Drop all that was transferred, so that a traceback doesn't keep it on the device."""
+        pending.abandon()
         for jobs in self._jobs.values():
             for job in jobs:
                 job.result = None
         self.edits.clear()
         self.last_edits.clear()
+
+
+def _start(route: Route, jobs: list[_Job]) -> None:
+    try:
+        return _store(jobs, route.run([job.source for job in jobs]))
+    except Exception as error:
+        if len(jobs) == 1:
+            raise _explain(route, jobs[0], error)
+    # One at a time, to learn which leaf fails. If none does, memory was only tight.
+    for job in jobs:
+        try:
+            pending.finish()
+            _store([job], route.run([job.source]))
+        except Exception as error:
+            raise _explain(route, job, error)
 
 
 def _store(jobs: list[_Job], results: list[Any]) -> None:

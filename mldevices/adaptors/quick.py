@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from mldevices.adaptors import pending
 from mldevices.adaptors.collect import ATOMS
 from mldevices.adaptors.containers import Record, Structure
 from mldevices.adaptors.kinds import Inert, Request
@@ -37,9 +38,9 @@ def holds_only(root: Any, cls: type, test: Callable[[Any], bool]) -> bool:
     """
     if cls in REGISTERED:
         return False
-    pending: list[Any] = [(root,)]
+    groups: list[Any] = [(root,)]
     found = False
-    for children in pending:
+    for children in groups:
         for x in children:
             kind = type(x)
             if kind is cls:
@@ -48,10 +49,10 @@ def holds_only(root: Any, cls: type, test: Callable[[Any], bool]) -> bool:
                 found = True
             elif kind in _BUILT_IN:
                 if kind is dict:
-                    pending.append(x.values())
+                    groups.append(x.values())
                 else:
-                    pending.append(() if not x or (type(x[0]) in ATOMS and _is_flat(x)) else x)
-                if len(pending) > _FEW:
+                    groups.append(() if not x or (type(x[0]) in ATOMS and _is_flat(x)) else x)
+                if len(groups) > _FEW:
                     return False
             elif kind not in ATOMS:
                 return False
@@ -146,11 +147,14 @@ def move(root: Any, dev: Device, snapshot: bool = False) -> Any:
                 results[cls] = moved
         if not (results or snapshot):
             return root
+        pending.finish()
         copies = {key: x[:] for key, x in flat.items()} if snapshot else {}
         return _rebuild(root, containers, results, copies, snapshot)
     except Exception:
         return DECLINED
     finally:
+        if pending.thread.started:
+            pending.abandon()
         for arrived in results.values():  # After Ctrl-C, a traceback must not keep them.
             arrived.clear()
 

@@ -49,7 +49,10 @@ class Route:
         object.__setattr__(self, "checks", self.narrows and not self.warns)
 
     def run(self, xs: list[Any]) -> list[Any]:
-        """Return the result for each of `xs`. Memory that several share is sent once."""
+        """Return the result for each of `xs`, which is complete after `pending.finish`.
+
+        Memory that several share is sent once.
+        """
         if len(xs) > 1 and self.src.may_overlap(xs):
             return views.transfer_shared(xs, self.src, self.dst, self.send)
         return self.send(xs)
@@ -72,6 +75,10 @@ class Route:
     def _through_host(self, xs: list[Any]) -> list[Any]:
         src, dst, dev, cast = self.src, self.dst, self.dev, self.cast
         dst.driver.check_fork()
+        if self.leaving and dev._place == HOST and dst.wraps_numpy and not self.checks:
+            dtype = cast or self.dtype
+            if host.numpy_holds(dtype) and (filling := src.download(xs, cast)) is not None:
+                return dst.upload(filling, dev, None)
         hosts = src.export(xs, self.leaving or self.copy)
         if self.checks:
             for array in hosts:
@@ -90,8 +97,10 @@ class Route:
         arrays = [x if src.mutable else dst.copy(x) for x in borrowed.values()]
         if arrays and self.cast:
             arrays = dst.move(arrays, self.dev, self.cast) or []
-        if dst.mutable and (self.cast or not src.mutable):
-            dst.driver.synchronize(self.dev)  # The lender reuses its memory once that is dropped.
+        copied = self.cast or not src.mutable or any(y is not xs[i] for i, y in lent.items())
+        if dst.mutable and copied:
+            # The lender reuses its memory once that is dropped.
+            dst.hold(list(borrowed.values()), self.dev)
         results = dict(zip(borrowed, arrays))
         if rest := [i for i in range(len(xs)) if i not in results]:
             results.update(zip(rest, self._through_host([xs[i] for i in rest])))
@@ -139,6 +148,7 @@ def _make_route(src: Mover, x: Any, request: Request) -> Route:
     if src.is_opaque(dtype) and not dst.holds(dtype, dev):
         return Route(src, dst, dev, dtype, leaving=leaving, as_bytes=True)
     result = result_dtype(dtype, wanted, dst, dev)
+    lendable = (dtype in host.STANDARD or dtype == "bfloat16") and dst.holds(dtype, dev)
     return Route(
         src,
         dst,
@@ -147,6 +157,6 @@ def _make_route(src: Mover, x: Any, request: Request) -> Route:
         cast=None if result == dtype else result,
         leaving=leaving,
         narrows=result != cast_dtype(dtype, wanted),
-        direct=not leaving and place != HOST and dtype in host.STANDARD and dst.holds(dtype, dev),
+        direct=not leaving and place != HOST and lendable,
         copy=copy and result == dtype,
     )

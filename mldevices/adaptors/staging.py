@@ -1,121 +1,239 @@
-"""Pinned, packed copies for a GPU library whose arrays behave like NumPy's."""
+"""Copies between the host and a CUDA or ROCm GPU, for any library.
+
+All the copies of one move go on one stream, and the host waits for them once, at the end.
+While the GPU is busy, uploads overtake its work on a side stream. A download follows that work.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import operator
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, Self
 
-import numpy as np
+from mldevices.adaptors import host, packing, pending
+from mldevices.adaptors.ring import Ring
 
-from mldevices.adaptors import host, packing
+# The size of each of the two pinned buffers, and of one copy through them.
+STAGE = 16 << 20
+PIECE = 4 << 20
+# Up to this size, the driver's own staging of pageable memory is the quicker.
+DIRECT = 1 << 20
+# How many bytes may be uploaded ahead of the GPU's work. Their memory can't be used again
+# until that work is done, so a loop that never waits would otherwise fill the GPU.
+AHEAD = 1 << 30
 
-# Each array starts at a multiple of this many bytes in its pack, as it would on its own.
-_ALIGNMENT = 256
+
+class _Thread(threading.local):
+    # Another thread feeds the GPU, so it may be busy at any moment.
+    prefetching = False
+
+
+thread = _Thread()
 
 
 class Link:
-    """The driver's side of a copy. All the arrays here have one axis."""
+    """One move's copies to or from one GPU. Each library supplies the driver's side."""
 
-    def staging(self, count: int, dtype: Any) -> Any:
-        """Return a NumPy array in pinned memory."""
+    def __init__(self, gpu: int, up: bool) -> None:
+        self.gpu = gpu
+        # The caller's stream, and the one that the copies go on.
+        self.current = self.stream = self.current_stream()
+        if up and (thread.prefetching or not self.is_done(self.current)):
+            self.stream = self.side_stream()
+        self.overtakes = self.stream is not self.current
+        if self.overtakes:
+            _leads[type(self), gpu].limit(self.is_done)
+        self._sent = 0
+        self._held: list[Any] = []
+        self._ring: Ring | None = None
+
+    @classmethod
+    @contextmanager
+    def open(cls, gpu: int, up: bool) -> Iterator[Self]:
+        """Yield this move's link, with its GPU and stream current. `pending.finish` ends it."""
+        started, key = pending.thread.started, (cls, gpu, up)
+        # While it is in use, a move made by the user's own code must not finish it.
+        link: Any = started.pop(key, None) or cls(gpu, up)
+        try:
+            with link.active():
+                yield link
+        finally:
+            started[key] = link
+
+    def finish(self) -> None:
+        ring, self._ring = self._ring, None
+        self.wait()
+        if ring:
+            ring.close()
+        if self.overtakes:
+            _leads[type(self), self.gpu].add(self.record(self.current), self._sent)
+
+    def hold(self, arrays: Any) -> None:
+        """Keep memory from being used again until the work on this link has ended."""
+        self._held.append(arrays)
+
+    @property
+    def ring(self) -> Ring:
+        if self._ring is None:
+            self._ring = Ring(STAGE, self.pinned, lambda: self.record(self.stream).synchronize)
+        return self._ring
+
+    # To the GPU.
+
+    def upload(self, xs: list[Any], dtype: Any) -> list[Any]:
+        self._sent += sum(map(operator.attrgetter("nbytes"), xs))
+        if not self._may_pack(xs, dtype) or self.is_pinned(xs[0]):
+            return [self._upload_one(x, dtype) for x in xs]
+        return self._packed(xs, dtype, self.upload_pack, self._upload_one)
+
+    def _upload_one(self, x: Any, dtype: Any) -> Any:
+        if x.nbytes <= DIRECT and (x.dtype == dtype or not self.is_pinned(x)):
+            return self.send(x, dtype)
+        result = self.empty(x, dtype)
+        target, source = self.in_memory_order(result, x)
+        ready = self.is_pinned(x) and self.is_contiguous(source)
+        if ready and x.dtype == dtype:
+            self.copy(target, source)
+            return result
+        for into, piece in _pieces(target, source):
+            if ready:
+                self.copy(into, piece)  # The GPU casts it.
+            else:
+                staged = self.ring.take(piece.shape, dtype)
+                staged[...] = piece
+                self.copy(into, staged)
+        return result
+
+    # To the host. A copy straight into pageable memory would make the host wait each time.
+
+    def download(self, xs: list[Any], dtype: Any) -> list[Any]:
+        if not self._may_pack(xs, dtype):
+            return [self._download_one(x, dtype) for x in xs]
+        return self._packed(xs, dtype, self.download_pack, self._download_one)
+
+    def _download_one(self, x: Any, dtype: Any) -> Any:
+        result = self.empty_on_host(x, dtype)
+        for into, piece in _pieces(*self.in_memory_order(result, x)):
+            self.receive(piece, partial(operator.setitem, into, ...))
+        return result
+
+    def receive(self, x: Any, read: Callable[[Any], Any]) -> None:
+        """Start to bring `x` into pinned memory, and have `read` called with that on arrival."""
+        staged = self.ring.take(x.shape, x.dtype)
+        self.copy(staged, x)
+        self.ring.then(partial(read, staged))
+
+    # Packs.
+
+    def _may_pack(self, xs: list[Any], dtype: Any) -> bool:
+        return len(xs) >= packing.FEWEST and packing.enabled()
+
+    def _packed(
+        self,
+        xs: list[Any],
+        dtype: Any,
+        together: Callable[[list[Any], Any], Sequence[Any]],
+        singly: Callable[[Any, Any], Any],
+    ) -> list[Any]:
+        sizes = [x.nbytes if self.is_contiguous(x) else 0 for x in xs]
+        packs, alone = packing.packs([x.shape for x in xs], sizes)
+        results = {i: singly(xs[i], dtype) for i in alone}
+        for pack in packs:
+            results.update(zip(pack, together([xs[i] for i in pack], dtype)))
+        return [results[i] for i in range(len(xs))]
+
+    # What each library supplies.
+
+    def current_stream(self) -> Any:
         raise NotImplementedError
 
-    def empty(self, count: int, dtype: Any) -> Any:
+    def side_stream(self) -> Any:
+        """Return a stream that waits for no other."""
         raise NotImplementedError
 
-    def send(self, target: Any, staged: Any) -> None:
-        """Start a copy to the device."""
+    def active(self) -> AbstractContextManager[Any]:
+        """Return a context in which the GPU and `stream` are current."""
         raise NotImplementedError
 
-    def receive(self, staged: Any, source: Any) -> None:
-        """Start a copy to the host."""
+    def record(self, stream: Any) -> Any:
+        """Return an event, whose `synchronize` waits for all that is now on `stream`."""
         raise NotImplementedError
 
-    def join(self, arrays: list[Any]) -> Any:
+    def is_done(self, stream_or_event: Any) -> bool:
         raise NotImplementedError
 
-    def mark(self) -> Any:
-        """Return an event whose `synchronize` waits for all the copies so far."""
+    def wait(self) -> None:
+        """Wait for `stream`."""
+        raise NotImplementedError
+
+    def pinned(self, size: int) -> Any:
+        """Return an array of bytes in pinned memory."""
+        raise NotImplementedError
+
+    def is_pinned(self, x: Any) -> bool:
+        raise NotImplementedError
+
+    def is_contiguous(self, x: Any) -> bool:
+        raise NotImplementedError
+
+    def empty(self, like: Any, dtype: Any) -> Any:
+        """Return a dense array in the memory format of `like`, for use on `current`."""
+        raise NotImplementedError
+
+    def empty_on_host(self, like: Any, dtype: Any) -> Any:
+        raise NotImplementedError
+
+    def in_memory_order(self, dense: Any, other: Any) -> tuple[Any, Any]:
+        """Return views of both, with their axes in the order that makes `dense` contiguous."""
+        raise NotImplementedError
+
+    def copy(self, target: Any, source: Any) -> None:
+        """Start a copy between the GPU and contiguous, pinned memory."""
+        raise NotImplementedError
+
+    def send(self, x: Any, dtype: Any) -> Any:
+        """Start to upload a small array, with any cast done on the host."""
+        raise NotImplementedError
+
+    def upload_pack(self, xs: list[Any], dtype: Any) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def download_pack(self, xs: list[Any], dtype: Any) -> Sequence[Any]:
         raise NotImplementedError
 
 
-def _is_in_c_order(x: Any) -> bool:
-    return bool(x.flags.c_contiguous or host.is_broadcast(x.shape, x.strides))
+def _pieces(target: Any, source: Any) -> Iterator[tuple[Any, Any]]:
+    count = PIECE // max(target.itemsize, source.itemsize)
+    return (
+        zip(host.chunks(target, count), host.chunks(source, count)) if source.nbytes else iter(())
+    )
 
 
-def _ordered(x: Any) -> Any:
-    return x if _is_in_c_order(x) else x.transpose(host.memory_order(x.strides)[0])
+class _Lead:
+    """How far the uploads to one GPU have run ahead of its work."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        # For each move: an event after the work that it overtook, and its bytes.
+        self._moves: deque[tuple[Any, int]] = deque()
+        self._bytes = 0
+
+    def add(self, event: Any, size: int) -> None:
+        with self._lock:
+            self._moves.append((event, size))
+            self._bytes += size
+
+    def limit(self, is_done: Callable[[Any], bool]) -> None:
+        with self._lock:
+            while self._moves and (self._bytes > AHEAD or is_done(self._moves[0][0])):
+                event, size = self._moves.popleft()
+                self._bytes -= size
+                if not is_done(event):
+                    event.synchronize()
 
 
-def flatten(x: Any) -> Any:
-    """Return the elements in the order in which they lie in memory."""
-    return _ordered(x).ravel()
-
-
-def unflatten(flat: Any, like: Any) -> Any:
-    """Undo `flatten`, giving `flat` the shape and memory format of `like`."""
-    if _is_in_c_order(like):
-        return flat.reshape(like.shape)
-    axes, back = host.memory_order(like.strides)
-    return flat.reshape([like.shape[axis] for axis in axes]).transpose(back)
-
-
-def upload(hosts: list[Any], dtype: Any, link: Link, packed: bool) -> list[Any]:
-    sizes = [x.size * dtype.itemsize for x in hosts]
-    packs, alone = packing.packs(sizes) if packed else ([], list(range(len(hosts))))
-    results, in_flight = list(hosts), []
-    unit = max(_ALIGNMENT // dtype.itemsize, 1)
-    for pack in packs:
-        starts = np.cumsum([0, *(-(-hosts[i].size // unit) * unit for i in pack)]).tolist()
-        staged, arrived = link.staging(starts[-1], dtype), link.empty(starts[-1], dtype)
-        for i, start in zip(pack, starts, strict=False):
-            window = slice(start, start + hosts[i].size)
-            staged[window] = flatten(hosts[i])
-            results[i] = unflatten(arrived[window], hosts[i])
-        link.send(arrived, staged)
-        in_flight.append(staged)
-    for i in alone:
-        arrived = link.empty(hosts[i].size, dtype)
-        in_flight += _stage_up(_ordered(hosts[i]), arrived, link) if hosts[i].size else []
-        results[i] = unflatten(arrived, hosts[i])
-    link.mark().synchronize()  # `in_flight` keeps the pinned memory from reuse until here.
-    return results
-
-
-def _stage_up(source: Any, target: Any, link: Link) -> list[Any]:
-    """Fill one pinned buffer while the other is being sent, and return the buffers."""
-    count = min(packing.STAGE // target.itemsize, source.size)
-    buffers, start = [], 0
-    sent: list[Any] = []
-    for turn, piece in enumerate(host.chunks(source, count)):
-        if turn < 2:
-            buffers.append(link.staging(count, target.dtype))
-        else:
-            sent[turn - 2].synchronize()
-        staged = buffers[turn % 2][: piece.size]
-        np.copyto(staged.reshape(piece.shape), piece, casting="unsafe")
-        link.send(target[start : start + piece.size], staged)
-        sent.append(link.mark())
-        start += piece.size
-    return buffers
-
-
-def download(xs: list[Any], link: Link) -> list[Any]:
-    packs, alone = packing.packs([x.nbytes for x in xs])
-    results, pending = list(xs), []
-    for pack in packs:
-        gathered = link.join([flatten(xs[i]) for i in pack])
-        staged = link.staging(gathered.size, gathered.dtype)
-        link.receive(staged, gathered)
-        pending.append((pack, staged))
-    for i in alone:
-        flat = np.empty(xs[i].size, xs[i].dtype)
-        if flat.size:
-            link.receive(flat, flatten(xs[i]))
-        results[i] = unflatten(flat, xs[i])
-    link.mark().synchronize()  # Until now, the staged values are garbage.
-    for pack, staged in pending:
-        start = 0
-        for i in pack:
-            results[i] = unflatten(staged[start : start + xs[i].size].copy(), xs[i])
-            start += xs[i].size
-    return results
+_leads: dict[tuple[type, int], _Lead] = defaultdict(_Lead)

@@ -127,6 +127,14 @@ class Driver:
     def make_current(self, dev: Device) -> None:
         """Make `dev` the library's default."""
 
+    def current(self, backend: str) -> int | None:
+        """Return the index of the library's default on `backend`, if known. Start nothing."""
+        return None
+
+    def allows_threads(self, dev: Device) -> bool:
+        """Return whether a thread may move data to `dev` while the caller's uses the library."""
+        return True
+
     def launched(self) -> str | None:
         """Return the spec of this process's device, if the library's own launcher gave it one."""
         return None

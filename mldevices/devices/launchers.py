@@ -11,14 +11,16 @@ from mldevices.devices.libraries import LIBRARIES
 from mldevices.devices.options import options_of
 from mldevices.devices.specs import parse_index
 from mldevices.devices.values import Device
-from mldevices.errors import DeviceError
+from mldevices.errors import DeviceError, warn
 
-# The innermost launcher comes first: torchrun or mpirun may run inside a Slurm job.
+# The innermost launcher comes first: torchrun, mpirun or Flux may run inside a Slurm job.
 _RANKS = (
     "LOCAL_RANK",
     "OMPI_COMM_WORLD_LOCAL_RANK",
     "MV2_COMM_WORLD_LOCAL_RANK",
     "MPI_LOCALRANKID",
+    "PALS_LOCAL_RANKID",
+    "FLUX_TASK_LOCAL_ID",
     "SLURM_LOCALID",
 )
 
@@ -37,8 +39,8 @@ def _local_rank() -> int | None:
 def local_device(**options: Any) -> Device:
     """Return this process's own accelerator, and make it the libraries' current device.
 
-    It knows torchrun, Slurm, MPI and ``jax.distributed``. Outside a launcher it gives
-    what `gpu_device` gives.
+    It knows torchrun, Slurm, MPI, PALS, Flux and ``jax.distributed``. Outside a launcher it
+    gives what `gpu_device` gives.
 
     >>> from mldevices import use_device
     >>> with use_device("cpu"):
@@ -55,6 +57,12 @@ def local_device(**options: Any) -> Device:
         # A launcher may show a process all devices or only its own, so the rank wraps.
         index = choice.indices[rank % len(choice.indices)]
         dev = selection.device_beside(dev, index, options_of(dev.adaptor))
+        if rank >= len(choice.indices) and not choice.quiet:
+            warn(
+                f"Local rank {rank} shares {dev} with a lower rank, as only "
+                f"{len(choice.indices)} devices are visible. Start fewer processes on each "
+                "machine, or pass quiet=True if they are meant to share."
+            )
     if dev._bridge:
         others = [driver.name for driver in detection.drivers_in_use(dev._place)]
         for name in dict.fromkeys([dev._bridge, *others]):

@@ -69,7 +69,9 @@ def named_device(
             raise DeviceError(f"Cannot use the CPU: {detection.out_of_range(place, (0,))}.")
         return cpu_device(**options)
     if place.index == ANY_INDEX:
-        place = place._replace(index=(indices_of(place.backend, wanted) or (0,))[0])
+        place = place._replace(
+            index=default_index(place.backend, indices_of(place.backend, wanted))
+        )
     if place.backend == "xla":
         return _xla_device(place, handle, options)
     library = wanted or library or detection.first_library(place)
@@ -83,6 +85,15 @@ def indices_of(backend: str, library: str | None) -> tuple[int, ...]:
         if library in (None, name) and (indices := detection.probe(name, backend).indices):
             return indices
     return ()
+
+
+def default_index(backend: str, indices: tuple[int, ...]) -> int:
+    """Return the index that is meant when none is given: the libraries' current device."""
+    if len(indices) > 1:
+        for name in filter(detection.is_imported, detection.libraries_for(backend)):
+            if (index := driver_for(name).current(backend)) in indices:
+                return index
+    return indices[0] if indices else 0
 
 
 def parse_target(spec: Any) -> tuple[Place, Any, str | None]:

@@ -14,6 +14,7 @@ from mldevices.devices.driver import Place
 from mldevices.devices.libraries import LIBRARIES
 from mldevices.devices.named import (
     cpu_device,
+    default_index,
     host_options,
     indices_of,
     named_device,
@@ -45,13 +46,15 @@ class Choice(NamedTuple):
     warning: str = ""
     # The indices among which `local_device` may choose.
     indices: tuple[int, ...] = ()
+    quiet: bool = False
 
 
 process_default: Default | None = None
 block_default: ContextVar[Default | None] = ContextVar("mldevices_default", default=None)
 
 _MAX_REMEMBERED = 64
-_remembered: dict[Any, Device] = {}
+# With each choice, the index that was current when it was made.
+_remembered: dict[Any, tuple[Choice, int]] = {}
 _warned: dict[str, object] = {}
 
 
@@ -79,16 +82,24 @@ def gpu_device(
         len(sys.modules),
     )
     try:
-        return _remembered[situation]
+        choice, current = _remembered[situation]
     except (KeyError, TypeError):
         pass
-    dev = announce(choose(index, backend, force, options))
+    else:
+        if len(choice.indices) < 2 or current == _current_index(choice):
+            return choice.device
+    choice = choose(index, backend, force, options)
+    dev = announce(choice)
     # A function or a device object may hold the user's data, which a cache must not keep.
     if all(isinstance(v, str | bool | type | None) for v in (backend, force, *options.values())):
         if len(_remembered) >= _MAX_REMEMBERED:
             _remembered.clear()
-        _remembered[situation] = dev
+        _remembered[situation] = choice, _current_index(choice)
     return dev
+
+
+def _current_index(choice: Choice) -> int:
+    return default_index(choice.device.backend, choice.indices)
 
 
 def as_device(spec: Any, **options: Any) -> Device:
@@ -156,7 +167,7 @@ def choose(
         if target.backend == "cpu" and "force" in arguments.values and chooser is not arguments:
             raise DeviceError(f"force=True asks for an accelerator, but {source} chose the CPU.")
         try:
-            return _named(target, index, options, source)
+            return _named(target, index, options, source)._replace(quiet=quiet)
         except DeviceError as error:
             if chooser not in configured:
                 raise
@@ -166,7 +177,7 @@ def choose(
         index = arguments.values.get("index")  # A configured index went with its backend.
     choice = _automatic(index, force, options, library)
     warning = f"{failure}\n{choice.warning or f'Using {choice.device}.'}" if failure else None
-    return choice._replace(warning="" if quiet else warning or choice.warning)
+    return choice._replace(warning="" if quiet else warning or choice.warning, quiet=quiet)
 
 
 def _settings_of(dev: Device) -> dict[str, Any]:
@@ -240,7 +251,7 @@ def _automatic(
             "Set MLDEVICES_BACKEND=cpu or MLDEVICES_QUIET=1 to silence this.",
         )
     backend, bridge, indices = found
-    place = Place(backend, indices[0] if index is None else index)
+    place = Place(backend, default_index(backend, indices) if index is None else index)
     if place.index not in indices:
         raise DeviceError(f"Cannot use {place}: {detection.out_of_range(place, indices)}.")
     detection.adopt(bridge)

@@ -1,113 +1,58 @@
-"""The logic of the GPU paths, with the driver's side played by the host."""
+"""The parts of the GPU paths that need no CUDA. tests/cuda runs the rest."""
 
 import dataclasses
+import threading
 
 import numpy as np
 import pytest
 from support import assert_same, need
 
 import mldevices as md
-from mldevices.adaptors import packing, staging
+from mldevices.adaptors import packing
 from mldevices.adaptors.kinds import Request
 from mldevices.adaptors.mover import mover_for
 from mldevices.adaptors.routes import find_route
 
 
-class LateLink(staging.Link):
-    """Like a stream, it makes a copy only when something waits for it."""
-
-    def __init__(self):
-        self.queued, self.done = [], 0
-
-    def staging(self, count, dtype):
-        return np.full(count, 99, dtype)
-
-    empty = staging
-
-    def send(self, target, staged):
-        self.queued.append((target, staged))
-
-    receive = send
-
-    def join(self, arrays):
-        return np.concatenate(arrays)
-
-    def mark(self):
-        end = len(self.queued)
-
-        class Event:
-            @staticmethod
-            def synchronize():
-                for target, source in self.queued[self.done : end]:
-                    target[...] = source
-                self.done = max(self.done, end)
-
-        return Event
-
-
-@pytest.fixture
-def arrays(monkeypatch):
-    for name, size in (("SMALL", 128), ("PACK", 1024), ("STAGE", 256)):
-        monkeypatch.setattr(packing, name, size)
-    rng = np.random.default_rng(0)
-    shapes = [(2, 3), (), (0, 2), (5,), (3, 1, 2)] * 20 + [(40, 25), (3, 200)]
-    plain = [np.asarray(rng.random(shape, "float32")) for shape in shapes]
-    return [*plain, plain[0].T, plain[4].transpose(2, 0, 1), plain[-1].T, plain[-1][:, ::2]]
-
-
 def test_packs_hold_each_small_array_once():
-    sizes = [packing.SMALL] * 300 + [packing.SMALL + 1, 0]
-    packs, alone = packing.packs(sizes)
-    assert [len(pack) for pack in packs] == [128, 128, 44]
-    assert sorted(sum(packs, alone)) == list(range(302))
-    assert packing.packs([8, 8]) == ([], [0, 1])
-    assert not packing.enabled() or md.functional("gpu")
+    full = packing.PACK // packing.SMALL
+    shapes = [(64, 1024)] * (2 * full + 3) + [(1, 1024)] * 5 + [(65, 1024), (0, 1024), (), (9,)]
+    packs, alone = packing.packs(shapes, [4 * int(np.prod(shape)) for shape in shapes])
+    assert [len(pack) for pack in packs] == [full, full, 8]
+    assert sorted(sum(packs, alone)) == list(range(len(shapes)))
+    assert packing.packs([(2,), (2,)], [8, 8]) == ([], [0, 1])
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_staged_uploads_and_downloads(arrays, packed):
-    up, down = LateLink(), LateLink()
-    there = staging.upload(arrays, np.dtype("float16"), up, packed)
-    back = staging.download(there, down)
-    for original, *results in zip(arrays, there, back, strict=True):
-        for result in results:
-            assert_same(result, original.astype("float16"))
-            assert result.flags.f_contiguous or not original.flags.f_contiguous
-    assert (len(up.queued) < 50) == packed
-    assert len(down.queued) < 50
+def test_views_are_matched_within_one_storage(monkeypatch):
+    """On Metal, a tensor's pointer is its storage's handle plus an offset."""
+    torch = need("torch")
+    weight, bias = torch.ones(64, 64), torch.full((8,), 2.0)
+    handles = {weight.data_ptr(): 4096, bias.data_ptr(): 4096 + 512}
+    pointer = torch.UntypedStorage.data_ptr
+
+    def handle(storage):
+        return handles.get(pointer(storage), pointer(storage))
+
+    def data_ptr(x):
+        return handle(x.untyped_storage()) + x.storage_offset() * x.itemsize
+
+    monkeypatch.setattr(torch.UntypedStorage, "data_ptr", handle)
+    monkeypatch.setattr(torch.Tensor, "data_ptr", data_ptr)
+    state = {"embed": weight, "head": weight.detach(), "bias": bias}
+    out = state | md.cpu_device(dtype="float16")
+    assert out["bias"].tolist() == [2] * 8
+    out["embed"][0, 0] = 5
+    assert out["head"][0, 0] == 5
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_torchs_staged_uploads_and_downloads(arrays, packed):
-    torch, cuda = need("torch"), need("mldevices.adaptors.libraries.torch.cuda")
-    requests = []
-
-    class HostLink(cuda.Link):
-        def __init__(self):
-            pass
-
-        def staging(self, count, dtype):
-            requests.append(count)
-            return torch.full((count,), 99, dtype=dtype)
-
-        def pinned(self, x):
-            return x.clone()
-
-        def is_pinned(self, x):
-            return False
-
-        def mark(self):
-            return md.cpu_device()  # It has a `synchronize`.
-
-    tensors = list(map(torch.from_numpy, arrays))
-    there = cuda.upload(tensors, torch.device("cpu"), torch.float16, HostLink(), packed)
-    assert bool(requests) == packed
-    back = cuda.download(there, torch.float32, HostLink())
-    assert len(requests) < 20
-    for tensor, moved, home in zip(tensors, there, back, strict=True):
-        assert torch.equal(home, tensor.half().float())
-        assert moved.stride() == home.stride() == tensor.half().stride()
-        assert moved.untyped_storage().nbytes() == moved.nbytes
+@pytest.mark.parametrize(("spec", "allocated"), [("metal", 0), ("cpu", 1024)])
+def test_only_the_callers_thread_touches_metal(monkeypatch, fresh, spec, allocated):
+    torch = need("torch")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: allocated)
+    threads = (threading.current_thread().name for _ in range(3))
+    loader = md.DeviceIterator(md.as_device(spec, library="torch"), threads, prefetch=2)
+    assert (loader.prefetch, list(loader)) == (0, [threading.current_thread().name] * 3)
 
 
 @pytest.mark.parametrize("names", [("torch", "jax"), ("jax", "torch")])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import HOME, assert_same, need
+from support import HOME, assert_same, need, python
 
 import mldevices as md
 
@@ -98,3 +98,44 @@ def test_many_reads_wait_for_kernels_and_survive_ctrl_c(opencl, monkeypatch):
         there | HOME
     for x in there | HOME:
         assert_same(x, A + 1)
+
+
+def test_many_arrays_come_home_from_a_driver_that_blocks_on_each_read(opencl):
+    python(
+        """
+        import numpy as np, pyopencl as cl, mldevices as md
+        read = cl._cl._enqueue_read_buffer
+        cl._cl._enqueue_read_buffer = lambda *arguments: read(*arguments[:-1], True)
+        there = [np.full(4, i, "float32") for i in range(100)] | md.as_device("opencl")
+        assert [x[0] for x in there | md.cpu_device()] == list(range(100))
+        """,
+        timeout=60,
+    )
+
+
+def test_ctrl_c_at_any_line_of_a_download_leaves_the_device_usable(opencl):
+    python(
+        """
+        import itertools, sys, numpy as np, mldevices as md
+        there = [np.full(4, i, "float32") for i in range(70)] | md.as_device("opencl")
+        home = md.cpu_device()
+
+        def trace(frame, event, _):
+            if not frame.f_code.co_filename.endswith("transfers.py"):
+                return None
+            if event == "line" and next(lines) == last:
+                raise KeyboardInterrupt
+            return trace
+
+        for last in itertools.count():
+            lines = itertools.count()
+            sys.settrace(trace)
+            try:
+                back = there | home
+                break
+            except KeyboardInterrupt:
+                pass
+        assert last > 70 and [x[0] for x in back] == list(range(70))
+        """,
+        timeout=60,
+    )

@@ -1,5 +1,6 @@
 """Detection. Where a GPU is needed, only the driver's answers are made up."""
 
+import contextlib
 import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -87,6 +88,27 @@ def test_a_gpu_that_jax_reaches(monkeypatch):
     assert md.gpu_device(library="jax") == md.CUDADevice(3)
 
 
+@pytest.mark.parametrize("backend", ["cuda", "rocm", "oneapi"])
+def test_jax_calls_every_makers_gpu_a_gpu(monkeypatch, backend):
+    jax = need("jax")
+
+    class Gpu:
+        platform = "gpu"
+        client = types.SimpleNamespace(platform_version=f"PJRT C API\n{backend} 1")
+
+        def __init__(self, index):
+            self.local_hardware_id = index
+
+    cpus, gpus = jax.local_devices(), [Gpu(0), Gpu(1)]
+    found = {None: gpus, backend: gpus, "cpu": cpus}
+    monkeypatch.setattr(jax, "Device", Gpu)
+    monkeypatch.setattr(jax, "local_devices", lambda backend: found.get(backend, []))
+    assert md.xla_device(gpus[1]) == md.as_device(f"{backend}:1", library="jax")
+    assert str(md.gpu_device(library="jax")) == f"{backend}:0"
+    monkeypatch.setattr(type(jax.config), "jax_default_device", gpus[1])
+    assert str(md.gpu_device(library="jax")) == f"{backend}:1"
+
+
 def test_mlx_on_metal(monkeypatch):
     mx = need("mlx.core")
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
@@ -108,14 +130,20 @@ def test_detection_is_cached_until_reset(gpus, monkeypatch):
     assert md.gpu_device(quiet=True) == md.cpu_device()
 
 
-@pytest.mark.parametrize("variable", ["LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"])
+RANKS = "LOCAL_RANK SLURM_LOCALID OMPI_COMM_WORLD_LOCAL_RANK PALS_LOCAL_RANKID FLUX_TASK_LOCAL_ID"
+
+
+@pytest.mark.parametrize("variable", RANKS.split())
 @pytest.mark.parametrize(("count", "index"), [(1, 0), (4, 3), (2, 1)])
 def test_local_device(gpus, monkeypatch, variable, count, index):
     current = gpus(count)
     monkeypatch.setenv("SLURM_LOCALID", "0")
     monkeypatch.setenv(variable, "3")
-    dev = md.local_device(dtype="float16")
+    shared = pytest.warns(md.DeviceWarning, match="rank 3 shares cuda:1 .* only 2 devices")
+    with shared if count == 2 else contextlib.nullcontext():
+        dev = md.local_device(dtype="float16")
     assert (dev, dev.adaptor.dtype, current) == (md.CUDADevice(index), "float16", [index])
+    assert md.local_device(quiet=True) == dev
     monkeypatch.setenv(variable, "three")
     with pytest.raises(md.DeviceError, match=variable):
         md.local_device()

@@ -46,6 +46,7 @@ class GeneratorSampler(Sampler):
 
 class NumPyMover(Mover):
     name = "numpy"
+    wraps_numpy = True
 
     def refine(self, x: Any, owned: bool = False) -> Kind:
         return _OBJECTS if x.dtype.hasobject else self

@@ -18,7 +18,7 @@ LIBRARIES = {
     "numpy": Library("numpy", ("cpu",), ("np", "scipy")),
     "cupy": Library("cupy", ("cuda", "rocm")),
     "torch": Library("torch", ("cpu", "cuda", "rocm", "metal", "oneapi", "plugin"), ("pytorch",)),
-    "jax": Library("jax", ("cpu", "cuda", "rocm", "xla")),
+    "jax": Library("jax", ("cpu", "cuda", "rocm", "oneapi", "xla")),
     "mlx": Library("mlx.core", ("cpu", "metal")),
     "pyopencl": Library("pyopencl", ("opencl",), ("opencl",)),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from mldevices.devices.driver import Driver, MemoryInfo, Place, Probe, counted
@@ -50,6 +51,14 @@ class CuPyDriver(Driver):
 
     def make_current(self, dev: Device) -> None:
         self.native(dev).use()
+
+    def current(self, backend: str) -> int | None:
+        if self._started_in != os.getpid() or backend != self.backend:
+            return None
+        try:
+            return int(self.lib.cuda.runtime.getDevice())
+        except self.lib.cuda.runtime.CUDARuntimeError:
+            return None
 
 
 DRIVER = CuPyDriver()

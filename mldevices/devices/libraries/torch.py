@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +47,8 @@ class TorchDriver(Driver):
         built = torch.version.hip or torch.version.cuda
         # Unlike `is_available`, this asks NVML, which leaves CUDA usable after a fork.
         count = torch.cuda.device_count()
+        if count and torch.version.cuda and (old := _why_driver_is_too_old(torch.version.cuda)):
+            return Probe(reason=old)
         return counted(count, "no GPU or no driver found" if built else "this is a CPU-only build")
 
     def _plugin(self) -> str:
@@ -74,9 +77,8 @@ class TorchDriver(Driver):
         if native.type == "meta":
             raise DeviceError("torch's meta device holds no values. Choose a real device.")
         place = self.place_of(native)
-        if native.index is None and native.type in ("cuda", "xpu"):
-            module = getattr(torch, native.type)
-            place = place._replace(index=module.current_device() if module.is_initialized() else 0)
+        if native.index is None:
+            place = place._replace(index=self.current(place.backend) or 0)
         return place, None
 
     def native(self, dev: Device) -> Any:
@@ -107,10 +109,42 @@ class TorchDriver(Driver):
 
     def empty_cache(self, dev: Device) -> None:
         self._call(dev, "empty_cache")
+        if dev._place.backend in ("cuda", "rocm") and self.lib.cuda.is_initialized():
+            # torch has no public call that frees its cache of pinned memory.
+            getattr(self.lib._C, "_host_emptyCache", lambda: None)()
 
     def make_current(self, dev: Device) -> None:
         if dev._place != HOST:
             self._call(dev, "set_device", dev._place.index)
+
+    def current(self, backend: str) -> int | None:
+        if backend not in ("cuda", "rocm", "oneapi"):
+            return None
+        module = getattr(self.lib, _TYPES[backend])
+        return int(module.current_device()) if module.is_initialized() else None
+
+    def allows_threads(self, dev: Device) -> bool:
+        # Up to 2.14 at least, two threads that use MPS at once abort the process.
+        mps = self.lib.backends.mps
+        arrives = dev.backend == "metal" and dev.adaptor.library in (None, self.name)
+        return not (mps.is_available() and (arrives or self.lib.mps.current_allocated_memory()))
+
+
+def _why_driver_is_too_old(built: str) -> str | None:
+    """NVML counts GPUs whatever their driver. Asking for its version starts nothing."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    major, minor = divmod(version.value // 10, 100)
+    if not major or major >= int(built.partition(".")[0]):  # Minor versions are compatible.
+        return None
+    return (
+        f"the driver is for CUDA {major}.{minor}, too old for this build's CUDA {built}; "
+        f"update it, or install a build of torch for CUDA {major}"
+    )
 
 
 DRIVER = TorchDriver()

@@ -2,56 +2,23 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from itertools import pairwise
 from typing import Any
 
 import cupy
-import cupyx
 import numpy as np
 
-from mldevices.adaptors import host, packing, staging
+from mldevices.adaptors import host, pending
 from mldevices.adaptors.classify import GENERATOR
+from mldevices.adaptors.libraries.cupy import cuda
 from mldevices.adaptors.libraries.numpy import GeneratorSampler
 from mldevices.adaptors.mover import MANAGED_MEMORY, Layout, Mover, Sampler, Shape
 from mldevices.devices import detection
 from mldevices.devices.driver import Place
 from mldevices.devices.libraries.cupy import DRIVER
 from mldevices.devices.values import Device
-
-_streams: dict[int, Any] = {}
-_thread = threading.local()
-
-
-class Link(staging.Link):
-    """Copies on the current device, on its current stream or else on `side`."""
-
-    def __init__(self, side: Any = None) -> None:
-        self._current = cupy.cuda.get_current_stream()
-        self._stream = side if side and side.device_id == cupy.cuda.Device().id else self._current
-
-    def staging(self, count: int, dtype: Any) -> Any:
-        return cupyx.empty_pinned(count, dtype)
-
-    def empty(self, count: int, dtype: Any) -> Any:
-        array = cupy.empty(count, dtype)
-        if self._stream is not self._current:
-            # The pool gives out memory that kernels on the current stream may still be using.
-            self._stream.wait_event(self._current.record())
-        return array
-
-    def send(self, target: Any, staged: Any) -> None:
-        target.set(staged, stream=self._stream)
-
-    def receive(self, staged: Any, source: Any) -> None:
-        source.get(stream=self._stream, out=staged, blocking=False)
-
-    def join(self, arrays: list[Any]) -> Any:
-        return cupy.concatenate(arrays)
-
-    def mark(self) -> Any:
-        return self._stream.record()
 
 
 class CuPySampler(GeneratorSampler):
@@ -100,34 +67,20 @@ class CuPyMover(Mover):
         if dtype is not None:
             with source:
                 xs = [x.astype(host.numpy_dtype(dtype), order="K") for x in xs]
-        if target == source:
-            return xs
-        with source:
-            flat = [staging.flatten(x) for x in xs]
-            cupy.cuda.get_current_stream().synchronize()
-        with target:
-            copies = [cupy.empty(x.shape, x.dtype) for x in flat]
-            for copy, x in zip(copies, flat, strict=True):
-                copy.data.copy_from_device_async(x.data, x.nbytes)
-            cupy.cuda.get_current_stream().synchronize()
-        return [staging.unflatten(copy, x) for copy, x in zip(copies, xs, strict=True)]
+        return xs if target == source else cuda.between(xs, target.id)
 
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:
-        with xs[0].device:
-            if packing.enabled():
-                return staging.download(xs, Link())
-            return [staging.unflatten(staging.flatten(x).get(), x) for x in xs]
+        hosts = self.download(xs, None)
+        pending.finish()
+        return hosts
+
+    def download(self, xs: list[Any], dtype: str | None) -> list[Any]:
+        with cuda.Link.open(xs[0].device.id, up=False) as link:
+            return link.download(xs, host.target_dtype(xs[0], dtype))
 
     def upload(self, hosts: list[Any], dev: Device, dtype: str | None) -> list[Any]:
-        staged = host.target_dtype(hosts[0], dtype)
-        with DRIVER.native(dev):
-            if (side := getattr(_thread, "side", None)) or packing.enabled():
-                return staging.upload(hosts, staged, Link(side), packing.enabled())
-            hosts = [host.densify(x, staged) for x in hosts]
-            results = [staging.unflatten(cupy.asarray(staging.flatten(x)), x) for x in hosts]
-            # `asarray` may still be reading a source that is in pinned memory.
-            cupy.cuda.get_current_stream().synchronize()
-            return results
+        with cuda.Link.open(DRIVER.native(dev).id, up=True) as link:
+            return link.upload(hosts, host.target_dtype(hosts[0], dtype))
 
     def copy(self, x: Any) -> Any:
         with x.device:
@@ -137,15 +90,29 @@ class CuPyMover(Mover):
         return x.device  # type: ignore[no-any-return]
 
     def lend(self, x: Any, shared: bool) -> Any:
-        if not (x.flags.c_contiguous and x.size) or x.__dlpack_device__()[0] == MANAGED_MEMORY:
+        if not x.size or x.__dlpack_device__()[0] == MANAGED_MEMORY:
             return None
-        return x if shared else x.copy()
+        if not shared:
+            return x.copy()
+        # torch aborts on a negative stride, and DLPack counts strides in elements.
+        if any(step < 0 or step % x.itemsize for step in x.strides):
+            return x.copy(order="K")
+        return x.copy() if host.is_broadcast(x.shape, x.strides) else x
 
     def borrow(self, lent: Any) -> Any:
         return cupy.from_dlpack(lent)
 
+    def hold(self, lent: list[Any], dev: Device) -> None:
+        with cuda.Link.open(DRIVER.native(dev).id, up=False) as link:
+            link.hold(lent)
+
     def may_overlap(self, xs: Sequence[Any]) -> bool:
-        return len({x.data.mem.ptr for x in xs}) < len(xs)
+        if len({x.data.mem.ptr for x in xs}) == len(xs):
+            return False
+        if not all(x.flags.c_contiguous for x in xs):
+            return True
+        spans = sorted([(x.data.ptr, x.nbytes or 1) for x in xs])  # As in a pack, side by side.
+        return any(start + size > later for (start, size), (later, _) in pairwise(spans))
 
     def layout(self, x: Any) -> Layout | None:
         return Layout(0, x.data.ptr, x.shape, x.strides, x.itemsize)
@@ -167,23 +134,21 @@ class CuPyMover(Mover):
 
     def prefetching(self, dev: Device) -> AbstractContextManager[Any]:
         wanted = dev.backend != "unknown" and dev.adaptor.library in (None, self.name)
-        if not wanted or detection.why_not(self.name, dev._place):
-            return nullcontext()
-        with DRIVER.native(dev) as device:
-            if device.id not in _streams:
-                _streams.setdefault(device.id, cupy.cuda.Stream(non_blocking=True))
-            return _prefetching(device.id, cupy.cuda.get_current_stream())
+        reached = wanted and not detection.why_not(self.name, dev._place)
+        gpu = dev._place.index if reached else DRIVER.current(DRIVER.backend)
+        return nullcontext() if gpu is None else _as_caller(gpu, cupy.cuda.get_current_stream(gpu))
 
 
 @contextmanager
-def _prefetching(index: int, callers_stream: Any) -> Iterator[None]:
-    _thread.side = _streams[index]
-    try:
-        # Memory then comes from the pool of the stream that will use it.
-        with cupy.cuda.Device(index), callers_stream:
-            yield
-    finally:
-        _thread.side = None
+def _as_caller(gpu: int, stream: Any) -> Iterator[None]:
+    """Give a new thread the caller's GPU and stream, for good.
+
+    Leaving a `with device:` block would choose GPU 0 again, which opens a context there.
+    """
+    if gpu:
+        cupy.cuda.Device(gpu).use()
+    with stream:
+        yield
 
 
 MOVER = CuPyMover()

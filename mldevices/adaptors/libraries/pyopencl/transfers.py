@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,12 +12,12 @@ from pyopencl.array import Array
 from mldevices.adaptors import host
 from mldevices.adaptors.libraries.pyopencl import buffers
 from mldevices.adaptors.mover import Layout
+from mldevices.adaptors.ring import Ring
 from mldevices.devices.libraries.pyopencl import DRIVER
 
 _COPY = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
 # The host memory that a cast or a strided read may use at a time.
 CHUNK = 2 << 20
-_MANY = 64
 
 
 def queue_of(x: Any) -> Any:
@@ -87,19 +85,17 @@ def _upload_large(x: Any, queue: Any, dtype: Any) -> Any:
     if x.dtype == dtype and x.flags.c_contiguous:
         cl.enqueue_copy(queue, data, x)
         return result
-    # Two buffers take turns, so that one is cast while the other is sent.
+    # One piece is cast while the last is sent. Dropping an event would wait for it.
+    sent: list[Any] = []
     count = max(CHUNK // 2 // dtype.itemsize, 1)
-    stages = [np.empty(count, dtype) for _ in range(2)]
-    sent: list[Any] = [None, None]
+    ring = Ring(count * dtype.itemsize, partial(np.empty, dtype=np.uint8), lambda: sent[-1].wait)
     offset = 0
-    for turn, piece in enumerate(host.chunks(x, count)):
-        if sent[turn % 2] is not None:
-            sent[turn % 2].wait()
-        stage = stages[turn % 2][: piece.size]
-        np.copyto(stage.reshape(piece.shape), piece, casting="unsafe")
-        sent[turn % 2] = cl.enqueue_copy(queue, data, stage, dst_offset=offset, is_blocking=False)
-        offset += stage.nbytes
-    cl.wait_for_events([event for event in sent if event is not None])
+    for piece in host.chunks(x, count):
+        staged = ring.take(piece.shape, dtype)
+        staged[...] = piece
+        sent.append(cl.enqueue_copy(queue, data, staged, dst_offset=offset, is_blocking=False))
+        offset += staged.nbytes
+    cl.wait_for_events(sent)
     return result
 
 
@@ -117,28 +113,12 @@ def download(xs: list[Any]) -> list[Any]:
         results.append(result)
         if x.nbytes:
             reads.append((x, into))
-    events: list[Any] = []  # Dropping one waits for it, so they must outlive the gate.
-    with _gated(queue) if len(reads) >= _MANY else nullcontext(queue) as queue:
-        for x, into in reads:
-            read = _read_quickly if type(x.base_data) in quick else _read_publicly
-            events.append(read(queue, x.base_data, into, x.offset, x.events or None))
+    events = []  # Dropping one would wait for it.
+    for x, into in reads:
+        read = _read_quickly if type(x.base_data) in quick else _read_publicly
+        events.append(read(queue, x.base_data, into, x.offset, x.events or None))
     cl.enqueue_marker(queue).wait()
     return results
-
-
-@contextmanager
-def _gated(queue: Any) -> Iterator[Any]:
-    """Yield a queue that starts when the block ends, so the driver isn't woken for each read.
-
-    It is a new one, since another thread that got behind the gate might hold the GIL there.
-    """
-    gate, private = cl.UserEvent(queue.context), cl.CommandQueue(queue.context, queue.device)
-    try:
-        cl.enqueue_barrier(private, [gate, cl.enqueue_marker(queue)])
-        queue.flush()
-        yield private
-    finally:
-        gate.set_status(cl.command_execution_status.COMPLETE)
 
 
 def _read_publicly(queue: Any, data: Any, into: Any, offset: int, after: Any) -> Any:

@@ -1,151 +1,207 @@
-"""Copies between the host and a CUDA or ROCm GPU: pinned, on a side stream, and packed."""
+"""torch's side of the copies to, from and between CUDA or ROCm GPUs."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
 
-from mldevices.adaptors import packing
+from mldevices.adaptors import host, staging
+from mldevices.adaptors.collect import ATOMS
 
-_streams: dict[Any, Any] = {}
-_thread = threading.local()
+Tensor = torch.Tensor
+_CPU = torch.device("cpu")
+_has_names = getattr(Tensor, "has_names", None)  # Newer versions have no named tensors.
 
 
-class Link:
-    """The driver's side of a copy, on the current stream of one GPU."""
+@cache
+def _side_stream(gpu: int) -> Any:
+    # With priority, a cast on it needn't wait until the caller's kernels leave room.
+    return torch.cuda.Stream(gpu, priority=-1)
 
-    def __init__(self, gpu: Any) -> None:
-        self._stream = torch.cuda.current_stream(gpu)
 
-    def staging(self, count: int, dtype: Any) -> Any:
-        # torch's allocator reuses a pinned block only after the copies from it have ended.
-        return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
+class Link(staging.Link):
+    def __init__(self, gpu: int, up: bool) -> None:
+        self.device = torch.device("cuda", gpu)
+        super().__init__(gpu, up)
 
-    def pinned(self, x: Any) -> Any:
-        return x.pin_memory()
+    def current_stream(self) -> Any:
+        return torch.cuda.current_stream(self.gpu)
 
-    def is_pinned(self, x: Any) -> bool:
-        return bool(x.is_pinned())
+    def side_stream(self) -> Any:
+        return _side_stream(self.gpu)
 
-    def mark(self) -> Any:
-        """Return an event whose `synchronize` waits for all the copies so far."""
-        return self._stream.record_event()
+    def active(self) -> AbstractContextManager[Any]:
+        return on_stream(self.stream, self.current) if self.overtakes else nullcontext()
+
+    def record(self, stream: Any) -> Any:
+        return stream.record_event()
+
+    def is_done(self, stream_or_event: Any) -> bool:
+        return bool(stream_or_event.query())
+
+    def wait(self) -> None:
+        self.stream.synchronize()
+
+    def pinned(self, size: int) -> Any:
+        return torch.empty(size, dtype=torch.uint8, device=_CPU, pin_memory=True)
+
+    is_pinned = staticmethod(Tensor.is_pinned)
+    is_contiguous = staticmethod(Tensor.is_contiguous)
+
+    def empty(self, like: Any, dtype: Any) -> Any:
+        return torch.empty_like(like, device=self.device, dtype=dtype)
+
+    def empty_on_host(self, like: Any, dtype: Any) -> Any:
+        return torch.empty_like(like, device=_CPU, dtype=dtype)
+
+    def in_memory_order(self, dense: Any, other: Any) -> tuple[Any, Any]:
+        if dense.is_contiguous():
+            return dense, other
+        axes = host.memory_order(dense.stride())[0]
+        return dense.permute(axes), other.permute(axes)
+
+    def copy(self, target: Any, source: Any) -> None:
+        target.copy_(source, non_blocking=True)
+
+    def send(self, x: Any, dtype: Any) -> Any:
+        return (x if x.dtype is dtype else x.to(dtype)).to(self.device, non_blocking=True)
+
+    # Each result owns its memory. Views of a pack would keep all of it alive, be saved whole,
+    # and share one version counter in autograd.
+
+    def upload_pack(self, xs: list[Any], dtype: Any) -> Sequence[Any]:
+        lengths = [x.shape[0] for x in xs]
+        staged = self.ring.take((sum(lengths), *xs[0].shape[1:]), xs[0].dtype)
+        arrived = torch.cat(xs, out=staged).to(self.device, non_blocking=True).to(dtype)
+        results = [torch.empty_like(x, device=self.device, dtype=dtype) for x in xs]
+        torch.split_with_sizes_copy(arrived, lengths, out=results)
+        return results
+
+    def download_pack(self, xs: list[Any], dtype: Any) -> Sequence[Any]:
+        def unpack(staged: Any) -> None:
+            torch.split_with_sizes_copy(staged.to(dtype), [x.shape[0] for x in xs], out=results)
+
+        results = [torch.empty_like(x, device=_CPU, dtype=dtype) for x in xs]
+        self.receive(torch.cat(xs), unpack)
+        return results
 
 
 @contextmanager
-def side_stream(callers: Any) -> Iterator[None]:
-    """Make this thread upload on its GPU's one side stream, and do the rest on `callers`."""
-    if callers is None:
-        yield
-        return
-    gpu = callers.device
-    if gpu not in _streams:
-        _streams.setdefault(gpu, torch.cuda.Stream(gpu))
-    _thread.side = _streams[gpu]
-    try:
-        with torch.cuda.device(gpu), torch.cuda.stream(callers):
+def on_stream(stream: Any, previous: Any) -> Iterator[None]:
+    """Do what `torch.cuda.stream` does, but touch no other GPU."""
+    with torch.cuda.device(stream.device_index):
+        try:
+            torch.cuda.set_stream(stream)
             yield
-    finally:
-        _thread.side = None
+        finally:
+            torch.cuda.set_stream(previous)
+
+
+def send(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
+    """Start to move tensors to another place, where both places are the host or a GPU."""
+    source = xs[0].device
+    if _is_traced():
+        return [x.to(device, dtype) for x in xs]
+    if source.type == device.type:
+        with Link.open(device.index, up=False):  # torch orders both GPUs' current streams.
+            return [x.to(device, dtype) for x in xs]
+    if _are_plain(xs):
+        return _send_plain(xs, device, dtype)
+    plain = [x for x in xs if _are_plain([x])]
+    moved = dict(zip(map(id, plain), _send_plain(plain, device, dtype))) if plain else {}
+    return [moved[id(x)] if id(x) in moved else _send_special(x, device, dtype) for x in xs]
+
+
+def _is_traced() -> bool:
+    """Return whether something is watching torch's calls, and so must see a plain `to`."""
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
+        or torch.jit.is_tracing()
+    )
+
+
+def _are_plain(xs: list[Any]) -> bool:
+    """Return whether the tensors are only their values. This is in bulk, for speed."""
+    return (
+        set(map(type, xs)) == {Tensor}
+        and set(map(attrgetter("layout"), xs)) == {torch.strided}
+        and not any(map(attrgetter("is_nested"), xs))
+        and not any(map(attrgetter("is_quantized"), xs))
+        and not (torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), xs)))
+        and not (_has_names and any(map(_has_names, xs)))
+    )
+
+
+def _send_plain(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
+    if device.type == "cpu":
+        with Link.open(xs[0].get_device(), up=False) as link:
+            return link.download(xs, dtype)
+    with Link.open(device.index, up=True) as link:
+        results = link.upload(xs, dtype)
+    if link.overtakes:
+        _record(results, link.current)
+    return results
+
+
+def _send_special(x: Any, device: Any, dtype: Any) -> Any:
+    """Leave it to the tensor's own `to`, and overtake only if all it allocates can be found."""
+    if device.type == "cpu":
+        return x.to(device, dtype)
+    with Link.open(device.index, up=_parts(x) is not None) as link:
+        result = x.to(device, dtype, non_blocking=True)
+    if link.overtakes:
+        _record([result], link.current)
+    return result
+
+
+def _parts(root: Any) -> list[Any] | None:
+    """Return plain tensors that hold all the memory of `root`, or None if they aren't known."""
+    tensors, parts = [root], []
+    for x in tensors:
+        cls, attributes = type(x), list(vars(x).values())
+        if cls.to is not Tensor.to or x.is_quantized:
+            return None
+        if hasattr(cls, "__tensor_flatten__"):
+            attributes = [getattr(x, name) for name in x.__tensor_flatten__()[0]]
+        elif cls.__torch_dispatch__ is Tensor.__torch_dispatch__:
+            parts += _own_parts(x)
+        # Any other wrapper's memory is that of its attributes, if they hide none.
+        elif not attributes or not all(isinstance(v, (Tensor, *ATOMS)) for v in attributes):
+            return None
+        inner = [value for value in attributes if isinstance(value, Tensor)]
+        tensors += [value for value in inner if not any(value is seen for seen in tensors)]
+    return parts
+
+
+def _own_parts(x: Any) -> list[Any]:
+    with torch._C.DisableTorchFunctionSubclass():
+        x = x.detach()
+        if x.is_nested:
+            return [x.values()]
+        if x.layout == torch.strided or x.is_mkldnn:
+            return [x]
+        if x.layout == torch.sparse_coo:
+            return [x._values(), x._indices()]
+        if x.layout in (torch.sparse_csr, torch.sparse_bsr):
+            return [x.values(), x.crow_indices(), x.col_indices()]
+        return [x.values(), x.ccol_indices(), x.row_indices()]
+
+
+def _record(xs: list[Any], stream: Any) -> None:
+    """Tell the allocator that `stream` uses memory which may have come from another."""
+    for part in xs if _are_plain(xs) else [part for x in xs for part in _parts(x) or ()]:
+        if part.is_cuda:
+            part.record_stream(stream)
 
 
 def claim(xs: list[Any]) -> None:
-    """Tell the allocator that this thread's stream uses memory from the side stream."""
-    for x in xs:
-        if x.is_cuda and x.layout == torch.strided:
-            x.record_stream(torch.cuda.current_stream(x.device))
-
-
-def _is_simple(x: Any) -> bool:
-    plain = type(x) is torch.Tensor and x.layout == torch.strided and not x.is_nested
-    return plain and not (x.requires_grad or x.is_quantized)
-
-
-def send(xs: list[Any], device: Any, dtype: Any) -> list[Any] | None:
-    """Copy to or from a GPU with one wait. Return None to leave it to `Tensor.to`."""
-    up = device.type == "cuda"
-    side = getattr(_thread, "side", None) if up else None
-    packed = packing.enabled()
-    if (side is None and not packed) or not all(map(_is_simple, xs)):
-        return None
-    if not up:
-        return download(xs, dtype, Link(xs[0].device))
-    with torch.cuda.stream(side if side is not None and side.device == device else None):
-        results = upload(xs, device, dtype, Link(device), packed)
-    if side is not None:
-        claim(results)  # Some, such as a sparse tensor's parts, never reach the caller.
-    return results
-
-
-def _packs(xs: list[Any], dtype: Any) -> tuple[list[list[int]], list[int]]:
-    return packing.packs([x.numel() * dtype.itemsize if x.is_contiguous() else 0 for x in xs])
-
-
-def _windows(flat: Any, xs: list[Any]) -> list[Any]:
-    pieces = flat.split_with_sizes([x.numel() for x in xs])
-    return [piece.view(x.shape) for piece, x in zip(pieces, xs, strict=True)]
-
-
-def _copy_all(targets: list[Any], sources: list[Any]) -> None:
-    # One kernel for the whole list, which has no wide unsigned types.
-    if hasattr(torch, "_foreach_copy_") and (sources[0].is_signed() or sources[0].itemsize == 1):
-        torch._foreach_copy_(targets, sources)
-    else:
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
-
-
-def upload(xs: list[Any], device: Any, dtype: Any, link: Link, packed: bool) -> list[Any]:
-    # Each result owns its memory: views of a pack would keep all of it alive, be saved
-    # whole, and share one autograd version counter.
-    results = [torch.empty_like(x, device=device, dtype=dtype) for x in xs]
-    packs, alone = _packs(xs, dtype) if packed else ([], list(range(len(xs))))
-    for pack in packs:
-        members = [xs[i] for i in pack]
-        staged = link.staging(sum(x.numel() for x in members), dtype)
-        _copy_all(_windows(staged, members), members)
-        arrived = staged.to(device, non_blocking=True)
-        _copy_all([results[i] for i in pack], _windows(arrived, members))
-    for i in alone:
-        x = xs[i]
-        if packed and x.is_contiguous() and x.nbytes > packing.STAGE and not link.is_pinned(x):
-            _stage_up(x.view(-1), results[i].view(-1), link)
-        else:
-            results[i].copy_(link.pinned(x.to(dtype).contiguous()), non_blocking=True)
-    link.mark().synchronize()
-    return results
-
-
-def _stage_up(source: Any, target: Any, link: Link) -> None:
-    """Fill one pinned buffer while the other is being sent."""
-    count = packing.STAGE // target.itemsize
-    buffers = [link.staging(count, target.dtype) for _ in range(2)]
-    sent: list[Any] = [None, None]
-    for turn, (piece, into) in enumerate(
-        zip(source.split(count), target.split(count), strict=True)
-    ):
-        if sent[turn % 2] is not None:
-            sent[turn % 2].synchronize()
-        into.copy_(buffers[turn % 2][: len(piece)].copy_(piece), non_blocking=True)
-        sent[turn % 2] = link.mark()
-
-
-def download(xs: list[Any], dtype: Any, link: Link) -> list[Any]:
-    results = [torch.empty_like(x, device="cpu", dtype=dtype) for x in xs]
-    packs, alone = _packs(xs, dtype)
-    pending = []
-    for pack in packs:
-        members = [xs[i] for i in pack]
-        gathered = torch.cat([x.view(-1) for x in members]).to(dtype)
-        staged = link.staging(len(gathered), dtype).copy_(gathered, non_blocking=True)
-        pending.append(([results[i] for i in pack], _windows(staged, members)))
-    for i in alone:
-        results[i].copy_(xs[i])
-    link.mark().synchronize()  # Until now, the staged values are garbage.
-    for targets, sources in pending:
-        _copy_all(targets, sources)
-    return results
+    """Take over prefetched tensors, on a stream that may not be the one they were sent for."""
+    if on_gpu := [x for x in xs if x.is_cuda]:
+        _record(on_gpu, torch.cuda.current_stream(on_gpu[0].get_device()))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mldevices.adaptors import host
+from mldevices.adaptors import host, pending
 from mldevices.adaptors.kinds import Kind
 from mldevices.adaptors.libraries.torch import cuda
 from mldevices.adaptors.libraries.torch.parameters import TAGGED, TRAINABLE, VIEW_OF_TRAINABLE
@@ -36,6 +36,8 @@ _CASTS = {
 }
 _IS_CPU, _DEVICE, _DTYPE = attrgetter("is_cpu"), attrgetter("device"), attrgetter("dtype")
 _SIGNATURE = attrgetter("dtype", "device")
+_CPU = torch.device("cpu")
+_BY_CUDA = {("cpu", "cuda"), ("cuda", "cpu"), ("cuda", "cuda")}
 _SPARSE_LAYOUTS = frozenset(LAYOUTS.values())
 
 
@@ -67,6 +69,7 @@ class TorchSampler(Sampler):
 
 class TorchMover(Mover):
     name = "torch"
+    wraps_numpy = True
 
     def refine(self, x: Any, owned: bool = False) -> Kind:
         if (owned or type(x) is not Tensor) and self.keeps_identity(x):
@@ -139,15 +142,21 @@ class TorchMover(Mover):
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:
         name = self.dtype(xs[0])
         bare = [_bare(x) for x in xs]
-        bare = bare if xs[0].is_cpu else _send(bare, torch.device("cpu"), xs[0].dtype)
-        if name in host.STANDARD:
-            return [x.numpy() for x in bare]
-        dtype = host.numpy_dtype(name)
-        if dtype is None or name == "complex32":
-            return [
-                x.to(torch.complex64 if x.is_complex() else torch.float32).numpy() for x in bare
-            ]
-        return [x.view(DTYPES[_BITS[x.itemsize]]).numpy().view(dtype) for x in bare]
+        if not xs[0].is_cpu:
+            bare = _send(bare, _CPU, xs[0].dtype)
+            pending.finish()
+        if host.numpy_dtype(name) is None or name == "complex32":
+            bare = [x.to(torch.complex64 if x.is_complex() else torch.float32) for x in bare]
+        return _as_numpy(bare)
+
+    def download(self, xs: list[Any], dtype: str | None) -> list[Any] | None:
+        name = dtype or self.dtype(xs[0])
+        shareable = name in DTYPES and name != "complex32" and host.numpy_holds(name)
+        # torch rounds float64 to 16 bits by way of float32, where NumPy rounds once.
+        rounds_twice = dtype and xs[0].dtype == torch.float64 and dtype != "float32"
+        if not (xs[0].is_cuda and shareable) or rounds_twice:
+            return None
+        return _as_numpy(_send([_bare(x) for x in xs], _CPU, DTYPES[name]))
 
     def upload(self, hosts: list[Any], dev: Device, dtype: str | None) -> list[Any]:
         name = host.dtype_name(hosts[0].dtype)
@@ -162,13 +171,22 @@ class TorchMover(Mover):
         return torch.cuda.device(x.device) if x.is_cuda else nullcontext()
 
     def lend(self, x: Any, shared: bool) -> Any:
-        x = _bare(x)
-        if not (x.is_contiguous() and x.numel()) or x.is_mps:
+        bare = _bare(x)
+        if not x.numel() or x.is_mps:
             return None
-        return x if shared else x.clone()
+        if not shared or host.is_broadcast(x.shape, x.stride()):
+            return bare.clone(memory_format=torch.contiguous_format)
+        plain = type(x) is Tensor and not (x.requires_grad or x.is_conj() or x.is_neg())
+        return x if plain else bare
 
     def borrow(self, lent: Any) -> Any:
         return torch.from_dlpack(lent)
+
+    def hold(self, lent: list[Any], dev: Device) -> None:
+        if dev._place.backend not in ("cuda", "rocm"):
+            return super().hold(lent, dev)
+        with cuda.Link.open(dev._place.index, up=False) as link:
+            link.hold(lent)
 
     def may_overlap(self, xs: Sequence[Any]) -> bool:
         try:
@@ -180,13 +198,15 @@ class TorchMover(Mover):
         if type(x) is not Tensor or x.layout != torch.strided or x.is_nested or x.is_quantized:
             return None
         try:
-            address = x.data_ptr()
+            # Only offsets within one storage can be compared: on Metal its pointer is a handle.
+            storage = x.untyped_storage().data_ptr()
         except RuntimeError:
             return None
-        if not address or x.is_conj() or x.is_neg():
+        if not storage or x.is_conj() or x.is_neg():
             return None
         size = x.itemsize
-        return Layout(0, address, tuple(x.shape), tuple(n * size for n in x.stride()), size)
+        strides = tuple(n * size for n in x.stride())
+        return Layout(storage, x.storage_offset() * size, tuple(x.shape), strides, size)
 
     def may_derive(self, view: Any, base: Any) -> bool:
         # A gradient through the new view must reach the source by the same way.
@@ -219,14 +239,15 @@ class TorchMover(Mover):
 
 @contextmanager
 def _prefetching(stream: Any, grad_enabled: bool) -> Iterator[None]:
-    with torch.set_grad_enabled(grad_enabled), cuda.side_stream(stream):
+    on_gpu = nullcontext() if stream is None else cuda.on_stream(stream, stream)
+    with torch.set_grad_enabled(grad_enabled), on_gpu:
         yield
 
 
 def _send(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
     kinds = (xs[0].device.type, device.type)
-    if "cuda" in kinds and "cpu" in kinds and (sent := cuda.send(xs, device, dtype)) is not None:
-        return sent
+    if kinds in _BY_CUDA and xs[0].device != device:
+        return cuda.send(xs, device, dtype)
     if kinds == ("mps", "cpu"):  # Metal can't make float64, even on the way out.
         return [x.to(device).to(dtype) for x in xs]
     if kinds == ("cpu", "mps"):
@@ -254,6 +275,15 @@ def _bare(x: Any) -> Any:
     if type(x) is not Tensor:
         x = x.detach().as_subclass(Tensor)
     return x.detach().resolve_conj().resolve_neg()
+
+
+def _as_numpy(xs: list[Any]) -> list[Any]:
+    """Return arrays over the memory of CPU tensors, whose dtype NumPy must have."""
+    name = _NAMES[xs[0].dtype]
+    if name in host.STANDARD:
+        return [x.numpy() for x in xs]
+    dtype = host.numpy_dtype(name)
+    return [x.view(DTYPES[_BITS[x.itemsize]]).numpy().view(dtype) for x in xs]
 
 
 def _from_numpy(x: Any, cast: str | None) -> Any:

@@ -15,7 +15,7 @@ from mldevices.errors import DeviceError, quote, summarize
 if TYPE_CHECKING:
     from mldevices.devices.values import Device
 
-_GPUS = ("cuda", "rocm")
+_GPUS = ("cuda", "rocm", "oneapi")
 
 
 def _plugins() -> str:
@@ -83,8 +83,9 @@ class JAXDriver(Driver):
         if handle.platform == "cpu" and handle == self.devices("cpu")[0]:
             return HOST
         if handle.platform == "gpu":
-            rocm = "rocm" in handle.client.platform_version.lower()
-            return Place("rocm" if rocm else "cuda", handle.local_hardware_id)
+            version = handle.client.platform_version.lower()
+            backend = next((name for name in ("rocm", "oneapi") if name in version), "cuda")
+            return Place(backend, handle.local_hardware_id)
         return self._xla_name(handle)
 
     def native(self, dev: Device) -> Any:
@@ -136,6 +137,13 @@ class JAXDriver(Driver):
     def make_current(self, dev: Device) -> None:
         if isinstance(native := self.native(dev), self.lib.Device):
             self.lib.config.update("jax_default_device", native)
+
+    def current(self, backend: str) -> int | None:
+        device = None if self.is_idle() else self.lib.config.jax_default_device
+        if backend not in _GPUS or not isinstance(device, self.lib.Device):
+            return None
+        place = self.identify(HOST, device)
+        return place.index if place.backend == backend else None
 
     def launched(self) -> str | None:
         initialized = getattr(self.lib.distributed, "is_initialized", None)

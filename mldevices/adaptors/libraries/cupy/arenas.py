@@ -1,0 +1,66 @@
+"""Memory that a side stream can fill at once, for use on the caller's stream.
+
+CuPy's pool takes memory back as soon as its array is dropped, while kernels may be still to
+read it. That is safe only for later work on the same stream. The pool keeps an arena for each
+stream, though. So uploads allocate in arenas of their own, and pass over one that has had
+memory back until the caller's stream has caught up. Dropped memory is always the pool's to free.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from typing import Any
+
+import cupy
+
+_lock = threading.RLock()
+
+
+class _Arena:
+    def __init__(self) -> None:
+        self.key = cupy.cuda.Stream(non_blocking=True)  # Nothing runs on it.
+        # Whether memory has come back since `event` was recorded.
+        self.refilled = False
+        self.event: Any = None
+
+    def is_ready(self, user: Any) -> bool:
+        if self.refilled:
+            self.refilled = False
+            self.event = user.record(cupy.cuda.Event(disable_timing=True))
+        return self.event is None or bool(self.event.done)
+
+
+class _Lease:
+    """Owns an array's memory, and tells its arena just before the pool gets it back."""
+
+    def __init__(self, memory: Any, arena: _Arena) -> None:
+        self._memory, self._arena = memory, arena
+
+    def __del__(self) -> None:
+        self._arena.refilled = True
+
+
+# For each GPU and caller's stream.
+_arenas: dict[tuple[int, int], list[_Arena]] = defaultdict(list)
+
+
+def are_usable() -> bool:
+    """Return whether CuPy's allocator is a pool of its own kind. Others have no arenas."""
+    return type(getattr(cupy.cuda.get_allocator(), "__self__", None)) is cupy.cuda.MemoryPool
+
+
+def allocate(size: int, gpu: int, user: Any) -> Any:
+    """Return memory on the current GPU that no work on the stream `user` still needs."""
+    with _lock:
+        arenas = _arenas[gpu, user.ptr]
+        while True:
+            arena = next((arena for arena in arenas if arena.is_ready(user)), None)
+            if arena is None:
+                arenas.append(arena := _Arena())
+            with arena.key:
+                memory = cupy.cuda.alloc(size)
+            if not arena.refilled:  # Or another thread may have dropped this very memory.
+                break
+    owned = cupy.cuda.UnownedMemory(memory.ptr, size, _Lease(memory, arena), gpu)
+    return cupy.cuda.MemoryPointer(owned, 0)

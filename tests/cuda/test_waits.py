@@ -1,0 +1,125 @@
+"""How often a move waits and copies, counted in the stand-in's log."""
+
+import numpy as np
+import pytest
+from support import need
+from support.gpus import count, logged
+
+import mldevices as md
+from mldevices.adaptors import staging
+
+pytestmark = [pytest.mark.standin, pytest.mark.usefixtures("packed")]
+torch = need("torch")
+MiB = 1 << 20
+
+
+def six(length=600):
+    dtypes = ["float32", "int64", "float16"] * 2
+    return [(np.arange(length) % 99 + i).astype(dtype) for i, dtype in enumerate(dtypes)]
+
+
+def with_paths(dev, walk):
+    return dev.with_options(skip=lambda path, leaf: False) if walk == "general" else dev
+
+
+@pytest.mark.parametrize("walk", ["quick", "general"])
+@pytest.mark.parametrize("busy", [False, True])
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize(("length", "dtype"), [(600, None), (600, "float64"), (600_000, None)])
+def test_an_upload_waits_once_and_never_for_compute(gpu, walk, busy, pinned, length, dtype):
+    arrays = six(length)
+    hosts = [gpu.host(a, pinned) for a in arrays]
+    if busy:
+        gpu.queue_compute()
+    with logged() as log:
+        out = hosts | with_paths(gpu.dev.with_options(dtype=dtype), walk)
+    assert count(log, "wait") == 1
+    assert gpu.is_busy() == busy
+    assert all(map(np.array_equal, map(gpu.read_elsewhere, out), arrays))
+
+
+@pytest.mark.parametrize("walk", ["quick", "general"])
+@pytest.mark.parametrize("library", [None, "numpy", "torch"])
+@pytest.mark.parametrize("dtype", [None, "float64"])
+def test_a_download_waits_once(gpu, walk, library, dtype):
+    there = list(map(gpu.put, six()))
+    with logged() as log:
+        out = there | with_paths(md.cpu_device(library=library, dtype=dtype), walk)
+    assert count(log, "wait") == 1
+    assert all(map(np.array_equal, out, six()))
+
+
+@pytest.mark.parametrize("prefetch", [None, 0])
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_loaders_batch_is_an_upload(gpu, prefetch, pinned):
+    batches = [[gpu.host(a + i, pinned) for a in six()] for i in range(5)]
+    with logged() as log:
+        for i, batch in enumerate(md.DeviceIterator(gpu.dev, batches, prefetch)):
+            assert gpu.is_busy() or not i
+            assert gpu.library in type(batch[0]).__module__
+            gpu.queue_compute()
+    assert count(log, "wait") == len(batches)
+
+
+@pytest.mark.parametrize("side", [8, 256])
+def test_a_pinned_channels_last_array_takes_one_copy(gpu, side):
+    a = np.random.default_rng(0).random((4, side, side, 3), "float32").transpose(0, 3, 1, 2)
+    x = gpu.host(a, pinned=True)
+    for move in (gpu.dev, lambda x: next(iter([x]) | gpu.dev)):
+        with logged() as log:
+            out = move(x)
+        work = [entry for entry in log if entry.action in ("copy", "kernel")]
+        assert work == [("copy", "pinned>gpu", a.nbytes)]
+        assert not count(log, "allocate", "pinned")
+        back = np.asarray(out | gpu.home)
+        assert (back.strides, back.tolist()) == (a.strides, a.tolist())
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+@pytest.mark.parametrize(("length", "leaves"), [(100, 1), (100, 20), (3 * MiB, 1)])
+def test_a_pinned_source_is_sent_from_where_it_is(gpu, dtype, length, leaves):
+    a = np.arange(length, dtype="float32") % 1000
+    hosts = [gpu.host(a, pinned=True) for _ in range(leaves)]
+    gpu.dev.empty_cache()
+    with logged() as log:
+        out = hosts | gpu.dev.with_options(dtype=dtype)
+    assert not count(log, "allocate", "pinned")
+    assert sum(e.size for e in log if e.what == "pinned>gpu") == a.nbytes * leaves
+    assert not count(log, "copy", "pageable>gpu")
+    assert np.array_equal(gpu.read(out[-1]), a)
+
+
+def test_staging_is_bounded_and_freed(gpu):
+    a = np.arange(130 * MiB // 4, dtype="int32")
+    x = gpu.host(a)
+    gpu.dev.empty_cache()
+    with logged() as log:
+        (there,) = iter([x]) | gpu.dev
+        back = there | gpu.home
+        gpu.dev.empty_cache()
+    pinned, freed = (
+        sum(e.size for e in log if (e.action, e.what) == (action, "pinned"))
+        for action in ("allocate", "free")
+    )
+    assert 0 < pinned == freed <= 32 * MiB
+    assert np.array_equal(back, a)
+
+
+def test_small_arrays_share_a_copy_when_packed(gpu, packed):
+    hosts = [gpu.host(np.full((1 + i % 3, 4), i, "float32")) for i in range(100)]
+    with logged() as up:
+        there = hosts | gpu.dev
+    with logged() as down:
+        there | gpu.home
+    for log in (up, down):
+        assert (count(log, "copy") < 10, count(log, "wait")) == (packed, 1)
+
+
+def test_uploads_run_only_so_far_ahead_of_the_gpu(gpu, monkeypatch):
+    monkeypatch.setattr(staging, "AHEAD", 4 * MiB)
+    x, addresses = gpu.host(np.ones(MiB, "uint8")), set()
+    for _ in range(50):
+        gpu.queue_compute()
+        addresses.add(gpu.address(x | gpu.dev))
+        assert gpu.is_busy()
+    assert len(addresses) < 12
