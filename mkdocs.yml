@@ -25,6 +25,7 @@ nav:
   - Dtypes and libraries: dtypes.md
   - Training: training.md
   - Loaders: loaders.md
+  - CUDA and ROCm: cuda.md
   - Many devices: many-devices.md
   - For library authors: library-authors.md
   - Coming from other tools: migrating.md

@@ -1,60 +1,91 @@
-"""``make gpu-check``: the contract suite and the GPU races, with the packed path off and on.
+"""``make gpu-check``: the tests that use a GPU, then the GPU races, within five minutes.
 
-It installs nothing and needs no network. The report is ``gpu-report/report.md``.
+It installs nothing and needs no network. It prints as it goes, and the same text goes to
+``gpu-report/report.md``.
 """
 
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import os
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
+from typing import TextIO
 
 from benchmarks.report import machine
 
 ROOT = Path(__file__).parents[1]
-_SUITE = ["pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "-m", "not model"]
-_SUITE += ["-k", "not second_torch_device", "tests/contract", "tests/training"]
-_HAS_GPU = "import mldevices; print(mldevices.gpu_device(force=True))"
+SECONDS = 290
+_ENV = {**os.environ, "PYTHONUNBUFFERED": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+_TESTS = ["pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "-rfE", "-m", "not model"]
+_TESTS += ["--gpu-only", "tests/contract", "tests/training", "tests/cuda"]
+_FIND_GPU = "import mldevices; print(mldevices.gpu_device(force=True))"
 
 
-def _python(*arguments: str, packed: str = "0") -> tuple[bool, str]:
-    env = {**os.environ, "MLDEVICES_PACKED": packed, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    done = subprocess.run(
-        [sys.executable, *arguments], cwd=ROOT, env=env, capture_output=True, text=True, check=False
-    )
-    return done.returncode == 0, (done.stdout + (done.stderr if done.returncode else "")).strip()
+def _say(text: str, report: TextIO) -> None:
+    for stream in (sys.stdout, report):
+        print(text, end="", file=stream, flush=True)
+
+
+def run_step(title: str, arguments: list[str], seconds: float, report: TextIO) -> bool:
+    """Run Python for at most `seconds`, passing on each line. Return whether it succeeded."""
+    _say(f"\n## {title}\n\n```\n", report)
+    start = time.monotonic()
+    with subprocess.Popen(
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=_ENV,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        timer = threading.Timer(seconds, process.kill)
+        timer.start()
+        try:
+            for line in process.stdout or ():
+                _say(line, report)
+        finally:
+            timer.cancel()
+    took = time.monotonic() - start
+    outcome = "Ran" if process.returncode == 0 else "OUT OF TIME" if took >= seconds else "FAILED"
+    _say(f"```\n\n{outcome}, in {took:.0f} s.\n", report)
+    return process.returncode == 0
 
 
 def main() -> int:
+    deadline = time.monotonic() + SECONDS
     parser = argparse.ArgumentParser(prog="make gpu-check", description=__doc__)
     parser.add_argument("--out", type=Path, default=ROOT / "gpu-report", help="the report's folder")
     parser.add_argument("--only", choices=["tests", "races"], help="run one half")
     args = parser.parse_args()
-    found, chosen = _python("-c", _HAS_GPU)
-    if not found:
-        print(f"gpu-check needs a GPU. {chosen.rpartition('DeviceError: ')[2]}", file=sys.stderr)
+    command = [sys.executable, "-c", _FIND_GPU]
+    found = subprocess.run(command, cwd=ROOT, env=_ENV, capture_output=True, text=True, check=False)
+    if found.returncode:
+        reason = found.stderr.rpartition("DeviceError: ")[2]
+        print(f"gpu-check needs a GPU. {reason}", file=sys.stderr)
         return 2
 
-    steps = [("Devices", ["mldevices"], "0")]
-    for packed, state in (("0", "off"), ("1", "on")):
-        if args.only != "races":
-            steps.append((f"Contract suite, packed path {state}", _SUITE, packed))
-        if args.only != "tests":
-            steps.append((f"Races, packed path {state}", ["benchmarks.gpu_races"], packed))
+    steps = {"Devices": ["mldevices"]}
+    if args.only != "races":
+        workers = ["-n", "auto", "--maxprocesses=4"] if importlib.util.find_spec("xdist") else []
+        steps["Tests"] = [*_TESTS, *workers]
+    if args.only != "tests":
+        steps["Races"] = ["benchmarks.gpu_races"]
     args.out.mkdir(parents=True, exist_ok=True)
-    path, passed = args.out / "report.md", True
-    text = f"# GPU check of {chosen}\n\n{machine(['numpy', 'torch', 'jax'])}\n"
-    for title, command, packed in steps:
-        print(f"{title}...", flush=True)
-        ok, output = _python("-m", *command, packed=packed)
-        passed = passed and ok
-        body = output if ok and output.startswith("|") else f"```\n{output}\n```"
-        text += f"\n## {title}: {'ran' if ok else 'FAILED'}\n\n{body}\n"
-        path.write_text(text, encoding="utf-8")  # After each step, in case time runs out.
-    print(f"{'Passed' if passed else 'FAILED'}. The report is {path}.")
-    return 0 if passed else 1
+    path = args.out / "report.md"
+    with path.open("w", encoding="utf-8") as report:
+        packages = ["numpy", "torch", "jax", "cupy-cuda13x"]
+        _say(f"# GPU check of {found.stdout.strip()}\n\n{machine(packages)}\n", report)
+        passed = [
+            run_step(title, ["-m", *command], deadline - time.monotonic(), report)
+            for title, command in steps.items()
+        ]
+    print(f"\n{'Passed' if all(passed) else 'FAILED'}. The report is {path}.")
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

@@ -2,68 +2,142 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.util
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from benchmarks import harness, report, workloads
 from benchmarks.harness import Race
 from benchmarks.workloads import digest, each
-from mldevices import Device, DeviceError, cpu_device, gpu_device
+from mldevices import Device, DeviceError, DeviceIterator, cpu_device, gpu_device
 
 HOME = cpu_device()
+Move = Callable[[Any], Any]
 
 
 def _race(dev: Device, work: str, peer: str, target: float | None, *parts: Any) -> Race:
     """`parts` are our function, the peer's, and the data."""
 
-    def waited(function: Any, x: Any) -> Any:
+    def waited(function: Move, x: Any) -> Any:
         result = function(x)
         dev.synchronize()
         return result
 
-    ours, theirs = (functools.partial(waited, function) for function in parts[:2])
-    return Race(work, peer, target, ours, theirs, lambda: parts[2], digest, once=True, rounds=15)
+    ours, theirs = (partial(waited, function) for function in parts[:2])
+    return Race(work, peer, target, ours, theirs, lambda: parts[2], digest, once=True, rounds=21)
+
+
+def _with_packing(setting: str, move: Move, x: Any) -> Any:
+    before = os.environ.get("MLDEVICES_PACKED", "")
+    os.environ["MLDEVICES_PACKED"] = setting
+    try:
+        return move(x)
+    finally:
+        os.environ["MLDEVICES_PACKED"] = before
 
 
 def _leaves() -> Any:
     return {f"w{i}": workloads.floats(4096) for i in range(1000)}
 
 
+def _small_races(dev: Device, name: str, make: Move, up: Move, down: Move) -> Iterator[Race]:
+    """Race whole structures against a call of `up` or `down` for each leaf."""
+    works = [("1,000 leaves of 16 KiB", _leaves(), 3), ("STATE", workloads.state(), None)]
+    for work, data, target in [*works, ("BATCH", workloads.batch(), None)]:
+        host = each(make, data)
+        for way, ours, one, x in (("up", dev, up, host), ("down", HOME, down, host | dev)):
+            label, peer = f"{name}: {work}, {way}", partial(each, one)
+            yield _race(dev, label, "a call for each leaf", target, ours, peer, x)
+            if target:
+                unpacked = partial(_with_packing, "0", ours)
+                yield _race(dev, f"{label}, not packed", "the same", None, unpacked, peer, x)
+
+
 def torch_races(dev: Device) -> Iterator[Race]:
-    gpu, cpu = dev.native("torch"), torch.device("cpu")
-    host = each(torch.tensor, _leaves())
-    for way, ours, device, data in (("to", dev, gpu, host), ("from", HOME, cpu, host | dev)):
-        work = f"torch: 1,000 leaves of 16 KiB {way} {dev}"
-        move = functools.partial(each, lambda t, device=device: t.to(device))
-        yield _race(dev, work, ".to for each leaf", 3, ours, move, data)
-        if importlib.util.find_spec("tensordict"):
-            ready = importlib.import_module("tensordict").TensorDict(data)
-            yield _race(
-                dev, work, "TensorDict", 1, ours, lambda _, r=ready, d=device: r.to(d), data
-            )
+    gpu = dev.native("torch")
+    up, down = (lambda x: x.to(gpu)), torch.Tensor.cpu
+    yield from _small_races(dev, "torch", torch.tensor, up, down)
+    if importlib.util.find_spec("tensordict"):
+        host = each(torch.tensor, _leaves())
+        for way, ours, device, x in (("up", dev, gpu, host), ("down", HOME, "cpu", host | dev)):
+            ready = importlib.import_module("tensordict").TensorDict(x)
+            work = f"torch: 1,000 leaves of 16 KiB, {way}"
+            yield _race(dev, work, "TensorDict", 1, ours, lambda _, r=ready, d=device: r.to(d), x)
     big = torch.from_numpy(workloads.big())
-    pinned = big.pin_memory() if gpu.type == "cuda" else big
-    for label, data in (("pageable", big), ("pinned", pinned)):
-        work = f"torch: BIG, {label}, to {dev}"
-        yield _race(dev, work, "a pinned copy", 0.9, dev, lambda _: pinned.to(gpu), data)
+    yield _race(dev, "torch: BIG, pageable, up", "`.to`", 0.9, dev, up, big)
+    if gpu.type == "cuda":
+        yield _race(dev, "torch: BIG, pinned, up", "`.to`", 0.9, dev, up, big.pin_memory())
+    yield _race(dev, "torch: BIG, down", "`.cpu`", None, HOME, down, up(big))
+    yield from loop_races(dev)
+
+
+def _convolutions() -> tuple[Any, tuple[int, ...]]:
+    """A step that keeps the GPU busy, on batches of 24 MiB."""
+    layers = [nn.Conv2d(3, 128, 3, stride=2), *(nn.Conv2d(128, 128, 3) for _ in range(4))]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10)]
+    return nn.Sequential(*layers, *head), (128, 3, 128, 128)
+
+
+def _perceptron() -> tuple[Any, tuple[int, ...]]:
+    """A step whose time is Python's, on batches of 196 KiB."""
+    return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)), (64, 784)
+
+
+def _train(model: Any, optimizer: Any, batches: Any) -> Any:
+    losses = []
+    for x, y in batches:
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.detach())
+    return torch.stack(losses)
+
+
+def loop_races(dev: Device) -> Iterator[Race]:
+    gpu = dev.native("torch")
+
+    def plain(batches: Any) -> Iterator[Any]:
+        for x, y in batches:
+            yield x.to(gpu, non_blocking=True), y.to(gpu, non_blocking=True)
+
+    for name, build, steps in (("CONV", _convolutions, 12), ("MLP", _perceptron, 100)):
+        model, shape = build()
+        # With no rate the weights stay, so that both sides can be held to the same losses.
+        train = partial(_train, model.to(gpu), torch.optim.SGD(model.parameters(), lr=0))
+        batches = [(torch.rand(shape), torch.randint(10, shape[:1])) for _ in range(steps)]
+        pinned = [(x.pin_memory(), y.pin_memory()) for x, y in batches if gpu.type == "cuda"]
+        for memory, data in (("pageable", batches), ("pinned", pinned or batches)):
+            feeds = {"`loader \\| dev`": lambda b: iter(b) | dev}
+            feeds["`prefetch=0`"] = lambda b: DeviceIterator(dev, b, 0)
+            for label, feed in feeds.items():
+                yield _race(
+                    dev,
+                    f"torch: {name} loop, {memory}, {label}",
+                    "`.to(non_blocking=True)`",
+                    1,
+                    lambda b, train=train, feed=feed: train(feed(b)),
+                    lambda b, train=train: train(plain(b)),
+                    data,
+                )
 
 
 def cupy_races(dev: Device) -> Iterator[Race]:
     import cupy
     import cupyx
 
-    host, big = _leaves(), workloads.big()
+    yield from _small_races(dev, "CuPy", lambda x: x, cupy.asarray, cupy.asnumpy)
+    big = workloads.big()
     pinned = cupyx.empty_like_pinned(big)
     pinned[...] = big
-    work, up = "CuPy: 1,000 leaves of 16 KiB", functools.partial(each, cupy.asarray)
-    yield _race(dev, f"{work} to {dev}", "asarray for each leaf", 3, dev, up, host)
-    down = functools.partial(each, cupy.asnumpy)
-    yield _race(dev, f"{work} from {dev}", "asnumpy for each leaf", 3, HOME, down, host | dev)
-    yield _race(dev, f"CuPy: BIG to {dev}", "a pinned copy", 0.9, dev, lambda _: up(pinned), big)
+    yield _race(dev, "CuPy: BIG, pageable, up", "`asarray`", 0.9, dev, cupy.asarray, big)
+    yield _race(dev, "CuPy: BIG, pinned, up", "`asarray`", 0.9, dev, cupy.asarray, pinned)
+    yield _race(dev, "CuPy: BIG, down", "`asnumpy`", None, HOME, cupy.asnumpy, big | dev)
 
 
 def main() -> None:

@@ -42,9 +42,11 @@ def _sample(function: Callable[[Any], Any], data: Any, calls: int) -> float:
 
 def run(race: Race) -> dict[str, Any]:
     sides = (race.ours, race.theirs)
-    for _ in range(4):  # These warm up caches and compilers on both sides, too.
-        if race.digest(race.ours(race.data())) != race.digest(race.theirs(race.data())):
-            raise AssertionError(f"{race.work}: our result differs from that of {race.peer}")
+    for _ in range(4):  # These warm up caches and compilers on both sides.
+        ours, theirs = race.ours(race.data()), race.theirs(race.data())
+    if race.digest(ours) != race.digest(theirs):
+        raise AssertionError(f"{race.work}: our result differs from that of {race.peer}")
+    del ours, theirs
     calls = [
         1 if race.once else max(round(_SAMPLE_SECONDS / _sample(side, race.data(), 3)), 1)
         for side in sides
