@@ -12,11 +12,10 @@ __version__ = "0.1.0"
 # name loads on first use. Type checkers read the imports below instead.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from mldevices.adaptors.registry import register_leaf, register_node
+    from mldevices.adaptors.walk.registry import register_leaf, register_node
     from mldevices.adaptors.wrappers import MaskedArray, RawArray, SparseArray
     from mldevices.description import Description, describe
-    from mldevices.devices.config_writer import set_gpu_backend
-    from mldevices.devices.defaults import set_device, use_device
+    from mldevices.devices.defaults import set_device, set_gpu_backend, use_device
     from mldevices.devices.inventory import (
         available_devices,
         functional,
@@ -45,11 +44,10 @@ if TYPE_CHECKING:
     from mldevices.rng import DeviceRNG, default_device_rng
 
 _HOMES = {
-    "adaptors.registry": "register_leaf register_node",
+    "adaptors.walk.registry": "register_leaf register_node",
     "adaptors.wrappers": "MaskedArray RawArray SparseArray",
     "description": "Description describe",
-    "devices.config_writer": "set_gpu_backend",
-    "devices.defaults": "set_device use_device",
+    "devices.defaults": "set_device set_gpu_backend use_device",
     "devices.inventory": "available_devices functional loaded supported_gpu_backends",
     "devices.launchers": "local_device",
     "devices.named": "cpu_device xla_device",

@@ -1,17 +1,16 @@
 """A table of what a structure holds."""
 
-from __future__ import annotations
-
 import html
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mldevices.adaptors.classify import GENERATOR, LOADER, OPAQUE
-from mldevices.adaptors.collect import ATOMS, Graph, Visit
-from mldevices.adaptors.kinds import NO_RULE, Custom, Inert, Leaf, Rule
-from mldevices.adaptors.paths import format_path
+from mldevices.adaptors.arrays.plan import Array
+from mldevices.adaptors.walk.collect import ATOMS, Graph, Visit
+from mldevices.adaptors.walk.kinds import GENERATOR, LOADER, NO_RULE, OPAQUE, Custom, Inert, Rule
+from mldevices.adaptors.walk.paths import format_path
 from mldevices.errors import DeviceError, printable
+from mldevices.loaders.recognise import may_be_loader
 from mldevices.text import format_bytes, format_table
 
 _HEADER = ("path", "library", "device", "dtype", "shape", "bytes")
@@ -97,30 +96,36 @@ def describe(x: Any) -> Description:
     """
     graph = Graph(x, keep=_is_worth_listing, choose=lambda path, _: format_path(path))
     entries = [_entry(visit, graph.rules.get(id(visit.obj), NO_RULE)) for visit in graph.leaves]
-    for visit in graph.nodes:
+    for visit in graph.branches:
         children = visit.parts.children
-        if len(children) > _MAX_ATOMS and not visit.home and ATOMS.issuperset(map(type, children)):
+        if (
+            len(children) > _MAX_ATOMS
+            and not visit.library
+            and ATOMS.issuperset(map(type, children))
+        ):
             what = f"{len(children)} strings or numbers"
-            entries.append(LeftAlone(format_path(visit.path()), type(visit.obj).__name__, what))
+            entries.append(LeftAlone(visit.name(), type(visit.obj).__name__, what))
     return Description(
         tuple(entry for entry in entries if isinstance(entry, Row)),
         tuple(entry for entry in entries if isinstance(entry, LeftAlone)),
     )
 
 
-def _is_worth_listing(obj: Any, kind: Inert, parent: Visit | None) -> bool:
+def _is_worth_listing(obj: Any, kind: Inert, parent: Visit) -> bool:
     """Leave out the settings of a model or a function, which would bury its arrays."""
-    inside = parent is not None and (parent.home or callable(parent.obj))
-    return not inside or kind in (LOADER, OPAQUE, GENERATOR)
+    inside = parent.library or callable(parent.obj)
+    return not inside or kind in (OPAQUE, GENERATOR) or may_be_loader(type(obj))
 
 
 def _entry(visit: Visit, rule: Rule) -> Row | LeftAlone:
     x, kind = visit.obj, visit.kind
-    path, name = visit.choice or format_path(visit.path()), type(x).__name__
-    kind = kind.refine(x) if isinstance(kind, Leaf) else kind
+    path, name = visit.choice or visit.name(), type(x).__name__
+    kind = kind.refine(x) if isinstance(kind, Array) else kind
+    if isinstance(kind, Inert) and may_be_loader(type(x)):
+        kind = LOADER
     if isinstance(kind, Custom):
         return LeftAlone(path, name, "not entered; the function given to register_leaf moves it")
-    if rule.stay or not isinstance(kind, Leaf):
+    if rule.stay or not isinstance(kind, Array):
         return LeftAlone(path, name, rule.stay or getattr(kind, "reason", ""))
     try:
         library, place, _ = kind.locate(x)

@@ -1,26 +1,25 @@
 """What ``x | dev`` does: move data, or wrap a loader."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from mldevices.adaptors import quick
-from mldevices.adaptors.classify import only_unpacks
 from mldevices.adaptors.libraries import compiler
-from mldevices.adaptors.move import move_generally
-from mldevices.adaptors.registry import KNOWN, kind_of
-from mldevices.devices.values import Device
+from mldevices.adaptors.move import move
+from mldevices.adaptors.walk.plain import BUILT_IN
+from mldevices.devices.options import Adaptor
+from mldevices.devices.values import Device, UnknownDevice
+from mldevices.loaders import DeviceIterator as DeviceIterator
+from mldevices.loaders.recognise import is_loader, may_be_loader
 
 
 def apply(dev: Device, x: Any) -> Any:
     # The compiler's stand-in calls back, with the compiler off, for what it can't trace.
     if tracer := compiler():
-        return tracer.move(x, dev, apply)
-    if (hint := dev._memo.get("resident")) and quick.holds_only(x, hint[0], hint[1]):
+        return tracer.move(x, dev, apply, may_be_loader)
+    if quick.is_there(x, dev):
         return x
-    if (KNOWN.get(type(x)) or kind_of(type(x))).loader and not only_unpacks(x):
-        from mldevices.loaders import DeviceIterator
+    return DeviceIterator(dev, x) if type(x) not in BUILT_IN and is_loader(x) else move(x, dev)
 
-        return DeviceIterator(dev, x)
-    moved = quick.move(x, dev)
-    return move_generally(x, dev) if moved is quick.DECLINED else moved
+
+def apply_policy(adaptor: Adaptor, x: Any) -> Any:
+    return apply(UnknownDevice(adaptor=adaptor), x)

@@ -1,7 +1,5 @@
 """The errors and warnings of the whole package."""
 
-from __future__ import annotations
-
 import os
 import sys
 import warnings
@@ -26,8 +24,24 @@ class MixedDevicesError(DeviceError):
     """The arrays of one structure are on different devices."""
 
 
+class LeafError(DeviceError):
+    """A fault in a leaf, worded to follow its path, which the code that finds it doesn't know."""
+
+
 class DeviceWarning(UserWarning):
     """The base of every warning that mldevices gives."""
+
+
+def at(path: str, error: BaseException) -> DeviceError:
+    """Return `error` as the user should see it, with the path in front."""
+    joint = " " if isinstance(error, LeafError) else ": "
+    return caused(f"{path}{joint}{error}", error.__cause__)
+
+
+def caused(message: str, cause: BaseException | None) -> DeviceError:
+    error = DeviceError(message)
+    error.__cause__ = cause
+    return error
 
 
 def warn(message: str) -> None:

@@ -1,23 +1,21 @@
 """Where data is."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
-from mldevices.adaptors import quick
-from mldevices.adaptors.collect import Graph, Visit
-from mldevices.adaptors.kinds import NO_RULE, Leaf
+from mldevices.adaptors.arrays.plan import Array, Dense
 from mldevices.adaptors.libraries import compiler
-from mldevices.adaptors.paths import format_path
-from mldevices.adaptors.registry import KNOWN, kind_of
-from mldevices.devices.driver import NOWHERE, Place
+from mldevices.adaptors.transfer.mover import Resident
+from mldevices.adaptors.walk import plain
+from mldevices.adaptors.walk.collect import Graph, Visit
+from mldevices.adaptors.walk.kinds import NO_RULE
+from mldevices.devices.hardware.places import NOWHERE, Place
 from mldevices.devices.values import Device, device_at
 from mldevices.errors import DeviceError, MixedDevicesError
 
 # The last answer, with the array type and the test that would show it to be right again.
-_guess: tuple[type, Callable[[Any], bool], Device] | None = None
+_guess: tuple[Resident, Device] | None = None
 
 
 def get_device(x: Any) -> Device | None:
@@ -58,30 +56,33 @@ def _device(place: Place, library: str | None, handle: Any) -> Device:
 def _locate_quickly(x: Any) -> Device | None:
     """Answer for a plain tree with one type of array in one place, and for nothing else."""
     global _guess
-    if (guess := _guess) and quick.holds_only(x, guess[0], guess[1]):
-        return guess[2]
-    found = quick.gather(x)
-    if found is None or len(found[0]) != 1:
+    if _guess:
+        (cls, test), dev = _guess
+        if plain.holds_only(x, cls, test):
+            return dev
+    tree = plain.gather(x)
+    if tree is None or len(tree.arrays) != 1:
         return None
-    ((cls, arrays),) = found[0].items()
-    mover: Any = KNOWN.get(cls) or kind_of(cls)
+    ((cls, arrays),) = tree.arrays.items()
+    if not isinstance(kind := tree.kinds[cls], Dense):
+        return None
     try:
-        places = mover.places(arrays)
+        places = kind.mover.places(arrays)
     except DeviceError:
         return None
     if len(places) != 1:
         return None
-    dev = _device(places.pop(), mover.name, mover.handle(arrays[0]))
-    hint = mover.resident(dev._place)
-    _guess = hint and (*hint, dev)
+    dev = _device(places.pop(), kind.mover.name, kind.mover.handle(arrays[0]))
+    if resident := kind.mover.resident(dev._place):
+        _guess = resident, dev
     return dev
 
 
 def _located(x: Any) -> Iterator[tuple[Visit, str, Place, Any]]:
     graph = Graph(x, locating=True)
     for visit in graph.leaves:
-        kind = visit.kind.refine(visit.obj) if isinstance(visit.kind, Leaf) else None
-        if isinstance(kind, Leaf) and not graph.rules.get(id(visit.obj), NO_RULE).stay:
+        kind = visit.kind.refine(visit.obj) if isinstance(visit.kind, Array) else None
+        if isinstance(kind, Array) and not graph.rules.get(id(visit.obj), NO_RULE).stay:
             try:
                 yield visit, *kind.locate(visit.obj)
             except DeviceError as error:
@@ -102,7 +103,7 @@ def _locate(x: Any, identity: Callable[[Place], Any]) -> Device | None:
     for visit, _, other, _ in found:
         if identity(other) != identity(place):
             raise MixedDevicesError(
-                f"{format_path(first.path())} is on {place}, but {format_path(visit.path())} is on "
+                f"{first.name()} is on {place}, but {visit.name()} is on "
                 f"{other}. Move them together with x | dev, or ask about one part of x."
             )
     return _device(place, library, handle)

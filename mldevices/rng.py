@@ -1,18 +1,15 @@
 """Random numbers that are drawn on the device."""
 
-from __future__ import annotations
-
 import operator
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from mldevices.adaptors.mover import mover_for
-from mldevices.devices import detection
+from mldevices.adaptors.transfer.mover import Random, mover_for
 from mldevices.devices.dtypes import FLOATS
+from mldevices.devices.hardware import detection
 from mldevices.devices.selection import as_device
-from mldevices.devices.values import default_library
 from mldevices.errors import DeviceError, quote
 
 
@@ -39,19 +36,20 @@ class DeviceRNG:
         dev = as_device(dev)
         if callable(dev._place.detail):
             raise DeviceError("Random numbers need one device or sharding, not a function.")
-        library = default_library(dev)
+        library = detection.default_library(dev._target)
         detection.require(library, dev._place)
         mover = mover_for(library)
+        assert isinstance(mover, Random)
         wanted = dev.adaptor.dtype
         self._floats = wanted if isinstance(wanted, str) and wanted != "preserve" else "float32"
-        if self._floats not in FLOATS or not mover.holds(self._floats, dev):
+        if self._floats not in FLOATS or not mover.holds(self._floats, dev._place):
             raise DeviceError(
                 f"{library} cannot draw {self._floats} on {dev}. "
                 f'{mover.why_not_held(self._floats)} Pass a device with dtype="float32".'
             )
-        self._bits = 64 if mover.holds("int64", dev) else 32
+        self._bits = 64 if mover.holds("int64", dev._place) else 32
         seed = int.from_bytes(os.urandom(8)) if seed is None else seed
-        self._sampler = mover.sampler(dev, _whole("The seed", seed, 0, 2**64 - 1))
+        self._sampler = mover.sampler(dev._target, _whole("The seed", seed, 0, 2**64 - 1))
 
     @property
     def native(self) -> Any:

@@ -1,7 +1,5 @@
 """Plain-text tables and sizes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from mldevices.errors import printable

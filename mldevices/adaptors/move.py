@@ -1,40 +1,28 @@
 """A move, from start to end: collect, transfer, rebuild."""
 
-from __future__ import annotations
-
 import traceback
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from mldevices.adaptors import quick
-from mldevices.adaptors.collect import ATOMS, TEXT, Graph, Visit
-from mldevices.adaptors.kinds import NO_RULE, Custom, Inert, Leaf, Request, Result
-from mldevices.adaptors.mover import mover_for
-from mldevices.adaptors.paths import LeafError, Path
-from mldevices.adaptors.plan import Plan, variant
-from mldevices.adaptors.policy import destination, needs_paths
-from mldevices.adaptors.rebuild import above, commit, rebuild
-from mldevices.devices import detection
-from mldevices.devices.dtypes import parse_dtype, spell
-from mldevices.devices.named import xla_device
-from mldevices.devices.options import options_of
-from mldevices.devices.values import Device, UnknownDevice
-from mldevices.errors import DeviceError, quote, summarize
+from mldevices.adaptors.arrays.plan import Array, Plan, Request, Result
+from mldevices.adaptors.choices import Choice, chooser, functions_of, name_followers
+from mldevices.adaptors.transfer.mover import mover_for
+from mldevices.adaptors.transfer.policy import destination
+from mldevices.adaptors.walk.collect import ATOMS, TEXT, Graph, Visit
+from mldevices.adaptors.walk.commit import commit
+from mldevices.adaptors.walk.kinds import NO_RULE, NUMBER, Custom, Inert
+from mldevices.adaptors.walk.rebuild import above, rebuild
+from mldevices.devices.hardware import detection
+from mldevices.devices.hardware.places import NOWHERE, Target
+from mldevices.devices.values import Device
+from mldevices.errors import DeviceError, LeafError, summarize
 
-_STAY = Request(UnknownDevice())
-_MAX_RECALLED = 100_000
+_COPY_ONLY = Request(Target(NOWHERE), copy=True)
 _REFILLABLE = (dict, list, tuple, set, deque, OrderedDict, defaultdict)
-
-
-class _Choice(NamedTuple):
-    """What the user's functions said of one leaf. A `dev` of None skips it."""
-
-    dev: Device | None
-    dtype: str | None = None
 
 
 def move(x: Any, dev: Device, snapshot: bool = False) -> Any:
@@ -45,25 +33,23 @@ def move(x: Any, dev: Device, snapshot: bool = False) -> Any:
 
 def move_generally(x: Any, dev: Device, snapshot: bool = False) -> Any:
     """Move anything. A `snapshot` also copies what didn't change, for a source that is reused."""
-    policy = dev.adaptor
-    asks = needs_paths(dev)
+    policy, functions = dev.adaptor, functions_of(dev)
     graph = Graph(
         x,
         keep=partial(_is_wanted_scalar, policy.scalars) if policy.scalars else None,
-        choose=_chooser(dev) if asks else None,
+        choose=chooser(dev) if functions else None,
         bulk=TEXT if policy.scalars else ATOMS,
     )
-    usual = _Choice(dev, None if callable(policy.dtype) else policy.dtype)
+    usual = Choice(dev, None if callable(policy.dtype) else policy.dtype)
     plan, made, results = Plan(), {}, {}
     try:
         owned = graph.owned()
-        if asks:
-            _recall_choices(graph, owned, dev)
+        if functions:
+            name_followers(graph, functions)
         for visit in graph.leaves:
-            request = _request(graph, visit, usual, snapshot, visit in owned)
-            if request and (result := _plan_leaf(plan, visit, request)):
+            if result := _plan_leaf(plan, graph, visit, usual, snapshot, visit in owned):
                 results[visit] = result
-        plan.run()
+        plan.jobs.run()
         for visit, result in results.items():
             if (new := _finish_leaf(visit, result)) is not visit.obj:
                 made[visit] = new
@@ -80,77 +66,39 @@ def move_generally(x: Any, dev: Device, snapshot: bool = False) -> Any:
         raise
 
 
-def _is_wanted_scalar(wanted: Any, obj: Any, kind: Inert, parent: Visit | None) -> bool:
-    if not kind.number or (parent and parent.home):
+def _is_wanted_scalar(wanted: Any, obj: Any, kind: Inert, parent: Visit) -> bool:
+    if kind is not NUMBER or parent.library:
         return False
     return bool(
         wanted is True or (bool in wanted if type(obj) is bool else isinstance(obj, wanted))
     )
 
 
-def _chooser(dev: Device) -> Callable[[Path, Any], _Choice]:
-    skip, dtype, rule = dev.adaptor.skip, dev.adaptor.dtype, dev._place.detail
-    targets: dict[Any, Device] = {}
-
-    def choose(path: Path, leaf: Any) -> _Choice:
-        if getattr(getattr(leaf, "dtype", None), "hasobject", False) or (skip and skip(path, leaf)):
-            return _Choice(None)
-        target, wanted = dev, dtype
-        if callable(rule):
-            sharding = rule(path, leaf)
-            if sharding is None or callable(sharding):
-                raise LeafError(f"got {quote(sharding)} from the function, not a Sharding.")
-            if sharding not in targets:
-                targets[sharding] = xla_device(sharding, **options_of(dev.adaptor))
-            target = targets[sharding]
-        if callable(dtype) and (wanted := dtype(path, leaf)) is not None:
-            # A function may give an integer leaf's own dtype back, to mean "no cast".
-            own = spell(wanted) == spell(getattr(leaf, "dtype", ""))
-            wanted = None if own and "float" not in spell(wanted) else parse_dtype(wanted)
-        return _Choice(target, wanted)
-
-    return choose
-
-
-def _recall_choices(graph: Graph, owned: set[Visit], dev: Device) -> None:
-    """Let an optimizer, which has no names for its parameters, follow its model's last move."""
-    earlier, named = dev._memo.get("choices", {}), {}
-    for visit in filter(owned.__contains__, graph.leaves):
-        if visit.parent and visit.parent.kind.late:  # type: ignore[attr-defined]
-            visit.choice = earlier.get(id(visit.obj), visit.choice)
-        elif visit.choice and isinstance(visit.kind, Leaf):
-            if visit.kind.keeps_identity(visit.obj):
-                named[id(visit.obj)] = visit.choice
-    if named:
-        dev._memo["choices"] = named if len(earlier) > _MAX_RECALLED else earlier | named
-
-
-def _request(
-    graph: Graph, visit: Visit, usual: _Choice, snapshot: bool, owned: bool
-) -> Request | None:
-    rule = graph.rules.get(id(visit.obj), NO_RULE)
+def _plan_leaf(
+    plan: Plan, graph: Graph, visit: Visit, usual: Choice, snapshot: bool, owned: bool
+) -> Result | None:
+    x, kind = visit.obj, visit.kind
+    rule = graph.rules.get(id(x), NO_RULE)
     leader = visit if rule.leader is None else graph.visits.get(id(rule.leader), visit)
     dev, dtype = leader.choice or usual
     copy = snapshot and not owned
-    if dev is None or rule.stay:
-        return _STAY._replace(copy=True) if copy and isinstance(visit.kind, Leaf) else None
-    return Request(dev, None if rule.exact else dtype, copy, owned, rule.flows)
-
-
-def _plan_leaf(plan: Plan, visit: Visit, request: Request) -> Result | None:
-    x, kind = visit.obj, visit.kind
-    if isinstance(kind, Custom):
-        return partial(kind.move, x, request.dev)
+    if dev is not None and not rule.stay:
+        if isinstance(kind, Custom):
+            return partial(kind.move, x, dev)
+        request = Request(dev._target, None if rule.exact else dtype, copy, owned, rule.keeps_graph)
+    elif copy and isinstance(kind, Array):
+        request = _COPY_ONLY
+    else:
+        return None
     plan.visit = visit
     try:
-        if isinstance(kind, Inert):
+        if not isinstance(kind, Array):
             return plan.add(_scalar_array(x), request)
-        assert isinstance(kind, Leaf)
         kind = kind.refine(x, request.owned)
-        if not isinstance(kind, Leaf):
+        if not isinstance(kind, Array):
             return plan.add_dense(mover_for("numpy"), x, request) if request.copy else None
-        if visit.home:
-            request = _at_home(visit.home, kind, x, request)
+        if visit.library:
+            request = _tied_to(visit.library, kind, x, request)
         return kind.plan(x, request, plan)
     except Exception as error:
         raise _blame(visit, error)
@@ -163,16 +111,16 @@ def _scalar_array(number: Any) -> Any:
     return array
 
 
-def _at_home(home: str, kind: Leaf, x: Any, request: Request) -> Request:
+def _tied_to(library: str, kind: Array, x: Any, request: Request) -> Request:
     """Keep the arrays of a model or a distribution in the one library that it works with."""
-    src, dev = kind.carrier(x)[0], request.dev
-    if src.name != home:
-        usable = dev._bridge and not detection.why_not(home, dev._place)
-        return request._replace(dev=variant(dev, bridge=home)) if usable else request
-    if (dst := destination(src, dev)) is not src:
+    src, target = kind.carrier(x)[0], request.target
+    if src.name != library:
+        usable = target.bridge and not detection.why_not(library, target.place)
+        return request._replace(target=target._replace(bridge=library)) if usable else request
+    if (dst := destination(src, target)) is not src:
         raise LeafError(
-            f"belongs to an object that only works with {home} arrays, so it can't become a "
-            f"{dst.name} array. Move its arrays on their own, such as model.state_dict()."
+            f"belongs to an object that only works with {library} arrays, so it can't become "
+            f"a {dst.name} array. Move its arrays on their own, such as model.state_dict()."
         )
     return request
 
@@ -194,8 +142,8 @@ def _blame(visit: Visit, error: Exception) -> BaseException:
 def _refillable(graph: Graph) -> set[Visit]:
     """Return the built-in containers that a loader might refill, such as a list of labels."""
     holders = above(graph, graph.leaves, ())
-    found = {graph.top}
-    for visit in reversed(graph.nodes):
+    found: set[Visit] = {graph.top}
+    for visit in reversed(graph.branches):
         if visit.parent in found and (type(visit.obj) in _REFILLABLE or visit in holders):
             found.add(visit)
     return found - {graph.top}

@@ -1,30 +1,30 @@
 """Arrays that stand in where a library has no type for the data."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from mldevices.adaptors.kinds import Kind
-from mldevices.devices.values import Device, check_format
+from mldevices.adaptors.walk.registry import kind_of
+from mldevices.devices.named import cpu_device
+from mldevices.devices.values import Device, check_format, device_at
 
 _PICKLE_FORMAT = 1
 
 
 class _Wrapper:
-    data: Any
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        kind: Any = self._kind()  # type: ignore[attr-defined]
-        state = {f.name: getattr(self, f.name) for f in fields(self)}  # type: ignore[arg-type]
-        state, dev = kind.stored(self, state)
+    def __reduce__(self: Any) -> tuple[Any, ...]:
+        state, dev = {f.name: getattr(self, f.name) for f in fields(self)}, None
+        kind: Any = kind_of(type(self))
+        mover, array = kind.carrier(self)
+        if not mover.pickles:
+            dev = device_at(mover.place(array), {"library": mover.name})
+            state = cpu_device(library="numpy")(state)
         return restore_wrapper, (_PICKLE_FORMAT, type(self).__name__, state, dev)
 
     @property
-    def ndim(self) -> int:
+    def ndim(self: Any) -> int:
         """The number of axes."""
-        return len(self.shape)  # type: ignore[attr-defined]
+        return len(self.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +47,6 @@ class RawArray(_Wrapper):
     def shape(self) -> tuple[int, ...]:
         """The shape of the original array."""
         return tuple(self.data.shape[:-1])
-
-    @staticmethod
-    def _kind() -> Kind:
-        from mldevices.adaptors.wrapped import RAW
-
-        return RAW
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,12 +75,6 @@ class MaskedArray(_Wrapper):
     def dtype(self) -> Any:
         """The dtype of ``data``."""
         return self.data.dtype
-
-    @staticmethod
-    def _kind() -> Kind:
-        from mldevices.adaptors.wrapped import MASKED
-
-        return MASKED
 
 
 class Origin(NamedTuple):
@@ -130,12 +118,6 @@ class SparseArray(_Wrapper):
     def nnz(self) -> int:
         """The number of stored values."""
         return int(math.prod(self.data.shape))
-
-    @staticmethod
-    def _kind() -> Kind:
-        from mldevices.adaptors.sparse import WRAPPED
-
-        return WRAPPED
 
 
 def restore_wrapper(version: int, name: str, state: dict[str, Any], dev: Device | None) -> Any:

@@ -1,7 +1,5 @@
 """The ``mldevices`` command."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os
@@ -11,7 +9,7 @@ from collections.abc import Sequence
 
 from mldevices import __version__
 from mldevices.cli import bench, report, settings
-from mldevices.devices.config import KEYS
+from mldevices.devices.config.settings import KEYS
 from mldevices.errors import DeviceError
 
 

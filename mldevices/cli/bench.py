@@ -1,16 +1,14 @@
 """``mldevices bench``: transfer rates to and from a device."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
+from mldevices.devices.hardware.detection import default_library
 from mldevices.devices.named import cpu_device
 from mldevices.devices.selection import as_device
-from mldevices.devices.values import default_library
 from mldevices.errors import DeviceError
 from mldevices.text import format_bytes, format_table
 
@@ -51,7 +49,8 @@ def gather(args: Namespace) -> dict[str, Any]:
             up, down = map(statistics.median, zip(*trips[1:], strict=True))  # The first warms up.
             rows.append({"bytes": size, "to_device": size / up, "to_host": size / down})
     shared = bool(np.shares_memory(back, data))
-    return {"device": str(dev), "library": default_library(dev), "shared": shared, "rates": rows}
+    library = default_library(dev._target)
+    return {"device": str(dev), "library": library, "shared": shared, "rates": rows}
 
 
 def render(found: dict[str, Any]) -> str:

@@ -1,15 +1,15 @@
 """Each backend and library, and the device that would be chosen."""
 
-from __future__ import annotations
-
 import sys
 from argparse import Namespace
 from typing import Any
 
 from mldevices import __version__
-from mldevices.devices import detection, selection
-from mldevices.devices.driver import Place, driver_for
-from mldevices.devices.libraries import LIBRARIES
+from mldevices.catalog import LIBRARIES
+from mldevices.devices import selection
+from mldevices.devices.hardware import detection
+from mldevices.devices.hardware.driver import driver_for
+from mldevices.devices.hardware.places import Place
 from mldevices.devices.named import named_device
 from mldevices.devices.options import options_of
 from mldevices.errors import DeviceError, summarize
@@ -55,9 +55,8 @@ def _survey(backend: str, library: str) -> dict[str, Any]:
             dev = named_device(Place(backend, index), {"library": library})
             driver = driver_for("numpy" if backend == "cpu" else library)
             free, total = dev.memory_info()
-            devices.append(
-                {"spec": str(dev), "name": driver.model(dev), "free": free, "total": total}
-            )
+            name = driver.model(dev._place, dev._handle)
+            devices.append({"spec": str(dev), "name": name, "free": free, "total": total})
     except Exception as error:
         problem = summarize(error)
     return {

@@ -1,12 +1,11 @@
 """``mldevices config``."""
 
-from __future__ import annotations
-
 import os
 from argparse import Namespace
 from typing import Any
 
-from mldevices.devices import config, config_files, config_writer
+from mldevices.devices.config import files, writer
+from mldevices.devices.config.settings import ENVIRONMENT, KEYS, layers
 from mldevices.errors import printable
 from mldevices.text import format_table
 
@@ -15,18 +14,16 @@ def gather(args: Namespace) -> dict[str, Any]:
     if args.key is not None:
         path = None
         if args.project:
-            path = config_files.find_project(os.getcwd()) or os.path.abspath(
-                config_files.PROJECT_FILE
-            )
-        written = config_writer.store(args.key, args.value, path)
+            path = files.find_project(os.getcwd()) or os.path.abspath(files.PROJECT_FILE)
+        written = writer.store(args.key, args.value, path)
         return {"key": args.key.strip().lower(), "value": args.value, "file": str(written)}
-    settings: dict[str, Any] = {key: {"value": None, "source": None} for key in config.KEYS}
-    for layer in reversed(config.layers()):
+    settings: dict[str, Any] = {key: {"value": None, "source": None} for key in KEYS}
+    for layer in reversed(layers()):
         for key, value in layer.values.items():
             shown = value.backend if key == "backend" else value
-            source = layer.name(key) if layer.source == config.ENVIRONMENT else layer.source
+            source = layer.name(key) if layer.source == ENVIRONMENT else layer.source
             settings[key] = {"value": shown, "source": source}
-    return {"settings": settings, "user_file": config_files.user_file()}
+    return {"settings": settings, "user_file": files.user_file()}
 
 
 def render(found: dict[str, Any]) -> str:

@@ -1,12 +1,12 @@
-"""The default device of the process, and of a ``with`` block."""
-
-from __future__ import annotations
+"""The default device of a user, of the process, and of a ``with`` block."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from mldevices.devices import selection
+from mldevices.devices.config.writer import store
 from mldevices.devices.values import Device
 
 
@@ -44,3 +44,12 @@ def use_device(spec: Any, **options: Any) -> Iterator[Device]:
         yield default.device
     finally:
         selection.block_default.reset(token)
+
+
+def set_gpu_backend(name: str | Device | None) -> Path:
+    """Store the preferred backend in the user's config file, and return the file's path.
+
+    ``name`` is any spec, and ``None`` removes the preference. It applies at once, in this
+    process and in later ones, unless the environment or a project's file names a backend.
+    """
+    return store("backend", str(name) if isinstance(name, Device) else name)

@@ -1,7 +1,5 @@
 """Dtypes by name, so that a policy needs no array library."""
 
-from __future__ import annotations
-
 from mldevices.errors import DeviceError, quote, unknown
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")

@@ -1,11 +1,9 @@
 """What exists, what is imported and what works."""
 
-from __future__ import annotations
-
-from mldevices.devices import detection
-from mldevices.devices.driver import Place
+from mldevices.devices.hardware import detection
+from mldevices.devices.hardware.places import Place
+from mldevices.devices.hardware.specs import parse_spec
 from mldevices.devices.named import cpu_device, named_device
-from mldevices.devices.specs import parse_spec
 from mldevices.devices.values import Device
 
 

@@ -1,15 +1,14 @@
 """One device for each process of a distributed job."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 
-from mldevices.devices import detection, selection
-from mldevices.devices.driver import driver_for
-from mldevices.devices.libraries import LIBRARIES
+from mldevices.catalog import LIBRARIES
+from mldevices.devices import selection
+from mldevices.devices.hardware import detection
+from mldevices.devices.hardware.driver import driver_for
+from mldevices.devices.hardware.specs import parse_index
 from mldevices.devices.options import options_of
-from mldevices.devices.specs import parse_index
 from mldevices.devices.values import Device
 from mldevices.errors import DeviceError, warn
 
@@ -64,7 +63,7 @@ def local_device(**options: Any) -> Device:
                 "machine, or pass quiet=True if they are meant to share."
             )
     if dev._bridge:
-        others = [driver.name for driver in detection.drivers_in_use(dev._place)]
-        for name in dict.fromkeys([dev._bridge, *others]):
-            dev._ask(driver_for(name), lambda driver: driver.make_current(dev))
+        drivers = [driver_for(dev._bridge), *detection.drivers_in_use(dev._place)]
+        for driver in dict.fromkeys(drivers):
+            dev._ask(driver, driver.make_current)
     return dev

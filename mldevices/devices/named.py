@@ -1,18 +1,21 @@
 """Devices that are asked for by name. Configuration plays no part here."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, cast
 
-from mldevices.devices import detection
-from mldevices.devices.driver import HOST, Place, driver_for
+from mldevices.devices.hardware import detection
+from mldevices.devices.hardware.driver import driver_for
+from mldevices.devices.hardware.places import HOST, Place
+from mldevices.devices.hardware.specs import ANY_INDEX, parse_native, parse_spec
 from mldevices.devices.options import make_adaptor
-from mldevices.devices.specs import ANY_INDEX, parse_native, parse_spec
 from mldevices.devices.values import CPUDevice, Device, XLADevice, check_index, device_at
 from mldevices.errors import DeviceError, quote
 
-_PLAIN_HOST = CPUDevice()
+
+@cache
+def _plain_host() -> CPUDevice:
+    return CPUDevice()
 
 
 def cpu_device(**options: Any) -> CPUDevice:
@@ -23,7 +26,7 @@ def cpu_device(**options: Any) -> CPUDevice:
     >>> out["x"].dtype.name, out["n"].dtype.name
     ('float32', 'int32')
     """
-    return _PLAIN_HOST.with_options(**options) if options else _PLAIN_HOST
+    return _plain_host().with_options(**options) if options else _plain_host()
 
 
 def xla_device(target: Any = None, **options: Any) -> XLADevice:
@@ -49,7 +52,7 @@ def xla_device(target: Any = None, **options: Any) -> XLADevice:
 def _xla_device(named: Place, handle: Any, options: Mapping[str, Any]) -> XLADevice:
     library = detection.first_library(named)
     if handle is None:
-        handle = driver_for(library).native(XLADevice(_place=named))
+        handle = driver_for(library).native(named)
     # XLA's name for a place may be a second name: its first CPU device is the host.
     place = driver_for(library).identify(named, handle)
     adaptor = make_adaptor({**options, "library": options.get("library") or library})

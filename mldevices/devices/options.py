@@ -1,18 +1,14 @@
 """A device's policy: the options of a move, checked once."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+from mldevices.catalog import LIBRARIES
+from mldevices.devices import call
 from mldevices.devices.dtypes import parse_dtype
-from mldevices.devices.libraries import LIBRARIES
 from mldevices.errors import DeviceError, quote, unknown
-
-if TYPE_CHECKING:
-    from mldevices.devices.values import Device
 
 T = TypeVar("T")
 OPTIONS = ("dtype", "library", "scalars", "skip")
@@ -63,7 +59,9 @@ class Adaptor:
     library: str | None = None
     scalars: bool | tuple[type, ...] = False
     skip: Callable[[tuple[Any, ...], Any], bool] | None = None
-    _device: Device | None = field(default=None, init=False, compare=False, repr=False)
+    _device: Callable[[Any], Any] | None = field(
+        default=None, init=False, compare=False, repr=False
+    )
 
     def __post_init__(self) -> None:
         # A class such as np.float16 is callable too, but it names a type.
@@ -79,9 +77,8 @@ class Adaptor:
             )
 
     def __call__(self, x: T) -> T:
-        from mldevices.devices.values import UnknownDevice
-
-        return (self._device or UnknownDevice(adaptor=self))(x)
+        moved: T = self._device(x) if self._device else call.apply_policy(self, x)
+        return moved
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._device is not None:

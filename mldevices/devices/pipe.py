@@ -15,8 +15,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from mldevices.devices.libraries import GREEDY_FUNCTIONS, GREEDY_PIPES
+from mldevices.catalog import RECORDS
 
+_GREEDY = {module: record for record in RECORDS for module in record.pipes}
 _watcher: dict[type, _Watcher] = {}
 
 
@@ -26,7 +27,7 @@ def make_way_for(device_type: type) -> None:
     watcher = _Watcher(device_type)
     if _watcher.setdefault(device_type, watcher) is watcher:
         sys.meta_path.insert(0, watcher)
-        for name in GREEDY_PIPES:
+        for name in _GREEDY:
             watcher.wrap(name)
 
 
@@ -48,7 +49,8 @@ class _Watcher:
         self._searching: set[tuple[int, str]] = set()
 
     def wrap(self, module: str) -> None:
-        for name in GREEDY_PIPES[module]:
+        record = _GREEDY[module]
+        for name in record.pipes[module]:
             cls = getattr(sys.modules.get(module), name, None)
             for operator in ("__or__", "__ior__"):
                 # Not `getattr`, which would find the `|` that makes unions of classes.
@@ -56,8 +58,8 @@ class _Watcher:
                 if owners:
                     method = getattr(owners[0], operator)
                     setattr(cls, operator, _giving_way(method, self._device_type))
-        if module in GREEDY_FUNCTIONS:
-            home, name = GREEDY_FUNCTIONS[module]
+        if record.pipe_function:
+            home, name = record.pipe_function
             self._wrap_function(sys.modules.get(home), name)
 
     def _wrap_function(self, home: ModuleType | None, name: str) -> None:
@@ -72,7 +74,7 @@ class _Watcher:
                 cls.__or__ = wrapped
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in GREEDY_PIPES or (search := (threading.get_ident(), name)) in self._searching:
+        if name not in _GREEDY or (search := (threading.get_ident(), name)) in self._searching:
             return None
         self._searching.add(search)
         try:

@@ -1,17 +1,18 @@
 """The choice of a device, from arguments, defaults, configuration and the hardware."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from mldevices.devices import config, detection
-from mldevices.devices.config import Layer
-from mldevices.devices.driver import Place
-from mldevices.devices.libraries import LIBRARIES
+from mldevices.catalog import LIBRARIES
+from mldevices.devices.config import settings
+from mldevices.devices.config.settings import Layer
+from mldevices.devices.hardware import detection
+from mldevices.devices.hardware.places import Place
+from mldevices.devices.hardware.specs import ANY_INDEX
 from mldevices.devices.named import (
     cpu_device,
     default_index,
@@ -21,7 +22,6 @@ from mldevices.devices.named import (
     parse_target,
 )
 from mldevices.devices.options import make_adaptor, options_of
-from mldevices.devices.specs import ANY_INDEX
 from mldevices.devices.values import Device, UnknownDevice, check_index, device_at
 from mldevices.errors import DeviceError, warn
 
@@ -52,9 +52,6 @@ class Choice(NamedTuple):
 process_default: Default | None = None
 block_default: ContextVar[Default | None] = ContextVar("mldevices_default", default=None)
 
-_MAX_REMEMBERED = 64
-# With each choice, the index that was current when it was made.
-_remembered: dict[Any, tuple[Choice, int]] = {}
 _warned: dict[str, object] = {}
 
 
@@ -69,37 +66,29 @@ def gpu_device(
     >>> gpu_device(backend="cpu", dtype="float32")
     CPUDevice('cpu', dtype='float32')
     """
-    # The number of modules stands for which libraries are imported, and is quicker to get.
-    situation = (
-        index,
-        type(index),
-        backend,
-        force,
-        tuple(options.items()) if options else (),
-        block_default.get(),
-        process_default,
-        config.fingerprint(),
-        len(sys.modules),
-    )
-    try:
-        choice, current = _remembered[situation]
-    except (KeyError, TypeError):
-        pass
-    else:
-        if len(choice.indices) < 2 or current == _current_index(choice):
-            return choice.device
-    choice = choose(index, backend, force, options)
-    dev = announce(choice)
     # A function or a device object may hold the user's data, which a cache must not keep.
-    if all(isinstance(v, str | bool | type | None) for v in (backend, force, *options.values())):
-        if len(_remembered) >= _MAX_REMEMBERED:
-            _remembered.clear()
-        _remembered[situation] = choice, _current_index(choice)
-    return dev
+    if not all(map(_is_plain, (index, backend, force, *options.values()))):
+        return announce(choose(index, backend, force, options))
+    # The number of modules stands for which libraries are imported, and is quicker to get.
+    situation = (block_default.get(), process_default, settings.fingerprint(), len(sys.modules))
+    choice = _remembered(situation, None, index, backend, force, **options)
+    if len(choice.indices) > 1:
+        current = default_index(choice.device.backend, choice.indices)
+        choice = _remembered(situation, current, index, backend, force, **options)
+    return choice.device
 
 
-def _current_index(choice: Choice) -> int:
-    return default_index(choice.device.backend, choice.indices)
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, (str, int, type))
+
+
+@lru_cache(maxsize=64, typed=True)
+def _remembered(
+    situation: Any, current: Any, index: Any, backend: Any, force: bool, /, **options: Any
+) -> Choice:
+    choice = choose(index, backend, force, options)
+    announce(choice)
+    return choice
 
 
 def as_device(spec: Any, **options: Any) -> Device:
@@ -118,12 +107,7 @@ def reset_gpu_device() -> None:
     """
     detection.forget()
     _warned.clear()
-    forget_configuration()
-
-
-def forget_configuration() -> None:
-    config.forget()
-    _remembered.clear()
+    settings.forget()
 
 
 def resolve(spec: Any, options: Mapping[str, Any], *, ambient: bool) -> Device:
@@ -151,15 +135,15 @@ def choose(
     """Decide what `gpu_device` gives, without warning."""
     defaults = (block_default.get(), process_default) if ambient else ()
     arguments = _arguments(index, backend, force, options)
-    configured = config.layers()
+    configured = settings.layers()
     layers = [arguments, *(default.layer() for default in defaults if default), *configured]
-    settings = {key: value for layer in reversed(layers) for key, value in layer.values.items()}
-    force, quiet = settings.pop("force", False), settings.pop("quiet", False)
-    options = {key: value for key, value in settings.items() if key not in ("backend", "index")}
+    given = {key: value for layer in reversed(layers) for key, value in layer.values.items()}
+    force, quiet = given.pop("force", False), given.pop("quiet", False)
+    options = {key: value for key, value in given.items() if key not in ("backend", "index")}
     library = make_adaptor(options).library
 
     chooser = next((layer for layer in layers if "backend" in layer.values), None)
-    target = settings.get("backend", Place("auto"))
+    target = given.get("backend", Place("auto"))
     index = _index_for(target, chooser, layers)
     failure = ""
     if chooser and target.backend != "auto":
@@ -181,10 +165,10 @@ def choose(
 
 
 def _settings_of(dev: Device) -> dict[str, Any]:
-    settings = options_of(dev.adaptor) | {"backend": dev, "index": dev.index}
+    given = options_of(dev.adaptor) | {"backend": dev, "index": dev.index}
     if dev.backend == "xla" and dev.adaptor.library == dev._bridge:
-        settings.pop("library", None)  # XLA implies it, so it doesn't bind another backend.
-    return settings
+        given.pop("library", None)  # XLA implies it, so it doesn't bind another backend.
+    return given
 
 
 def _arguments(index: int | None, backend: Any, force: bool, options: Mapping[str, Any]) -> Layer:
@@ -192,7 +176,7 @@ def _arguments(index: int | None, backend: Any, force: bool, options: Mapping[st
     if isinstance(backend, type) and issubclass(backend, Device):
         backend = backend.backend
     if isinstance(backend, str):
-        values |= config.parse_setting("backend", backend)
+        values |= settings.parse_setting("backend", backend)
     elif backend is not None:
         values = _settings_of(as_device(backend)) | values
     if index is not None:

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar, overload
+from typing import Any, ClassVar, Protocol, Self, TypeVar, overload
 
-from mldevices.devices import detection, pipe
-from mldevices.devices.driver import Driver, MemoryInfo, Place, driver_for
+from mldevices.devices import call, pipe
+from mldevices.devices.hardware import detection
+from mldevices.devices.hardware.driver import Driver, MemoryInfo, driver_for
+from mldevices.devices.hardware.places import Place, Target
 from mldevices.devices.options import Adaptor, make_adaptor, options_of, parse_library
 from mldevices.errors import DeviceError, quote, summarize
-
-if TYPE_CHECKING:
-    from mldevices.loaders import DeviceIterator
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -53,8 +52,7 @@ class Device:
     _bridge: str | None = None
     # The user's own queue or sharding. It is neither compared nor pickled.
     _handle: Any = None
-    # What the adaptors have worked out about moves to this device.
-    _memo: dict[Any, Any] = field(default_factory=dict, init=False)
+    _target: Target = field(init=False)
 
     # These make NumPy and pandas leave `x | dev` to `__ror__`.
     __array_ufunc__ = None
@@ -69,28 +67,30 @@ class Device:
             object.__setattr__(self, "_place", Place(self.backend, self.index))
         if not self._spec:
             object.__setattr__(self, "_spec", str(self._place))
+        target = Target(self._place, self._handle, adaptor.library, self._bridge, self._spec)
+        object.__setattr__(self, "_target", target)
         pipe.make_way_for(Device)
 
     @overload
-    def __call__(self, x: Iterator[T] | _Loader[T]) -> DeviceIterator[T]: ...
+    def __call__(self, x: Iterator[T] | _Loader[T]) -> call.DeviceIterator[T]: ...
     @overload
     def __call__(self, x: T) -> T: ...
     def __call__(self, x: Any) -> Any:
         """Return ``x`` on this device."""
-        return _apply(self, x)
+        return call.apply(self, x)
 
     @overload
-    def __ror__(self, x: Iterator[T] | _Loader[T]) -> DeviceIterator[T]: ...
+    def __ror__(self, x: Iterator[T] | _Loader[T]) -> call.DeviceIterator[T]: ...
     @overload
     def __ror__(self, x: T) -> T: ...
     def __ror__(self, x: Any) -> Any:
-        return _apply(self, x)
+        return call.apply(self, x)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Without this, `tensor | dev` reaches `__ror__` through a slow TypeError.
         if func.__name__ in ("__or__", "__ior__", "bitwise_or") and isinstance(args[1], Device):
-            return _apply(args[1], args[0])
+            return call.apply(args[1], args[0])
         return NotImplemented
 
     def __eq__(self, other: object) -> bool:
@@ -142,13 +142,16 @@ class Device:
         >>> cpu_device().native("numpy")
         'cpu'
         """
-        name = default_library(self) if library is None else parse_library(library)
+        name = (
+            detection.default_library(self._target) if library is None else parse_library(library)
+        )
         detection.require(name, self._place)
-        return driver_for(name).native(self)
+        return driver_for(name).native(self._place, self._handle)
 
     def synchronize(self) -> None:
         """Wait for the work that imported libraries have queued on this device."""
-        self._ask_each(lambda driver: driver.synchronize(self))
+        for driver in detection.drivers_in_use(self._place):
+            self._ask(driver, driver.synchronize)
 
     def memory_info(self) -> MemoryInfo:
         """Return ``(free, total)`` in bytes. A figure that the driver doesn't give is ``None``.
@@ -157,26 +160,24 @@ class Device:
         >>> cpu_device().memory_info()._fields
         ('free', 'total')
         """
-        name = "numpy" if self._place.backend == "cpu" else default_library(self)
+        name = "numpy" if self._place.backend == "cpu" else detection.default_library(self._target)
         detection.require(name, self._place)
-        return self._ask(driver_for(name), lambda driver: driver.memory_info(self))
+        driver = driver_for(name)
+        return self._ask(driver, driver.memory_info)
 
     def empty_cache(self) -> None:
         """Give unused memory back to the driver."""
-        self._ask_each(lambda driver: driver.empty_cache(self))
+        for driver in detection.drivers_in_use(self._place):
+            self._ask(driver, driver.empty_cache)
 
-    def _ask(self, driver: Driver, question: Callable[[Driver], T]) -> T:
+    def _ask(self, driver: Driver, question: Callable[[Place, Any], T]) -> T:
         driver.check_fork()
         try:
-            return question(driver)
+            return question(self._place, self._handle)
         except DeviceError:
             raise
         except Exception as error:
             raise DeviceError(f"{driver.name} failed on {self}: {summarize(error)}") from error
-
-    def _ask_each(self, question: Callable[[Driver], None]) -> None:
-        for driver in detection.drivers_in_use(self._place):
-            self._ask(driver, question)
 
 
 class CPUDevice(Device):
@@ -243,34 +244,13 @@ class UnknownDevice(Device):
     """A place that is not decided yet, as under ``jax.jit``. Moving to it only converts."""
 
 
-CLASSES: dict[str, type[Device]] = {
-    cls.backend: cls
-    for cls in (
-        CPUDevice,
-        CUDADevice,
-        ROCmDevice,
-        MetalDevice,
-        OneAPIDevice,
-        OpenCLDevice,
-        PluginDevice,
-        XLADevice,
-        UnknownDevice,
-    )
-}
+_CLASSES: list[type[Device]] = [CPUDevice, *GPUDevice.__subclasses__(), XLADevice, UnknownDevice]
+CLASSES = {cls.backend: cls for cls in _CLASSES}
 
 
 def device_at(place: Place, options: Mapping[str, Any], **private: Any) -> Device:
     """Return the device for a place that is known to exist."""
     return CLASSES[place.backend](place.index, make_adaptor(options), _place=place, **private)
-
-
-def default_library(dev: Device) -> str:
-    """Return the library in which new arrays are made on ``dev``."""
-    if dev.adaptor.library:
-        return dev.adaptor.library
-    if dev._place.backend in ("cpu", "unknown"):
-        return "numpy"
-    return dev._bridge or detection.first_library(dev._place)
 
 
 def check_index(index: Any) -> int:
@@ -300,12 +280,3 @@ def restore_device(version: int, state: dict[str, Any]) -> Device:
         _spec=state["spec"],
         _bridge=state["bridge"],
     )
-
-
-def _apply(dev: Device, x: Any) -> Any:
-    """The one call from this layer to those above it. The first call binds the real one."""
-    global _apply
-    from mldevices.dispatch import apply
-
-    _apply = apply
-    return apply(dev, x)

@@ -13,7 +13,8 @@ from support import HOME, library_of, read
 import mldevices as md
 from mldevices.adaptors import quick
 from mldevices.adaptors.move import move_generally
-from mldevices.adaptors.mover import mover_for
+from mldevices.adaptors.transfer.mover import mover_for
+from mldevices.adaptors.walk.plain import holds_only
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -104,9 +105,7 @@ def test_the_quick_walk_agrees_with_the_general_one(dev, x, dtype):
     for data in (x, move_generally(x, dev)):
         fast, general = quick.move(data, dev), move_generally(data, dev)
         if hint := mover_for(dev.adaptor.library).resident(dev._place):
-            assert (
-                not quick.holds_only(data, *hint) or (data | dev.with_options(dtype=None)) is data
-            )
+            assert not holds_only(data, *hint) or (data | dev.with_options(dtype=None)) is data
         if fast is not quick.DECLINED:
             assert outline(fast) == outline(general)
             assert (fast is data) == (general is data)

@@ -4,8 +4,6 @@ They live in memory that the CPU and GPU share, and record no device. So an arra
 being on MLX's default device, unless a move put it on the other one.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -13,11 +11,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mldevices.adaptors import host
-from mldevices.adaptors.mover import Mover, Sampler, Shape
-from mldevices.devices.driver import HOST, NOWHERE, Place
-from mldevices.devices.libraries.mlx import METAL
-from mldevices.devices.values import Device
+from mldevices.adaptors.arrays.plan import Dense
+from mldevices.adaptors.transfer import host
+from mldevices.adaptors.transfer.host import Shape
+from mldevices.adaptors.transfer.mover import Mover, Random, Sampler, Threaded
+from mldevices.devices.hardware.places import HOST, NOWHERE, Place, Target
+from mldevices.devices.libraries.mlx import DRIVER, METAL
 
 _DTYPES = {
     name: getattr(mx, "bool_" if name == "bool" else name)
@@ -34,9 +33,9 @@ def _default_place() -> Place:
     return METAL if on_metal else HOST
 
 
-def _mark(arrays: list[Any], dev: Device) -> list[Any]:
-    if dev._place not in (NOWHERE, _default_place()):
-        _placed[dev._place].update((id(x), x) for x in arrays)
+def _mark(arrays: list[Any], target: Target) -> list[Any]:
+    if target.place not in (NOWHERE, _default_place()):
+        _placed[target.place].update((id(x), x) for x in arrays)
     return arrays
 
 
@@ -47,14 +46,14 @@ def _from_numpy(x: Any, dtype: Any) -> Any:
 
 
 class MLXSampler(Sampler):
-    def __init__(self, dev: Device, stream: Any, seed: int) -> None:
-        self._dev, self._stream = dev, stream
+    def __init__(self, target: Target, stream: Any, seed: int) -> None:
+        self._target, self._stream = target, stream
         self.native = mx.random.key(seed)
 
     def _draw(self, function: Any, *args: Any) -> Any:
         self.native, key = mx.random.split(self.native)
         mx.eval(self.native)  # Or each key would keep the graph of all before it.
-        return _mark([function(*args, key=key, stream=self._stream)], self._dev)[0]
+        return _mark([function(*args, key=key, stream=self._stream)], self._target)[0]
 
     def _floats(self, function: Any, shape: Shape, dtype: str) -> Any:
         # MLX draws no float64.
@@ -82,8 +81,7 @@ class MLXSampler(Sampler):
         return self._draw(draw)
 
 
-class MLXMover(Mover):
-    name = "mlx"
+class MLXMover(Mover, Random, Threaded):
     mutable = False
 
     def dtype(self, x: Any) -> str:
@@ -95,16 +93,16 @@ class MLXMover(Mover):
                 return place
         return HOST if x.dtype == mx.float64 else _default_place()
 
-    def holds(self, dtype: str, dev: Device) -> bool:
-        on_host = dev._place == HOST or (dev._place == NOWHERE and _default_place() == HOST)
+    def holds(self, dtype: str, place: Place) -> bool:
+        on_host = place == HOST or (place == NOWHERE and _default_place() == HOST)
         return dtype in _DTYPES and (dtype != "float64" or on_host)
 
-    def move(self, xs: list[Any], dev: Device, dtype: str | None) -> list[Any]:
+    def move(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
         if dtype is None:
-            return _mark([mx.array(x) for x in xs], dev)
+            return _mark([mx.array(x) for x in xs], target)
         wide = mx.float64 in (xs[0].dtype, _DTYPES[dtype])
-        stream = mx.cpu if wide else self.driver.native(dev)
-        return _mark([x.astype(_DTYPES[dtype], stream=stream) for x in xs], dev)
+        stream = mx.cpu if wide else self.native(target)
+        return _mark([x.astype(_DTYPES[dtype], stream=stream) for x in xs], target)
 
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:
         # MLX reuses a buffer that no array of its own refers to, so these are copies.
@@ -114,20 +112,23 @@ class MLXMover(Mover):
         mx.eval(xs)
         return [np.array(x) if dtype is None else np.array(x).view(dtype) for x in xs]
 
-    def upload(self, hosts: list[Any], dev: Device, dtype: str | None) -> list[Any]:
+    def upload(self, hosts: list[Any], target: Target, dtype: str | None) -> list[Any]:
         name = dtype or host.dtype_name(hosts[0].dtype)
         staged = host.numpy_dtype(name) or np.dtype("float32")
-        return _mark([_from_numpy(host.densify(x, staged), _DTYPES[name]) for x in hosts], dev)
+        return _mark([_from_numpy(host.densify(x, staged), _DTYPES[name]) for x in hosts], target)
+
+    def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
+        return self.dtype(x), tuple(x.shape), x.nbytes
 
     def copy(self, x: Any) -> Any:
         return mx.array(x)
 
-    def sampler(self, dev: Device, seed: int) -> Sampler:
-        return MLXSampler(dev, self.driver.native(dev), seed)
+    def sampler(self, target: Target, seed: int) -> Sampler:
+        return MLXSampler(target, self.native(target), seed)
 
     def publish(self, xs: Sequence[Any]) -> None:
         mx.eval(xs)  # A lazy array can only be computed on the thread that made it.
 
 
-MOVER = MLXMover()
-KINDS = {mx.array: MOVER}
+MOVER = MLXMover(DRIVER)
+KINDS = {mx.array: Dense(MOVER)}

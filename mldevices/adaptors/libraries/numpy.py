@@ -1,21 +1,19 @@
 """NumPy arrays."""
 
-from __future__ import annotations
-
-import importlib.util
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from mldevices.adaptors import host
-from mldevices.adaptors.classify import GENERATOR, NUMBER
-from mldevices.adaptors.kinds import Inert, Kind
-from mldevices.adaptors.mover import Layout, Mover, Sampler, Shape
-from mldevices.adaptors.paths import LeafError
-from mldevices.devices.driver import HOST, Place
-from mldevices.devices.values import Device
+from mldevices.adaptors.arrays.plan import Dense
+from mldevices.adaptors.transfer import host
+from mldevices.adaptors.transfer.host import Layout, Shape
+from mldevices.adaptors.transfer.mover import Mover, Random, Sampler, Views, grouped
+from mldevices.adaptors.walk.kinds import GENERATOR, NUMBER, Inert, Kind
+from mldevices.devices.hardware.places import HOST, Place, Target
+from mldevices.devices.libraries.numpy import DRIVER
+from mldevices.errors import LeafError
 
 _DTYPE = attrgetter("dtype")
 _OBJECTS = Inert("an array of Python objects")
@@ -44,12 +42,8 @@ class GeneratorSampler(Sampler):
         return self.native.integers(low, high, shape, dtype=dtype)
 
 
-class NumPyMover(Mover):
-    name = "numpy"
+class NumPyMover(Mover, Random, Views):
     wraps_numpy = True
-
-    def refine(self, x: Any, owned: bool = False) -> Kind:
-        return _OBJECTS if x.dtype.hasobject else self
 
     def dtype(self, x: Any) -> str:
         return host.dtype_name(x.dtype)
@@ -57,36 +51,36 @@ class NumPyMover(Mover):
     def place(self, x: Any) -> Place:
         return HOST
 
-    def signatures(self, xs: Sequence[Any]) -> Iterable[Hashable]:
-        return map(_DTYPE, xs)
+    def groups(self, xs: list[Any]) -> dict[Hashable, list[Any]]:
+        return grouped(map(_DTYPE, xs), xs)
 
     def places(self, xs: Sequence[Any]) -> set[Place]:
         return set() if all(x.dtype.hasobject for x in xs) else {HOST}
 
-    def resides(self, xs: Sequence[Any], dev: Device) -> bool:
-        return dev._place == HOST
+    def resides(self, xs: Sequence[Any], target: Target) -> bool:
+        return target.place == HOST
 
-    def holds(self, dtype: str, dev: Device) -> bool:
+    def holds(self, dtype: str, place: Place) -> bool:
         return host.numpy_holds(dtype)
 
     def why_not_held(self, dtype: str) -> str:
         return host.why_numpy_lacks(dtype)
 
-    def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
-        return str(x.dtype), x.shape, x.nbytes
-
-    def move(self, xs: list[Any], dev: Device, dtype: str | None) -> list[Any]:
-        return self.upload(xs, dev, dtype)
+    def move(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
+        return self.upload(xs, target, dtype)
 
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:
         # Whatever takes these off the host copies them.
         return [x if type(x) is np.ndarray else _bare(x) for x in xs]
 
-    def upload(self, hosts: list[Any], dev: Device, dtype: str | None) -> list[Any]:
+    def upload(self, hosts: list[Any], target: Target, dtype: str | None) -> list[Any]:
         if dtype is None:
             return hosts
-        target = host.numpy_dtype(dtype)
-        return [host.densify(x, target, copy=True) for x in hosts]
+        wanted = host.numpy_dtype(dtype)
+        return [host.densify(x, wanted, copy=True) for x in hosts]
+
+    def copy(self, x: Any) -> Any:
+        return x.copy(order="K")
 
     def may_overlap(self, xs: Sequence[Any]) -> bool:
         owners = set()
@@ -112,15 +106,13 @@ class NumPyMover(Mover):
             return base.view() if (shape, steps) == (base.shape, base.strides) else base.T
         return np.ndarray(shape, base.dtype, base.ravel("K").view(np.uint8), offset * size, steps)
 
-    def sparse(self) -> Any:
-        if importlib.util.find_spec("scipy") is None:
-            return None
-        from mldevices.adaptors.libraries.scipy import SPARSE
-
-        return SPARSE
-
-    def sampler(self, dev: Device, seed: int) -> Sampler:
+    def sampler(self, target: Target, seed: int) -> Sampler:
         return GeneratorSampler(np.random.default_rng(seed))
+
+
+class NumPyKind(Dense):
+    def refine(self, x: Any, owned: bool = False) -> Kind:
+        return _OBJECTS if x.dtype.hasobject else self
 
 
 def _bare(x: Any) -> Any:
@@ -132,18 +124,11 @@ def _bare(x: Any) -> Any:
     return np.asarray(x)
 
 
-MOVER = NumPyMover()
+MOVER = NumPyMover(DRIVER)
+_GENERATORS = ("Generator", "RandomState", "BitGenerator", "SeedSequence")
 KINDS = {
-    np.ndarray: MOVER,
+    np.ndarray: NumPyKind(MOVER),
     **dict.fromkeys((np.number, np.bool_), NUMBER),
     **dict.fromkeys((np.generic, np.timedelta64, np.dtype), Inert("not an array")),
-    **dict.fromkeys(
-        (
-            np.random.Generator,
-            np.random.RandomState,
-            np.random.BitGenerator,
-            np.random.SeedSequence,
-        ),
-        GENERATOR,
-    ),
+    **{getattr(np.random, name): GENERATOR for name in _GENERATORS},
 }

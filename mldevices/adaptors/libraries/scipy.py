@@ -1,16 +1,15 @@
 """SciPy's sparse arrays and matrices, which are the sparse types of NumPy."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 
 import scipy.sparse
 
-from mldevices.adaptors import host, sparse_formats
-from mldevices.adaptors.sparse_like_scipy import VIA_COO, SciPyLike
+from mldevices.adaptors.arrays import sparse_formats
+from mldevices.adaptors.arrays.sparse_like_scipy import VIA_COO, SciPyLike
+from mldevices.adaptors.transfer import host
 from mldevices.adaptors.wrappers import Origin, SparseArray
-from mldevices.devices.values import Device
+from mldevices.devices.hardware.places import Place
 
 _DTYPES = (host.STANDARD - {"float16"}) | {"float128", "complex256"}
 
@@ -19,7 +18,7 @@ class SciPySparse(SciPyLike):
     module = scipy.sparse
     formats = ("coo", "csr", "csc", "bsr")
 
-    def accepts(self, parts: SparseArray, dtype: str, dev: Device) -> bool:
+    def accepts(self, parts: SparseArray, dtype: str, place: Place) -> bool:
         return dtype in _DTYPES and sparse_formats.is_simple(parts) and len(parts.shape) > 0
 
     def join(self, parts: SparseArray, origin: Origin) -> Any:

@@ -1,20 +1,13 @@
 """The GPUs that CuPy reaches."""
 
-from __future__ import annotations
-
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mldevices.devices.driver import Driver, MemoryInfo, Place, Probe, counted
-
-if TYPE_CHECKING:
-    from mldevices.devices.values import Device
+from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe, counted
+from mldevices.devices.hardware.places import Place
 
 
 class CuPyDriver(Driver):
-    name = "cupy"
-    install = "pip install cupy-cuda13x, or the CuPy build for your GPU"
-
     @property
     def backend(self) -> str:
         return "rocm" if self.lib.cuda.runtime.is_hip else "cuda"
@@ -32,25 +25,25 @@ class CuPyDriver(Driver):
             return Place(self.backend, native.id), None
         return None
 
-    def native(self, dev: Device) -> Any:
-        return self.lib.cuda.Device(None if dev.backend == "unknown" else dev._place.index)
+    def native(self, place: Place, handle: Any = None) -> Any:
+        return self.lib.cuda.Device(None if place.backend == "unknown" else place.index)
 
-    def model(self, dev: Device) -> str:
-        return str(self.lib.cuda.runtime.getDeviceProperties(dev.index)["name"].decode())
+    def model(self, place: Place, handle: Any) -> str:
+        return str(self.lib.cuda.runtime.getDeviceProperties(place.index)["name"].decode())
 
-    def memory_info(self, dev: Device) -> MemoryInfo:
-        return MemoryInfo(*self.native(dev).mem_info)
+    def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
+        return MemoryInfo(*self.native(place).mem_info)
 
-    def synchronize(self, dev: Device) -> None:
-        self.native(dev).synchronize()
+    def synchronize(self, place: Place, handle: Any) -> None:
+        self.native(place).synchronize()
 
-    def empty_cache(self, dev: Device) -> None:
-        with self.native(dev):
+    def empty_cache(self, place: Place, handle: Any) -> None:
+        with self.native(place):
             self.lib.get_default_memory_pool().free_all_blocks()
         self.lib.get_default_pinned_memory_pool().free_all_blocks()
 
-    def make_current(self, dev: Device) -> None:
-        self.native(dev).use()
+    def make_current(self, place: Place, handle: Any) -> None:
+        self.native(place).use()
 
     def current(self, backend: str) -> int | None:
         if self._started_in != os.getpid() or backend != self.backend:
@@ -61,4 +54,4 @@ class CuPyDriver(Driver):
             return None
 
 
-DRIVER = CuPyDriver()
+DRIVER = CuPyDriver("cupy")

@@ -1,22 +1,15 @@
 """The devices that MLX reaches."""
 
-from __future__ import annotations
-
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mldevices.devices.driver import HOST, Driver, MemoryInfo, Place, Probe, counted
-
-if TYPE_CHECKING:
-    from mldevices.devices.values import Device
+from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe, counted
+from mldevices.devices.hardware.places import HOST, Place
 
 METAL = Place("metal")
 
 
 class MLXDriver(Driver):
-    name = "mlx"
-    install = "pip install mlx"
-
     def obstacle(self, backend: str) -> str | None:
         hopeless = backend == "metal" and sys.platform != "darwin" and "mlx.core" not in sys.modules
         return "Metal needs macOS" if hopeless else None
@@ -30,30 +23,30 @@ class MLXDriver(Driver):
             return (HOST if getattr(native, "type", native) == mx.cpu else METAL), None
         return None
 
-    def native(self, dev: Device) -> Any:
+    def native(self, place: Place, handle: Any = None) -> Any:
         mx = self.lib
-        if dev.backend == "unknown":
+        if place.backend == "unknown":
             return mx.default_device()
-        return mx.Device(mx.gpu if dev._place == METAL else mx.cpu)
+        return mx.Device(mx.gpu if place == METAL else mx.cpu)
 
-    def model(self, dev: Device) -> str:
-        return str(self.lib.device_info(self.native(dev))["device_name"])
+    def model(self, place: Place, handle: Any) -> str:
+        return str(self.lib.device_info(self.native(place))["device_name"])
 
-    def memory_info(self, dev: Device) -> MemoryInfo:
+    def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
         mx = self.lib
-        total = mx.device_info(self.native(dev)).get("max_recommended_working_set_size")
+        total = mx.device_info(self.native(place)).get("max_recommended_working_set_size")
         if total is None:
             return MemoryInfo(None, None)
         return MemoryInfo(max(total - mx.get_active_memory() - mx.get_cache_memory(), 0), total)
 
-    def synchronize(self, dev: Device) -> None:
-        self.lib.synchronize(self.lib.default_stream(self.native(dev)))
+    def synchronize(self, place: Place, handle: Any) -> None:
+        self.lib.synchronize(self.lib.default_stream(self.native(place)))
 
-    def empty_cache(self, dev: Device) -> None:
+    def empty_cache(self, place: Place, handle: Any) -> None:
         self.lib.clear_cache()
 
-    def make_current(self, dev: Device) -> None:
-        self.lib.set_default_device(self.native(dev))
+    def make_current(self, place: Place, handle: Any) -> None:
+        self.lib.set_default_device(self.native(place))
 
 
-DRIVER = MLXDriver()
+DRIVER = MLXDriver("mlx")

@@ -1,15 +1,11 @@
 """The host, as NumPy sees it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
-from typing import TYPE_CHECKING
+from typing import Any
 
-from mldevices.devices.driver import Driver, MemoryInfo
-
-if TYPE_CHECKING:
-    from mldevices.devices.values import Device
+from mldevices.devices.hardware.driver import Driver, MemoryInfo
+from mldevices.devices.hardware.places import Place
 
 
 def _pages(name: str) -> int | None:
@@ -20,18 +16,15 @@ def _pages(name: str) -> int | None:
 
 
 class NumPyDriver(Driver):
-    name = "numpy"
-    install = "pip install numpy"
-
-    def native(self, dev: Device) -> str:
+    def native(self, place: Place, handle: Any = None) -> str:
         return "cpu"
 
-    def model(self, dev: Device) -> str:
+    def model(self, place: Place, handle: Any) -> str:
         import platform
 
         return f"{platform.machine()}, {os.cpu_count()} cores"
 
-    def memory_info(self, dev: Device) -> MemoryInfo:
+    def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
         free = _pages("SC_AVPHYS_PAGES")
         # Linux also counts the file cache that it would give up.
         with contextlib.suppress(OSError), open("/proc/meminfo") as lines:
@@ -41,4 +34,4 @@ class NumPyDriver(Driver):
         return MemoryInfo(free, _pages("SC_PHYS_PAGES"))
 
 
-DRIVER = NumPyDriver()
+DRIVER = NumPyDriver("numpy")

@@ -1,24 +1,17 @@
 """The OpenCL devices, with one context and one queue for each."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
-from mldevices.devices.driver import Driver, MemoryInfo, Place, Probe
+from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe
+from mldevices.devices.hardware.places import Place
 from mldevices.errors import DeviceError
-
-if TYPE_CHECKING:
-    from mldevices.devices.values import Device
 
 _NO_DRIVER = "no OpenCL driver found (install your GPU's, or pip install 'pyopencl[pocl]')"
 
 
 class PyOpenCLDriver(Driver):
-    name = "pyopencl"
-    install = "pip install pyopencl"
-
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
         self._devices: list[Any] | None = None
         # These outlive `forget`: arrays on one device must stay usable together.
         self.queues: dict[Any, Any] = {}
@@ -65,29 +58,27 @@ class PyOpenCLDriver(Driver):
             return self.place_of(native.device), native
         return (self.place_of(native), None) if isinstance(native, cl.Device) else None
 
-    def native(self, dev: Device) -> Any:
+    def native(self, place: Place, handle: Any = None) -> Any:
         self.check_fork()
-        if dev._handle is not None:
-            return dev._handle
-        if (queue := dev._memo.get("queue")) is None:
-            device = self.devices()[dev.index]
-            if device not in self.queues:
-                self.queues.setdefault(device, self.lib.CommandQueue(self.lib.Context([device])))
-            queue = dev._memo["queue"] = self.queues[device]
-        return queue
+        if handle is not None:
+            return handle
+        device = self.devices()[place.index]
+        if device not in self.queues:
+            self.queues.setdefault(device, self.lib.CommandQueue(self.lib.Context([device])))
+        return self.queues[device]
 
-    def model(self, dev: Device) -> str:
-        return str(self.devices()[dev.index].name.strip())
+    def model(self, place: Place, handle: Any) -> str:
+        return str(self.devices()[place.index].name.strip())
 
-    def memory_info(self, dev: Device) -> MemoryInfo:
+    def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
         # OpenCL has no portable way to ask how much is free.
-        return MemoryInfo(None, self.devices()[dev.index].global_mem_size)
+        return MemoryInfo(None, self.devices()[place.index].global_mem_size)
 
-    def synchronize(self, dev: Device) -> None:
-        self.native(dev).finish()
+    def synchronize(self, place: Place, handle: Any) -> None:
+        self.native(place, handle).finish()
 
     def forget(self) -> None:
         self._devices = None
 
 
-DRIVER = PyOpenCLDriver()
+DRIVER = PyOpenCLDriver("pyopencl")

@@ -1,25 +1,18 @@
 """The devices that torch reaches."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mldevices.devices.driver import HOST, NOWHERE, Driver, MemoryInfo, Place, Probe, counted
+from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe, counted
+from mldevices.devices.hardware.places import HOST, NOWHERE, Place, Target
 from mldevices.errors import DeviceError
-
-if TYPE_CHECKING:
-    from mldevices.devices.values import Device
 
 # A ROCm build of torch also calls its GPUs "cuda".
 _TYPES = {"cpu": "cpu", "cuda": "cuda", "rocm": "cuda", "metal": "mps", "oneapi": "xpu"}
 
 
 class TorchDriver(Driver):
-    name = "torch"
-    install = "pip install torch"
-
     def obstacle(self, backend: str) -> str | None:
         if backend == "cpu" or "torch" in sys.modules:
             return None
@@ -81,41 +74,41 @@ class TorchDriver(Driver):
             place = place._replace(index=self.current(place.backend) or 0)
         return place, None
 
-    def native(self, dev: Device) -> Any:
-        backend, index, detail = dev._place
+    def native(self, place: Place, handle: Any = None) -> Any:
+        backend, index, detail = place
         if backend in ("cpu", "unknown"):
             return self.lib.device("cpu")
         return self.lib.device(detail or _TYPES[backend], index)
 
-    def _call(self, dev: Device, function: str, *args: Any) -> Any:
+    def _call(self, place: Place, function: str, *args: Any) -> Any:
         """Call `torch.cuda.<function>` or its like, if that kind of device has it."""
-        found = getattr(getattr(self.lib, self.native(dev).type, None), function, None)
+        found = getattr(getattr(self.lib, self.native(place).type, None), function, None)
         return found(*args) if found else None
 
-    def model(self, dev: Device) -> str:
-        return str(self._call(dev, "get_device_name", dev.index) or self.native(dev))
+    def model(self, place: Place, handle: Any) -> str:
+        return str(self._call(place, "get_device_name", place.index) or self.native(place))
 
-    def memory_info(self, dev: Device) -> MemoryInfo:
-        if dev.backend == "metal":
+    def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
+        if place.backend == "metal":
             total = self.lib.mps.recommended_max_memory()
             return MemoryInfo(max(total - self.lib.mps.driver_allocated_memory(), 0), total)
-        return MemoryInfo(*(self._call(dev, "mem_get_info", dev._place.index) or (None, None)))
+        return MemoryInfo(*(self._call(place, "mem_get_info", place.index) or (None, None)))
 
-    def synchronize(self, dev: Device) -> None:
-        if dev.backend == "metal":
+    def synchronize(self, place: Place, handle: Any) -> None:
+        if place.backend == "metal":
             self.lib.mps.synchronize()
-        elif dev._place != HOST and self._call(dev, "is_initialized") is not False:
-            self._call(dev, "synchronize", dev._place.index)
+        elif place != HOST and self._call(place, "is_initialized") is not False:
+            self._call(place, "synchronize", place.index)
 
-    def empty_cache(self, dev: Device) -> None:
-        self._call(dev, "empty_cache")
-        if dev._place.backend in ("cuda", "rocm") and self.lib.cuda.is_initialized():
+    def empty_cache(self, place: Place, handle: Any) -> None:
+        self._call(place, "empty_cache")
+        if place.backend in ("cuda", "rocm") and self.lib.cuda.is_initialized():
             # torch has no public call that frees its cache of pinned memory.
             getattr(self.lib._C, "_host_emptyCache", lambda: None)()
 
-    def make_current(self, dev: Device) -> None:
-        if dev._place != HOST:
-            self._call(dev, "set_device", dev._place.index)
+    def make_current(self, place: Place, handle: Any) -> None:
+        if place != HOST:
+            self._call(place, "set_device", place.index)
 
     def current(self, backend: str) -> int | None:
         if backend not in ("cuda", "rocm", "oneapi"):
@@ -123,10 +116,10 @@ class TorchDriver(Driver):
         module = getattr(self.lib, _TYPES[backend])
         return int(module.current_device()) if module.is_initialized() else None
 
-    def allows_threads(self, dev: Device) -> bool:
+    def allows_threads(self, target: Target) -> bool:
         # Up to 2.14 at least, two threads that use MPS at once abort the process.
         mps = self.lib.backends.mps
-        arrives = dev.backend == "metal" and dev.adaptor.library in (None, self.name)
+        arrives = target.place.backend == "metal" and target.library in (None, self.name)
         return not (mps.is_available() and (arrives or self.lib.mps.current_allocated_memory()))
 
 
@@ -147,4 +140,4 @@ def _why_driver_is_too_old(built: str) -> str | None:
     )
 
 
-DRIVER = TorchDriver()
+DRIVER = TorchDriver("torch")

@@ -1,8 +1,6 @@
 """CuPy arrays, on CUDA and ROCm."""
 
-from __future__ import annotations
-
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import pairwise
 from typing import Any
@@ -10,15 +8,25 @@ from typing import Any
 import cupy
 import numpy as np
 
-from mldevices.adaptors import host, pending
-from mldevices.adaptors.classify import GENERATOR
+from mldevices.adaptors.arrays.plan import Dense
 from mldevices.adaptors.libraries.cupy import cuda
 from mldevices.adaptors.libraries.numpy import GeneratorSampler
-from mldevices.adaptors.mover import MANAGED_MEMORY, Layout, Mover, Sampler, Shape
-from mldevices.devices import detection
-from mldevices.devices.driver import Place
+from mldevices.adaptors.transfer import host, pending
+from mldevices.adaptors.transfer.host import Layout, Shape
+from mldevices.adaptors.transfer.mover import (
+    MANAGED_MEMORY,
+    Lending,
+    Mover,
+    Random,
+    Sampler,
+    Threaded,
+    Views,
+    grouped,
+)
+from mldevices.adaptors.walk.kinds import GENERATOR
+from mldevices.devices.hardware import detection
+from mldevices.devices.hardware.places import Place, Target
 from mldevices.devices.libraries.cupy import DRIVER
-from mldevices.devices.values import Device
 
 
 class CuPySampler(GeneratorSampler):
@@ -40,19 +48,17 @@ class CuPySampler(GeneratorSampler):
             return super().integers(low, high, shape, dtype)
 
 
-class CuPyMover(Mover):
-    name = "cupy"
-
+class CuPyMover(Mover, Lending, Random, Threaded, Views):
     def dtype(self, x: Any) -> str:
         return host.dtype_name(x.dtype)
 
     def place(self, x: Any) -> Place:
         return Place(DRIVER.backend, x.device.id)
 
-    def signatures(self, xs: Sequence[Any]) -> Iterable[Hashable]:
-        return [(x.dtype, x.device.id) for x in xs]
+    def groups(self, xs: list[Any]) -> dict[Hashable, list[Any]]:
+        return grouped([(x.dtype, x.device.id) for x in xs], xs)
 
-    def holds(self, dtype: str, dev: Device) -> bool:
+    def holds(self, dtype: str, place: Place) -> bool:
         if dtype == "bfloat16":
             recent = np.lib.NumpyVersion(np.__version__) >= "2.1.2"  # CuPy's own condition.
             return DRIVER.backend == "cuda" and recent and host.numpy_holds(dtype)
@@ -61,13 +67,13 @@ class CuPyMover(Mover):
     def why_not_held(self, dtype: str) -> str:
         return host.why_numpy_lacks(dtype)
 
-    def move(self, xs: list[Any], dev: Device, dtype: str | None) -> list[Any]:
+    def move(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
         source = xs[0].device
-        target = source if dev.backend == "unknown" else DRIVER.native(dev)
+        native = source if target.place.backend == "unknown" else self.native(target)
         if dtype is not None:
             with source:
                 xs = [x.astype(host.numpy_dtype(dtype), order="K") for x in xs]
-        return xs if target == source else cuda.between(xs, target.id)
+        return xs if native == source else cuda.between(xs, native.id)
 
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:
         hosts = self.download(xs, None)
@@ -78,8 +84,8 @@ class CuPyMover(Mover):
         with cuda.Link.open(xs[0].device.id, up=False) as link:
             return link.download(xs, host.target_dtype(xs[0], dtype))
 
-    def upload(self, hosts: list[Any], dev: Device, dtype: str | None) -> list[Any]:
-        with cuda.Link.open(DRIVER.native(dev).id, up=True) as link:
+    def upload(self, hosts: list[Any], target: Target, dtype: str | None) -> list[Any]:
+        with cuda.Link.open(self.native(target).id, up=True) as link:
             return link.upload(hosts, host.target_dtype(hosts[0], dtype))
 
     def copy(self, x: Any) -> Any:
@@ -102,8 +108,8 @@ class CuPyMover(Mover):
     def borrow(self, lent: Any) -> Any:
         return cupy.from_dlpack(lent)
 
-    def hold(self, lent: list[Any], dev: Device) -> None:
-        with cuda.Link.open(DRIVER.native(dev).id, up=False) as link:
+    def hold(self, lent: list[Any], target: Target) -> None:
+        with cuda.Link.open(self.native(target).id, up=False) as link:
             link.hold(lent)
 
     def may_overlap(self, xs: Sequence[Any]) -> bool:
@@ -124,18 +130,13 @@ class CuPyMover(Mover):
         steps = tuple(step * base.itemsize for step in strides)
         return cupy.ndarray(shape, base.dtype, base.data + offset * base.itemsize, steps)
 
-    def sparse(self) -> Any:
-        from mldevices.adaptors.libraries.cupy.sparse import SPARSE
+    def sampler(self, target: Target, seed: int) -> Sampler:
+        return CuPySampler(self.native(target), seed)
 
-        return SPARSE
-
-    def sampler(self, dev: Device, seed: int) -> Sampler:
-        return CuPySampler(DRIVER.native(dev), seed)
-
-    def prefetching(self, dev: Device) -> AbstractContextManager[Any]:
-        wanted = dev.backend != "unknown" and dev.adaptor.library in (None, self.name)
-        reached = wanted and not detection.why_not(self.name, dev._place)
-        gpu = dev._place.index if reached else DRIVER.current(DRIVER.backend)
+    def prefetching(self, target: Target) -> AbstractContextManager[Any]:
+        wanted = target.place.backend != "unknown" and target.library in (None, self.name)
+        reached = wanted and not detection.why_not(self.name, target.place)
+        gpu = target.place.index if reached else DRIVER.current(DRIVER.backend)
         return nullcontext() if gpu is None else _as_caller(gpu, cupy.cuda.get_current_stream(gpu))
 
 
@@ -151,7 +152,7 @@ def _as_caller(gpu: int, stream: Any) -> Iterator[None]:
         yield
 
 
-MOVER = CuPyMover()
-KINDS = {cupy.ndarray: MOVER, cupy.random.RandomState: GENERATOR}
+MOVER = CuPyMover(DRIVER)
+KINDS = {cupy.ndarray: Dense(MOVER), cupy.random.RandomState: GENERATOR}
 with suppress(ImportError, AttributeError):  # These load cuRAND, which may be missing.
     KINDS |= dict.fromkeys((cupy.random.BitGenerator, cupy.random.Generator), GENERATOR)

@@ -6,8 +6,6 @@ stream, though. So uploads allocate in arenas of their own, and pass over one th
 memory back until the caller's stream has caught up. Dropped memory is always the pool's to free.
 """
 
-from __future__ import annotations
-
 import threading
 from collections import defaultdict
 from typing import Any

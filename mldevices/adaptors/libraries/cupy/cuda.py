@@ -1,7 +1,5 @@
 """CuPy's side of the copies to, from and between GPUs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -12,8 +10,8 @@ import cupy
 import cupyx
 import numpy as np
 
-from mldevices.adaptors import host, staging
 from mldevices.adaptors.libraries.cupy import arenas
+from mldevices.adaptors.transfer import host, staging
 
 runtime = cupy.cuda.runtime
 # Each array of a pack starts at a multiple of this many bytes, as it would on its own.

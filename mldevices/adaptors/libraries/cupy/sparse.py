@@ -1,15 +1,13 @@
 """CuPy's sparse matrices and, from version 14.2, arrays."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import cupyx.scipy.sparse
 
-from mldevices.adaptors import sparse_formats
-from mldevices.adaptors.sparse_like_scipy import SciPyLike
+from mldevices.adaptors.arrays import sparse_formats
+from mldevices.adaptors.arrays.sparse_like_scipy import SciPyLike
 from mldevices.adaptors.wrappers import Origin, SparseArray
-from mldevices.devices.values import Device
+from mldevices.devices.hardware.places import Place
 
 _DTYPES = ("bool", "float32", "float64", "complex64", "complex128")
 
@@ -22,7 +20,7 @@ class CuPySparse(SciPyLike):
         with x.data.device:
             return super().split(x, leaving)
 
-    def accepts(self, parts: SparseArray, dtype: str, dev: Device) -> bool:
+    def accepts(self, parts: SparseArray, dtype: str, place: Place) -> bool:
         fits = len(parts.shape) == 2 and max(parts.shape) < 2**31
         return fits and dtype in _DTYPES and sparse_formats.is_simple(parts)
 

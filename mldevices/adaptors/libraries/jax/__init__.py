@@ -1,9 +1,6 @@
 """JAX arrays, tracers and random keys."""
 
-from __future__ import annotations
-
-import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
 from operator import attrgetter
@@ -13,15 +10,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mldevices.adaptors import host
-from mldevices.adaptors.classify import RUNTIME
+from mldevices.adaptors.arrays.plan import Dense
 from mldevices.adaptors.libraries.jax import uploads
-from mldevices.adaptors.mover import MANAGED_MEMORY, Mover, Sampler, Shape
-from mldevices.adaptors.paths import LeafError
-from mldevices.devices.driver import NOWHERE, Place
+from mldevices.adaptors.transfer import host
+from mldevices.adaptors.transfer.host import Shape
+from mldevices.adaptors.transfer.mover import (
+    MANAGED_MEMORY,
+    Lending,
+    Mover,
+    OwnDtypes,
+    Random,
+    Sampler,
+    Threaded,
+    grouped,
+)
+from mldevices.adaptors.walk.kinds import RUNTIME
+from mldevices.devices.hardware.places import NOWHERE, Place, Target
 from mldevices.devices.libraries.jax import DRIVER
-from mldevices.devices.values import Device
-from mldevices.errors import DeviceError
+from mldevices.errors import DeviceError, LeafError
 
 Tracer = jax.core.Tracer
 _SIGNATURE = attrgetter("dtype", "sharding")
@@ -57,32 +63,32 @@ def _are_live(xs: Sequence[Any]) -> bool:
     return ordinary and not any(map(type(xs[0]).is_deleted, xs))
 
 
-def _as_sharding(target: Any) -> Any:
-    return jax.sharding.SingleDeviceSharding(target) if isinstance(target, jax.Device) else target
+def _as_sharding(native: Any) -> Any:
+    return jax.sharding.SingleDeviceSharding(native) if isinstance(native, jax.Device) else native
 
 
-def _check_divides(shape: Shape, target: Any) -> None:
-    if isinstance(target, jax.sharding.NamedSharding):
+def _check_divides(shape: Shape, native: Any) -> None:
+    if isinstance(native, jax.sharding.NamedSharding):
         try:
-            target.check_compatible_aval(shape)
-            target.shard_shape(shape)
+            native.check_compatible_aval(shape)
+            native.shard_shape(shape)
         except (ValueError, IndexError, AssertionError) as error:
             raise LeafError(
-                f"has shape {shape}, which does not divide as {target.spec} over the mesh "
-                f"{dict(target.mesh.shape)}. Pad it, drop the last batch, or give xla_device a "
+                f"has shape {shape}, which does not divide as {native.spec} over the mesh "
+                f"{dict(native.mesh.shape)}. Pad it, drop the last batch, or give xla_device a "
                 "function that returns another sharding for this leaf."
             ) from error
 
 
 class JAXSampler(Sampler):
-    def __init__(self, target: Any, seed: int) -> None:
-        self._target = target
+    def __init__(self, native: Any, seed: int) -> None:
+        self._target = native
         # These keep the key concrete under `jax.jit`, where a stored tracer would leak.
         with jax.ensure_compile_time_eval():
             words = np.array(divmod(seed, 2**32), np.uint32)
             self.native = jax.random.wrap_key_data(words, impl="threefry2x32")
-            if isinstance(target, jax.Device):
-                self.native = jax.device_put(self.native, target)
+            if isinstance(native, jax.Device):
+                self.native = jax.device_put(self.native, native)
 
     def _draw(self, function: Any, *args: Any) -> Any:
         try:
@@ -104,11 +110,9 @@ class JAXSampler(Sampler):
         return self._draw(jax.random.randint, shape, low, high, jnp.dtype(dtype))
 
 
-class JAXMover(Mover):
-    name = "jax"
+class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
     mutable = False
     pickles = False
-    volatile = True  # 64-bit types can be switched on and off.
 
     def dtype(self, x: Any) -> str:
         if isinstance(x.dtype, np.dtype):
@@ -122,20 +126,20 @@ class JAXMover(Mover):
     def handle(self, x: Any) -> Any:
         return _sharding(x) if self.place(x).detail else None
 
-    def signatures(self, xs: Sequence[Any]) -> Iterable[Hashable]:
+    def groups(self, xs: list[Any]) -> dict[Hashable, list[Any]]:
         if _are_live(xs):
-            return map(_SIGNATURE, xs)
-        return [(x.dtype, _sharding(x)) for x in xs]
+            return grouped(map(_SIGNATURE, xs), xs)
+        return grouped([(x.dtype, _sharding(x)) for x in xs], xs)
 
     def places(self, xs: Sequence[Any]) -> set[Place]:
         return {NOWHERE if s is None else _place_of(s) for s in set(map(_sharding, xs))}
 
-    def resides(self, xs: Sequence[Any], dev: Device) -> bool:
-        if isinstance(dev._handle, jax.sharding.NamedSharding) and dev._place.detail is None:
-            return all(_sharding(x) == dev._handle for x in xs)  # A mesh of one device.
-        return super().resides(xs, dev)
+    def resides(self, xs: Sequence[Any], target: Target) -> bool:
+        if isinstance(target.handle, jax.sharding.NamedSharding) and target.place.detail is None:
+            return all(_sharding(x) == target.handle for x in xs)  # A mesh of one device.
+        return super().resides(xs, target)
 
-    def holds(self, dtype: str, dev: Device) -> bool:
+    def holds(self, dtype: str, place: Place) -> bool:
         if dtype in _WIDE:
             return bool(jax.config.jax_enable_x64)
         return dtype in host.STANDARD or dtype.startswith("key<") or hasattr(jnp, dtype)
@@ -144,25 +148,22 @@ class JAXMover(Mover):
         advice = 'For 64-bit types, call jax.config.update("jax_enable_x64", True).'
         return advice if dtype in _WIDE else ""
 
-    def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
-        return str(x.dtype), tuple(x.shape), math.prod(x.shape) * x.dtype.itemsize
-
-    def move(self, xs: list[Any], dev: Device, dtype: str | None) -> list[Any] | None:
-        target = DRIVER.native(dev)
-        spans_processes = not getattr(target, "is_fully_addressable", True)
+    def move(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any] | None:
+        native = self.native(target)
+        spans_processes = not getattr(native, "is_fully_addressable", True)
         if spans_processes and getattr(xs[0], "is_fully_addressable", False):
             if isinstance(xs[0].dtype, np.dtype):
                 return None  # It is this process's part of a global array.
         if dtype is not None:
             xs = [x.astype(dtype) for x in xs]
-        if target is None or self.resides(xs, dev):
+        if native is None or self.resides(xs, target):
             return xs
         for x in xs:
-            _check_divides(x.shape, target)
-        moved = list(jax.device_put(xs, target))
+            _check_divides(x.shape, native)
+        moved = list(jax.device_put(xs, native))
         source = _sharding(xs[0])
         # Where both have a device, they may share its buffer, and donating one deletes both.
-        if source is not None and source.device_set & _as_sharding(target).device_set:
+        if source is not None and source.device_set & _as_sharding(native).device_set:
             return [x.copy() for x in moved]
         return moved
 
@@ -183,14 +184,14 @@ class JAXMover(Mover):
         # What `asarray` gives is JAX's own memory, and read-only.
         return list(map(np.array if leaving else np.asarray, xs))
 
-    def upload(self, hosts: list[Any], dev: Device, dtype: str | None) -> list[Any]:
-        target, staged = DRIVER.native(dev), host.target_dtype(hosts[0], dtype)
-        if not getattr(target, "is_fully_addressable", True):
-            return [_from_local_part(x.astype(staged), target) for x in hosts]
-        if isinstance(target, jax.sharding.NamedSharding):
+    def upload(self, hosts: list[Any], target: Target, dtype: str | None) -> list[Any]:
+        native, staged = self.native(target), host.target_dtype(hosts[0], dtype)
+        if not getattr(native, "is_fully_addressable", True):
+            return [_from_local_part(x.astype(staged), native) for x in hosts]
+        if isinstance(native, jax.sharding.NamedSharding):
             for x in hosts:
-                _check_divides(x.shape, target)
-        return uploads.upload(hosts, staged, _as_sharding(target))
+                _check_divides(x.shape, native)
+        return uploads.upload(hosts, staged, _as_sharding(native))
 
     def copy(self, x: Any) -> Any:
         return x  # Nothing can write to it.
@@ -207,43 +208,36 @@ class JAXMover(Mover):
             view = jax.dlpack.from_dlpack(lent)
             return jnp.copy(view).block_until_ready()
 
-    def is_opaque(self, dtype: str) -> bool:
-        return dtype.startswith("key<")
-
-    def to_bytes(self, x: Any) -> tuple[Any, Any]:
-        return jax.random.key_data(x), self.dtype(x)
+    def to_words(self, x: Any) -> Any:
+        return jax.random.key_data(x)
 
     def from_bytes(self, data: Any, dtype: Any) -> Any:
         words = np.array(data, order="C").view(np.uint32)
         return jax.random.wrap_key_data(words, impl=dtype.removeprefix("key<").removesuffix(">"))
 
-    def sparse(self) -> Any:
-        from mldevices.adaptors.libraries.jax.sparse import SPARSE
+    def sampler(self, target: Target, seed: int) -> Sampler:
+        return JAXSampler(self.native(target), seed)
 
-        return SPARSE
-
-    def sampler(self, dev: Device, seed: int) -> Sampler:
-        return JAXSampler(DRIVER.native(dev), seed)
-
-    def prefetching(self, dev: Device) -> AbstractContextManager[Any]:
+    def prefetching(self, target: Target) -> AbstractContextManager[Any]:
         # `with jax.enable_x64()` reaches only the thread that entered it.
         return jax.enable_x64(jax.config.jax_enable_x64)  # type: ignore[no-any-return]
 
 
-def _from_local_part(part: Any, target: Any) -> Any:
+def _from_local_part(part: Any, native: Any) -> Any:
     try:
-        return jax.make_array_from_process_local_data(target, part)
+        return jax.make_array_from_process_local_data(native, part)
     except (ValueError, IndexError) as error:
         raise LeafError(
-            f"has shape {part.shape} in this process, which does not divide as {target.spec} over "
+            f"has shape {part.shape} in this process, which does not divide as {native.spec} over "
             "its devices. Pad it, or give xla_device a function that returns another sharding."
         ) from error
 
 
-MOVER = JAXMover()
-DRIVER.caches.append(lambda dev: uploads.forget())
+MOVER = JAXMover(DRIVER)
+DRIVER.caches.append(lambda place: uploads.forget())
+_DENSE = Dense(MOVER)
 KINDS = {
-    jax.Array: MOVER,
-    Tracer: MOVER,
+    jax.Array: _DENSE,
+    Tracer: _DENSE,
     **dict.fromkeys((jax.sharding.Sharding, jax.sharding.Mesh, jax.ShapeDtypeStruct), RUNTIME),
 }

@@ -1,15 +1,13 @@
 """Types that are registered with JAX's pytrees, such as Equinox's and Flax's."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import Any
 
 import jax
 
-from mldevices.adaptors.containers import Structure
-from mldevices.adaptors.kinds import Node
-from mldevices.adaptors.registry import Registered
+from mldevices.adaptors.walk.containers import Structure
+from mldevices.adaptors.walk.kinds import Node
+from mldevices.adaptors.walk.registry import Registered
 
 
 class PyTree(Structure):

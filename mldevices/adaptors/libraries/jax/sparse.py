@@ -1,7 +1,5 @@
 """JAX's BCOO and BCSR."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.sparse import BCOO, BCSR
 
-from mldevices.adaptors import sparse_formats
+from mldevices.adaptors.arrays import sparse_formats
+from mldevices.adaptors.arrays.sparse import Sparse
 from mldevices.adaptors.libraries.jax import MOVER
-from mldevices.adaptors.sparse import Sparse
 from mldevices.adaptors.wrappers import Origin, SparseArray
-from mldevices.devices.values import Device
+from mldevices.devices.hardware.places import Place
 
 
 class JAXSparse(Sparse):
@@ -48,7 +46,7 @@ class JAXSparse(Sparse):
                 parts = sparse_formats.convert(parts, "csr", ())  # Sorted and unique.
         return parts
 
-    def accepts(self, parts: SparseArray, dtype: str, dev: Device) -> bool:
+    def accepts(self, parts: SparseArray, dtype: str, place: Place) -> bool:
         return parts.format in self.formats or sparse_formats.is_simple(parts)
 
     def join(self, parts: SparseArray, origin: Origin) -> Any:

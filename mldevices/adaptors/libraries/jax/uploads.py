@@ -5,14 +5,12 @@ A compiled identity function takes many small arrays several times faster than
 coming back gets one, and only a few ever do.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from typing import Any
 
 import jax
 
-from mldevices.adaptors import host
+from mldevices.adaptors.transfer import host
 
 _COUNT = range(16, 2049)
 _MAX_BYTES = 64 << 20

@@ -1,24 +1,22 @@
 """PyOpenCL arrays."""
 
-from __future__ import annotations
-
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import pyopencl as cl
 from pyopencl.array import Array
 
-from mldevices.adaptors import host
+from mldevices.adaptors.arrays.plan import Dense
 from mldevices.adaptors.libraries.pyopencl import buffers, transfers
 from mldevices.adaptors.libraries.pyopencl.sampler import OpenCLSampler
-from mldevices.adaptors.mover import Layout, Mover, Sampler, Shape
-from mldevices.devices.driver import Place
+from mldevices.adaptors.transfer import host
+from mldevices.adaptors.transfer.host import Layout, Shape
+from mldevices.adaptors.transfer.mover import Mover, Random, Sampler, Views, grouped
+from mldevices.devices.hardware.places import Place, Target
 from mldevices.devices.libraries.pyopencl import DRIVER
-from mldevices.devices.values import Device
 
 
-class OpenCLMover(Mover):
-    name = "pyopencl"
+class OpenCLMover(Mover, Random, Views):
     pickles = False
 
     def dtype(self, x: Any) -> str:
@@ -31,43 +29,42 @@ class OpenCLMover(Mover):
     def handle(self, x: Any) -> Any:
         return transfers.queue_of(x)
 
-    def signatures(self, xs: Sequence[Any]) -> Iterable[Hashable]:
+    def groups(self, xs: list[Any]) -> dict[Hashable, list[Any]]:
         buffers.check_alive(xs)
-        return [(x.dtype, x.queue or x.context) for x in xs]
+        return grouped([(x.dtype, x.queue or x.context) for x in xs], xs)
 
     def places(self, xs: Sequence[Any]) -> set[Place]:
         return {self.place(group[0]) for group in self.groups(list(xs)).values()}
 
-    def resides(self, xs: Sequence[Any], dev: Device) -> bool:
-        queue = dev._handle
+    def resides(self, xs: Sequence[Any], target: Target) -> bool:
+        queue = target.handle
         # PyOpenCL won't combine arrays of two queues, even on one device.
         foreign = isinstance(queue, cl.CommandQueue) and any(
             x.context != queue.context or x.queue not in (None, queue) for x in xs
         )
-        return not foreign and super().resides(xs, dev)
+        return not foreign and super().resides(xs, target)
 
-    def holds(self, dtype: str, dev: Device) -> bool:
-        if dtype in ("float64", "complex128") and dev.backend == "opencl":
-            return "cl_khr_fp64" in DRIVER.native(dev).device.extensions
+    def holds(self, dtype: str, place: Place) -> bool:
+        if dtype in ("float64", "complex128") and place.backend == "opencl":
+            return "cl_khr_fp64" in DRIVER.devices()[place.index].extensions
         return host.numpy_holds(dtype) and dtype not in ("float128", "complex256")
 
     def why_not_held(self, dtype: str) -> str:
         return host.why_numpy_lacks(dtype)
 
-    def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
-        return str(x.dtype), x.shape, x.nbytes
-
-    def move(self, xs: list[Any], dev: Device, dtype: str | None) -> list[Any]:
+    def move(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
         # OpenCL can't copy between contexts, and has no casts for 16-bit floats.
-        queue = DRIVER.native(dev) if dev.backend == "opencl" else transfers.queue_of(xs[0])
+        queue = (
+            self.native(target) if target.place.backend == "opencl" else transfers.queue_of(xs[0])
+        )
         hosts = transfers.download(xs)
         return transfers.upload(hosts, queue, host.target_dtype(hosts[0], dtype))
 
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:
         return transfers.download(xs)
 
-    def upload(self, hosts: list[Any], dev: Device, dtype: str | None) -> list[Any]:
-        return transfers.upload(hosts, DRIVER.native(dev), host.target_dtype(hosts[0], dtype))
+    def upload(self, hosts: list[Any], target: Target, dtype: str | None) -> list[Any]:
+        return transfers.upload(hosts, self.native(target), host.target_dtype(hosts[0], dtype))
 
     def copy(self, x: Any) -> Any:
         queue = transfers.queue_of(x)
@@ -95,10 +92,10 @@ class OpenCLMover(Mover):
             base.queue, shape, base.dtype, strides=steps, data=base.base_data, events=base.events
         )
 
-    def sampler(self, dev: Device, seed: int) -> Sampler:
-        return OpenCLSampler(DRIVER.native(dev), seed)
+    def sampler(self, target: Target, seed: int) -> Sampler:
+        return OpenCLSampler(self.native(target), seed)
 
 
-MOVER = OpenCLMover()
-DRIVER.caches.append(lambda dev: buffers.empty_pool(DRIVER.native(dev)))
-KINDS = {Array: MOVER}
+MOVER = OpenCLMover(DRIVER)
+DRIVER.caches.append(lambda place: buffers.empty_pool(DRIVER.native(place)))
+KINDS = {Array: Dense(MOVER)}

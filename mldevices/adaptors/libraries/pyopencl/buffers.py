@@ -1,7 +1,5 @@
 """Device memory: buffers that know when they are released, and a bounded pool of large ones."""
 
-from __future__ import annotations
-
 import itertools
 import threading
 import time
@@ -12,8 +10,8 @@ from typing import Any
 import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
-from mldevices.adaptors.paths import LeafError
 from mldevices.devices.libraries.pyopencl import DRIVER
+from mldevices.errors import LeafError
 
 # From this size, a new buffer costs more in page faults than the copy into it.
 LARGE = 1 << 20

@@ -3,8 +3,6 @@
 PyOpenCL's own draws have no 16-bit floats, and round a uniform float up to 1 now and then.
 """
 
-from __future__ import annotations
-
 import threading
 from typing import Any
 
@@ -13,8 +11,9 @@ import pyopencl as cl
 from pyopencl.array import Array
 from pyopencl.clrandom import PhiloxGenerator
 
-from mldevices.adaptors import host
-from mldevices.adaptors.mover import Sampler, Shape
+from mldevices.adaptors.transfer import host
+from mldevices.adaptors.transfer.host import Shape
+from mldevices.adaptors.transfer.mover import Sampler
 
 _SOURCE = """
 #ifdef cl_khr_fp64

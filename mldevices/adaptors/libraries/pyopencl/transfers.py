@@ -1,7 +1,5 @@
 """Copies between NumPy and OpenCL. For small arrays the cost is Python's, so it is kept low."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 
@@ -9,10 +7,10 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from mldevices.adaptors import host
 from mldevices.adaptors.libraries.pyopencl import buffers
-from mldevices.adaptors.mover import Layout
-from mldevices.adaptors.ring import Ring
+from mldevices.adaptors.transfer import host
+from mldevices.adaptors.transfer.host import Layout
+from mldevices.adaptors.transfer.ring import Ring
 from mldevices.devices.libraries.pyopencl import DRIVER
 
 _COPY = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR

@@ -1,18 +1,16 @@
 """torch: tensors, and the objects that hold them."""
 
-from __future__ import annotations
-
 import torch
 
-from mldevices.adaptors.classify import GENERATOR, LOADER
-from mldevices.adaptors.kinds import Inert
 from mldevices.adaptors.libraries.torch import containers, training
+from mldevices.adaptors.libraries.torch.parameters import DENSE
 from mldevices.adaptors.libraries.torch.tensors import MOVER
+from mldevices.adaptors.walk.kinds import GENERATOR, LOADER, Inert
 
 __all__ = ["KINDS", "MOVER"]
 
 KINDS = {
-    torch.Tensor: MOVER,
+    torch.Tensor: DENSE,
     torch.nn.Module: training.ModuleNode(),
     torch.optim.Optimizer: training.OptimizerNode(),
     torch.optim.lr_scheduler.LRScheduler: training.SchedulerNode(),

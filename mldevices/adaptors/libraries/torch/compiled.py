@@ -4,19 +4,17 @@ The compiler can't trace the walk, so tensors in plain containers are handled by
 code here, which it can. Anything else breaks the graph, and goes through the walk.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from mldevices.adaptors.collect import ATOMS
-from mldevices.adaptors.containers import Record, Structure
 from mldevices.adaptors.libraries.torch.tensors import DTYPES, MOVER
-from mldevices.adaptors.policy import cast_dtype
-from mldevices.adaptors.registry import kind_of
-from mldevices.devices.driver import Place
+from mldevices.adaptors.transfer.policy import cast_dtype
+from mldevices.adaptors.walk.collect import ATOMS
+from mldevices.adaptors.walk.containers import Record, Structure
+from mldevices.adaptors.walk.registry import kind_of
+from mldevices.devices.hardware.places import Place
 from mldevices.devices.libraries.torch import DRIVER
 from mldevices.devices.values import Device, UnknownDevice, device_at
 
@@ -30,7 +28,7 @@ class _Devices:
 @torch.compiler.assume_constant_result
 def _form(cls: type) -> str:
     kind = kind_of(cls)
-    if type(kind) is Record and not kind.loader:
+    if type(kind) is Record:
         return "record"
     named = type(kind) is Structure and issubclass(cls, tuple) and not kind.has_dict
     return "items" if named or cls in (dict, list) else ""
@@ -63,9 +61,9 @@ def _tensors(x: Any, found: list[Any], querying: bool) -> bool:
 def _target(place: tuple[Any, ...], dtype: Any, wanted: str | None) -> tuple[Any, Any] | None:
     dev = _device_at(place)
     name = cast_dtype(str(dtype).rpartition(".")[2], wanted)
-    if dev.backend in ("opencl", "xla") or not MOVER.holds(name, dev):
+    if dev.backend in ("opencl", "xla") or not MOVER.holds(name, dev._place):
         return None
-    return (None if isinstance(dev, UnknownDevice) else DRIVER.native(dev)), DTYPES[name]
+    return (None if isinstance(dev, UnknownDevice) else DRIVER.native(dev._place)), DTYPES[name]
 
 
 def _device_at(place: tuple[Any, ...]) -> Device:
@@ -106,7 +104,7 @@ def _eagerly(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 
 
-def move(x: Any, dev: Device, walk: Callable[[Device, Any], Any]) -> Any:
+def move(x: Any, dev: Device, walk: Callable[[Device, Any], Any], may_be_loader: Any) -> Any:
     policy = dev.adaptor
     old: list[Any] = []
     simple = not (policy.skip or policy.scalars or callable(policy.dtype))

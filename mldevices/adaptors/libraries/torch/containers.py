@@ -1,15 +1,13 @@
 """torch's containers that need more care than their attributes show."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch.nn import Parameter
 
-from mldevices.adaptors.containers import Structure
-from mldevices.adaptors.kinds import Parts, Rule
+from mldevices.adaptors.walk.containers import Structure
+from mldevices.adaptors.walk.kinds import Parts, Rule
 
 
 class PackedSequenceNode(Structure):
@@ -26,7 +24,7 @@ class DistributionNode(Structure):
     library = "torch"
 
     def rules(self, obj: Any) -> Iterable[tuple[Any, Rule]]:
-        return [(x, Rule(flows=True)) for x in vars(obj).values() if isinstance(x, Parameter)]
+        return [(x, Rule(keeps_graph=True)) for x in vars(obj).values() if isinstance(x, Parameter)]
 
     def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[Any]) -> None:
         super().fill(new, obj, parts, children)

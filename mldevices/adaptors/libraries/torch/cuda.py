@@ -1,7 +1,5 @@
 """torch's side of the copies to, from and between CUDA or ROCm GPUs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -10,8 +8,8 @@ from typing import Any
 
 import torch
 
-from mldevices.adaptors import host, staging
-from mldevices.adaptors.collect import ATOMS
+from mldevices.adaptors.transfer import host, staging
+from mldevices.adaptors.walk.collect import ATOMS
 
 Tensor = torch.Tensor
 _CPU = torch.device("cpu")

@@ -3,35 +3,58 @@
 Above all these are parameters. A model's keep their identity, which optimizers rely on.
 """
 
-from __future__ import annotations
-
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 
-from mldevices.adaptors import host
-from mldevices.adaptors.kinds import Leaf, Request, Result
-from mldevices.adaptors.mover import Mover, mover_for
-from mldevices.adaptors.plan import Edit, Plan
+from mldevices.adaptors.arrays.plan import Array, Dense, Plan, Request, Result
+from mldevices.adaptors.libraries.torch.sparse import LAYOUTS, SPARSE
+from mldevices.adaptors.libraries.torch.tensors import MOVER, is_wrapper
+from mldevices.adaptors.transfer import host
+from mldevices.adaptors.transfer.mover import Mover
+from mldevices.adaptors.walk.commit import Edit
+from mldevices.adaptors.walk.kinds import Kind
+
+_SPARSE_LAYOUTS = frozenset(LAYOUTS.values())
 
 
-class _Special(Leaf):
+class TensorKind(Dense):
+    def refine(self, x: Any, owned: bool = False) -> Kind:
+        if isinstance(x, torch.nn.Parameter) or (owned and x.requires_grad and x.is_leaf):
+            return TRAINABLE
+        if x.layout in _SPARSE_LAYOUTS:
+            return SPARSE
+        if type(x) is not torch.Tensor:
+            return TAGGED if vars(x) and not is_wrapper(x) else self
+        base = x._base if x.grad_fn else None
+        if base is None or not base.is_leaf or (base.dtype, base.layout) != (x.dtype, x.layout):
+            return self
+        return VIEW_OF_TRAINABLE if MOVER.layout(x) else self
+
+    def are_plain(self, xs: Sequence[Any]) -> bool:
+        # A view of a parameter is special only beside a model, which no plain tree holds.
+        if type(xs[0]) is torch.Tensor:
+            return _SPARSE_LAYOUTS.isdisjoint(map(attrgetter("layout"), xs))
+        return all(self.refine(x) is self for x in xs)
+
+
+class _Special(Array):
     def carrier(self, x: Any) -> tuple[Mover, Any]:
-        return mover_for("torch"), x
+        return MOVER, x
 
     def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
-        return mover_for("torch").summary(x.data)
+        return MOVER.summary(x.data)
 
 
 class Trainable(_Special):
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
-        mover = mover_for("torch")
-        route = plan.route(mover, x, request)
-        if route.dst is not mover or (request.flows and not request.owned):
-            kind = mover.sparse() if x.layout != torch.strided else None
-            return (kind or mover).plan(x, request, plan)
+        route = plan.route(MOVER, x, request)
+        if route.dst is not MOVER or (request.keeps_graph and not request.owned):
+            return (DENSE if x.layout == torch.strided else SPARSE).plan(x, request, plan)
         old_data, old_grad = x.data, x.grad
-        if route.idle and (old_grad is None or plan.route(mover, old_grad, request).idle):
+        if route.idle and (old_grad is None or plan.route(MOVER, old_grad, request).idle):
             return None
         # A dtype that the user has fixed for the gradient is not the policy's to change.
         grad_dtype = getattr(x, "grad_dtype", x.dtype)
@@ -53,7 +76,7 @@ class ViewOfTrainable(_Special):
     """A view of a parameter, such as its transpose. It is made anew if the parameter is edited."""
 
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
-        moved = plan.add_dense(mover_for("torch"), x, request)
+        moved = plan.add_dense(MOVER, x, request)
         base = x._base
         address, strides = base.data_ptr(), base.stride()
         offset = x.storage_offset() - base.storage_offset()
@@ -76,7 +99,7 @@ class Tagged(_Special):
     """An instance of a subclass, whose attributes `Tensor.to` would drop."""
 
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
-        moved = plan.add_dense(mover_for("torch"), x, request)
+        moved = plan.add_dense(MOVER, x, request)
 
         def finish() -> Any:
             result = moved() if moved else x
@@ -142,4 +165,5 @@ def _swap(x: Any, fresh: Any) -> None:
             setattr(x, name, registered)  # Assigning them registers them with the new contents.
 
 
+DENSE = TensorKind(MOVER)
 TRAINABLE, VIEW_OF_TRAINABLE, TAGGED = Trainable(), ViewOfTrainable(), Tagged()

@@ -1,12 +1,10 @@
 """Types that are registered with torch's pytrees."""
 
-from __future__ import annotations
-
 import sys
 
-from mldevices.adaptors.containers import structure_for
-from mldevices.adaptors.kinds import Node
-from mldevices.adaptors.registry import Registered
+from mldevices.adaptors.walk.containers import structure_for
+from mldevices.adaptors.walk.kinds import Node
+from mldevices.adaptors.walk.registry import Registered
 
 
 def node_for(cls: type, builtin: type | None) -> Node | None:
@@ -15,5 +13,5 @@ def node_for(cls: type, builtin: type | None) -> Node | None:
     if entry is None:
         return None
     if builtin is not None:  # Its attributes are enough, and no `__init__` runs again.
-        return structure_for(cls, builtin)
+        return structure_for(cls, builtin, declared=True)
     return Registered(entry.flatten_fn, lambda aux, children: entry.unflatten_fn(children, aux))

@@ -1,7 +1,5 @@
 """torch's sparse layouts."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from functools import cache
@@ -9,12 +7,12 @@ from typing import Any
 
 import torch
 
-from mldevices.adaptors.kinds import Request, Result
-from mldevices.adaptors.mover import Mover, mover_for
-from mldevices.adaptors.plan import Plan
-from mldevices.adaptors.sparse import Sparse, with_arrays
+from mldevices.adaptors.arrays.plan import Plan, Request, Result
+from mldevices.adaptors.arrays.sparse import Sparse, with_arrays
+from mldevices.adaptors.libraries.torch.tensors import MOVER
+from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.wrappers import Origin, SparseArray
-from mldevices.devices.values import Device
+from mldevices.devices.hardware.places import Place
 
 LAYOUTS = {name: getattr(torch, f"sparse_{name}") for name in ("coo", "csr", "csc", "bsr", "bsc")}
 _FORMATS = {layout: name for name, layout in LAYOUTS.items()}
@@ -37,7 +35,7 @@ class TorchSparse(Sparse):
     formats = tuple(LAYOUTS)
 
     def carrier(self, x: Any) -> tuple[Mover, Any]:
-        return mover_for("torch"), x
+        return MOVER, x
 
     def form(self, x: Any) -> Origin:
         name = _FORMATS[x.layout]
@@ -62,21 +60,20 @@ class TorchSparse(Sparse):
         blank = SparseArray(_FORMATS[x.layout], tuple(x.shape), None, _order=(ordered, ordered))
         return with_arrays(blank, arrays)
 
-    def accepts(self, parts: SparseArray, dtype: str, dev: Device) -> bool:
+    def accepts(self, parts: SparseArray, dtype: str, place: Place) -> bool:
         batched = parts.format == "coo" and any(len(axis.shape) != 1 for axis in parts.coords)
         # torch's kernels assume that compressed indices are sorted and unique.
         sound = parts.format == "coo" or all(parts._order)
-        device = mover_for("torch").driver.native(dev)
+        device = MOVER.driver.native(place)
         return sound and not batched and _has_layout(device, parts.format)
 
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
-        mover = mover_for("torch")
-        route = plan.route(mover, x, request)
-        if route.dst is not mover or not _has_layout(
-            mover.driver.native(request.dev), _FORMATS[x.layout]
+        route = plan.route(MOVER, x, request)
+        if route.dst is not MOVER or not _has_layout(
+            MOVER.native(request.target), _FORMATS[x.layout]
         ):
             return super().plan(x, request, plan)
-        moved = plan.add_dense(mover, x, request)  # `Tensor.to` keeps the autograd graph.
+        moved = plan.add_dense(MOVER, x, request)  # `Tensor.to` keeps the autograd graph.
         return moved and (lambda: self.remember(moved(), self.origin(x)))
 
     def join(self, parts: SparseArray, origin: Origin) -> Any:

@@ -1,8 +1,6 @@
 """Dense torch tensors."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
 from typing import Any
@@ -10,16 +8,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from mldevices.adaptors import host, pending
-from mldevices.adaptors.kinds import Kind
 from mldevices.adaptors.libraries.torch import cuda
-from mldevices.adaptors.libraries.torch.parameters import TAGGED, TRAINABLE, VIEW_OF_TRAINABLE
-from mldevices.adaptors.libraries.torch.sparse import LAYOUTS, SPARSE
-from mldevices.adaptors.mover import Layout, Mover, Sampler, Shape, grouped
-from mldevices.adaptors.paths import LeafError
-from mldevices.devices.driver import HOST, NOWHERE, Place
+from mldevices.adaptors.transfer import host, pending
+from mldevices.adaptors.transfer.host import Layout, Shape
+from mldevices.adaptors.transfer.mover import (
+    Lending,
+    Mover,
+    Random,
+    Resident,
+    Sampler,
+    Threaded,
+    Views,
+    grouped,
+)
+from mldevices.devices.hardware.places import HOST, NOWHERE, Place, Target
 from mldevices.devices.libraries.torch import DRIVER
-from mldevices.devices.values import Device
+from mldevices.errors import LeafError
 
 Tensor = torch.Tensor
 _NAMES = {d: str(d).rpartition(".")[2] for d in vars(torch).values() if type(d) is torch.dtype}
@@ -38,7 +42,6 @@ _IS_CPU, _DEVICE, _DTYPE = attrgetter("is_cpu"), attrgetter("device"), attrgette
 _SIGNATURE = attrgetter("dtype", "device")
 _CPU = torch.device("cpu")
 _BY_CUDA = {("cpu", "cuda"), ("cuda", "cpu"), ("cuda", "cuda")}
-_SPARSE_LAYOUTS = frozenset(LAYOUTS.values())
 
 
 class TorchSampler(Sampler):
@@ -67,34 +70,14 @@ class TorchSampler(Sampler):
         return self._draw(torch.randint, dtype, low, high, shape)
 
 
-class TorchMover(Mover):
-    name = "torch"
+class TorchMover(Mover, Lending, Random, Threaded, Views):
     wraps_numpy = True
-
-    def refine(self, x: Any, owned: bool = False) -> Kind:
-        if (owned or type(x) is not Tensor) and self.keeps_identity(x):
-            if owned or isinstance(x, torch.nn.Parameter):
-                return TRAINABLE
-        if x.layout in _SPARSE_LAYOUTS:
-            return SPARSE
-        if type(x) is not Tensor:
-            return TAGGED if vars(x) and not _is_wrapper(x) else self
-        base = x._base if x.grad_fn else None
-        if base is None or not base.is_leaf or (base.dtype, base.layout) != (x.dtype, x.layout):
-            return self
-        return VIEW_OF_TRAINABLE if self.layout(x) else self
-
-    def keeps_identity(self, x: Any) -> bool:
-        return isinstance(x, torch.nn.Parameter) or bool(x.requires_grad and x.is_leaf)
 
     def dtype(self, x: Any) -> str:
         return _NAMES[x.dtype]
 
     def place(self, x: Any) -> Place:
         return HOST if x.is_cpu else DRIVER.place_of(x.device)
-
-    def signatures(self, xs: Sequence[Any]) -> Iterable[Hashable]:
-        return map(_SIGNATURE, xs)
 
     def groups(self, xs: list[Any]) -> dict[Hashable, list[Any]]:
         # Asking a tensor for its device makes an object, so the CPU is told apart without.
@@ -105,38 +88,38 @@ class TorchMover(Mover):
             return {HOST}
         return set(map(DRIVER.place_of, set(map(_DEVICE, xs))))
 
-    def resides(self, xs: Sequence[Any], dev: Device) -> bool:
-        if dev._place.backend == "cpu" and all(map(_IS_CPU, xs)):
+    def resides(self, xs: Sequence[Any], target: Target) -> bool:
+        if target.place.backend == "cpu" and all(map(_IS_CPU, xs)):
             return True
         places = self.places(xs)
-        if NOWHERE in places and dev._place != NOWHERE:
+        if NOWHERE in places and target.place != NOWHERE:
             raise LeafError(
                 "is a meta tensor, which has no values to move. Load its values first, or give "
                 "its module memory with to_empty()."
             )
-        return places == {dev._place}
+        return places == {target.place}
 
-    def resident(self, place: Place) -> tuple[type, Callable[[Any], bool]] | None:
+    def resident(self, place: Place) -> Resident | None:
         if place.backend in ("cuda", "rocm"):
-            return Tensor, lambda x: x.is_cuda and x.get_device() == place.index
-        return (Tensor, _IS_CPU) if place == HOST else None
+            return Resident(Tensor, lambda x: x.is_cuda and x.get_device() == place.index)
+        return Resident(Tensor, _IS_CPU) if place == HOST else None
 
-    def holds(self, dtype: str, dev: Device) -> bool:
-        if dev.backend == "metal":
+    def holds(self, dtype: str, place: Place) -> bool:
+        if place.backend == "metal":
             return dtype in DTYPES and not dtype.startswith(("float64", "complex128", "float8"))
-        if dev.backend == "oneapi" and dtype in ("float64", "complex128"):
-            return bool(torch.xpu.get_device_properties(dev.index).has_fp64)
+        if place.backend == "oneapi" and dtype in ("float64", "complex128"):
+            return bool(torch.xpu.get_device_properties(place.index).has_fp64)
         return dtype in DTYPES and dtype not in _HOLLOW
 
     def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
         shape = () if x.is_nested else tuple(x.shape)
         return self.dtype(x), shape, x.numel() * x.element_size()
 
-    def move(self, xs: list[Any], dev: Device, dtype: str | None) -> list[Any]:
-        first, place = xs[0], dev._place
+    def move(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
+        first, place = xs[0], target.place
         if dtype in _CASTS and (place == NOWHERE or place == self.place(first)):
             return list(map(_CASTS[dtype], xs))
-        device = first.device if place == NOWHERE else DRIVER.native(dev)
+        device = first.device if place == NOWHERE else self.native(target)
         return _send(xs, device, DTYPES[dtype] if dtype else first.dtype)
 
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:
@@ -158,11 +141,11 @@ class TorchMover(Mover):
             return None
         return _as_numpy(_send([_bare(x) for x in xs], _CPU, DTYPES[name]))
 
-    def upload(self, hosts: list[Any], dev: Device, dtype: str | None) -> list[Any]:
+    def upload(self, hosts: list[Any], target: Target, dtype: str | None) -> list[Any]:
         name = host.dtype_name(hosts[0].dtype)
         staged = None if name in DTYPES else dtype  # NumPy must cast what torch can't take.
         tensors = [_from_numpy(x, staged) for x in hosts]
-        return _send(tensors, DRIVER.native(dev), DTYPES[dtype or name])
+        return _send(tensors, self.native(target), DTYPES[dtype or name])
 
     def copy(self, x: Any) -> Any:
         return x.clone()
@@ -182,10 +165,10 @@ class TorchMover(Mover):
     def borrow(self, lent: Any) -> Any:
         return torch.from_dlpack(lent)
 
-    def hold(self, lent: list[Any], dev: Device) -> None:
-        if dev._place.backend not in ("cuda", "rocm"):
-            return super().hold(lent, dev)
-        with cuda.Link.open(dev._place.index, up=False) as link:
+    def hold(self, lent: list[Any], target: Target) -> None:
+        if target.place.backend not in ("cuda", "rocm"):
+            return DRIVER.synchronize(target.place, None)
+        with cuda.Link.open(target.place.index, up=False) as link:
             link.hold(lent)
 
     def may_overlap(self, xs: Sequence[Any]) -> bool:
@@ -221,16 +204,13 @@ class TorchMover(Mover):
     def view(self, base: Any, shape: Shape, strides: Shape, offset: int) -> Any:
         return base.as_strided(shape, strides, base.storage_offset() + offset)
 
-    def sparse(self) -> Any:
-        return SPARSE
+    def sampler(self, target: Target, seed: int) -> Sampler:
+        return TorchSampler(self.native(target), seed)
 
-    def sampler(self, dev: Device, seed: int) -> Sampler:
-        return TorchSampler(DRIVER.native(dev), seed)
-
-    def prefetching(self, dev: Device) -> AbstractContextManager[Any]:
-        wanted = dev._place.backend in ("cuda", "rocm") and dev.adaptor.library in (None, self.name)
+    def prefetching(self, target: Target) -> AbstractContextManager[Any]:
+        wanted = target.place.backend in ("cuda", "rocm") and target.library in (None, self.name)
         gpu = wanted and torch.cuda.device_count() > 0
-        stream = torch.cuda.current_stream(DRIVER.native(dev)) if gpu else None
+        stream = torch.cuda.current_stream(self.native(target)) if gpu else None
         return _prefetching(stream, torch.is_grad_enabled())
 
     def claim(self, xs: list[Any]) -> None:
@@ -255,7 +235,7 @@ def _send(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
     return [x.to(device, dtype) for x in xs]
 
 
-def _is_wrapper(x: Any) -> bool:
+def is_wrapper(x: Any) -> bool:
     return type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
@@ -267,7 +247,7 @@ def _bare(x: Any) -> Any:
             "requires grad, and no gradient could flow back from another library. "
             "Call .detach() on it first, or move it under torch.no_grad()."
         )
-    if _is_wrapper(x) or x.is_quantized or x.is_nested or x.layout != torch.strided:
+    if is_wrapper(x) or x.is_quantized or x.is_nested or x.layout != torch.strided:
         raise LeafError(
             f"is a special tensor ({type(x).__name__}, {x.layout}, {x.dtype}) that no other "
             "library can hold whole. Make it a plain tensor first, or leave it out with skip=."
@@ -302,4 +282,4 @@ def _from_numpy(x: Any, cast: str | None) -> Any:
     return torch.from_numpy(x.view(_BITS[dtype.itemsize])).view(DTYPES[name])
 
 
-MOVER = TorchMover()
+MOVER = TorchMover(DRIVER)

@@ -1,17 +1,13 @@
 """Modules, optimizers and schedulers, which change in place."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from mldevices.adaptors.kinds import Node, Parts, Rule
-from mldevices.adaptors.paths import Attr, Steps
-
-# A path step, the dict or list that holds the child, and the child's key there.
-Slot = tuple[Any, Any, Any]
+from mldevices.adaptors.libraries.torch import recall
+from mldevices.adaptors.walk.kinds import Edited, Follower, Parts, Rule, Slot
+from mldevices.adaptors.walk.paths import Attr, Path, Steps
 
 _REGISTERS = ("_parameters", "_buffers", "_modules")
 # Hooks are among these. A copy of one would write to a copy of the user's dict.
@@ -21,20 +17,11 @@ _COUNTERS = ("step", "mu_product", "eta", "mu")
 _ON_HOST = "the optimizer needs it on the host"
 
 
-class _InPlace(Node):
-    in_place = True
+class _Edited(Edited):
     library = "torch"
 
-    def slots(self, obj: Any) -> Iterator[Slot]:
-        raise NotImplementedError
 
-    def split(self, obj: Any) -> Parts:
-        slots = list(self.slots(obj))
-        children = [store[key] for _, store, key in slots]
-        return Parts([slot[0] for slot in slots], children, aux=[slot[1:] for slot in slots])
-
-
-class ModuleNode(_InPlace):
+class ModuleNode(_Edited):
     def slots(self, obj: Any) -> Iterator[Slot]:
         state = vars(obj)
         for register in _REGISTERS:
@@ -48,13 +35,17 @@ class ModuleNode(_InPlace):
             return self.split(obj)
         return Parts([Steps(map(Attr, name.split("."))) for name in named], list(named.values()))
 
-    def edited(self, obj: Any) -> None:
+    def remember(self, obj: Any, path: Path, functions: Sequence[Any]) -> None:
+        recall.remember(obj, path, functions)
+
+    def tidy(self, obj: Any) -> None:
         if isinstance(obj, torch.nn.RNNBase):
             obj.flatten_parameters()  # cuDNN wants the weights in one block.
 
 
-class OptimizerNode(_InPlace):
-    late = True
+class OptimizerNode(_Edited, Follower):
+    def recall(self, functions: Sequence[Any]) -> dict[int, Path]:
+        return recall.paths(functions)
 
     def slots(self, obj: Any) -> Iterator[Slot]:
         attributes = vars(obj)
@@ -85,7 +76,7 @@ class OptimizerNode(_InPlace):
             yield from _group_rules(group, state, isinstance(obj, torch.optim.ASGD))
 
 
-def state_dict_rules(obj: dict[Any, Any]) -> Iterator[tuple[Any, Rule]]:
+def dict_rules(obj: dict[Any, Any]) -> Iterator[tuple[Any, Rule]]:
     """Give the counters of an optimizer's `state_dict` the care that they have in the optimizer."""
     groups, state = obj["param_groups"], obj.get("state")
     for group in groups if isinstance(groups, list) and isinstance(state, dict) else ():
@@ -111,7 +102,7 @@ def _group_rules(
                 )
 
 
-class ScalerNode(_InPlace):
+class ScalerNode(_Edited):
     """A gradient scaler. Its scale follows the model, and is too large for a 16-bit float."""
 
     def slots(self, obj: Any) -> Iterator[Slot]:
@@ -122,7 +113,7 @@ class ScalerNode(_InPlace):
         return [(store[key], Rule(exact=True)) for _, store, key in self.slots(obj)]
 
 
-class SchedulerNode(_InPlace):
+class SchedulerNode(_Edited):
     """A scheduler's own state is rates and counts, which stay as they are."""
 
     def slots(self, obj: Any) -> Iterator[Slot]:

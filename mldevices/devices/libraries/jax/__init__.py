@@ -1,19 +1,15 @@
 """The devices that JAX reaches. Asking JAX starts all its backends, so we ask late."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mldevices.devices.driver import HOST, Driver, MemoryInfo, Place, Probe
+from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe
+from mldevices.devices.hardware.places import HOST, Place
+from mldevices.devices.hardware.specs import parse_index
 from mldevices.devices.libraries.jax import shardings
-from mldevices.devices.specs import parse_index
 from mldevices.errors import DeviceError, quote, summarize
-
-if TYPE_CHECKING:
-    from mldevices.devices.values import Device
 
 _GPUS = ("cuda", "rocm", "oneapi")
 
@@ -30,10 +26,6 @@ def _plugins() -> str:
 
 
 class JAXDriver(Driver):
-    name = "jax"
-    install = "pip install jax"
-    greedy = True
-
     def is_idle(self) -> bool:
         # JAX has no public way to ask this without starting.
         bridge = sys.modules.get("jax._src.xla_bridge")
@@ -88,12 +80,12 @@ class JAXDriver(Driver):
             return Place(backend, handle.local_hardware_id)
         return self._xla_name(handle)
 
-    def native(self, dev: Device) -> Any:
+    def native(self, place: Place, handle: Any = None) -> Any:
         """Return a `jax.Device`, a sharding or the user's rule; None for an unknown place."""
         self.start()
-        backend, index, detail = dev._place
-        if dev.backend == "xla" and dev._handle is not None:
-            return dev._handle
+        backend, index, detail = place
+        if handle is not None:
+            return handle
         if backend == "unknown" or callable(detail):
             return detail
         if backend in _GPUS:
@@ -107,35 +99,35 @@ class JAXDriver(Driver):
             return self.devices(platform.strip().lower())[parse_index(number)]
         except Exception as error:
             raise DeviceError(
-                f"{quote(str(dev))} names no JAX device or sharding here ({summarize(error)}). "
+                f"{quote(str(place))} names no JAX device or sharding here ({summarize(error)}). "
                 "Choose from jax.local_devices()."
             ) from error
 
-    def _members(self, dev: Device) -> list[Any]:
-        native = self.native(dev)
+    def _members(self, place: Place, handle: Any) -> list[Any]:
+        native = self.native(place, handle)
         if isinstance(native, self.lib.Device):
             return [native]
         return list(getattr(native, "addressable_devices", None) or self.devices())
 
-    def model(self, dev: Device) -> str:
-        return str(self._members(dev)[0].device_kind)
+    def model(self, place: Place, handle: Any) -> str:
+        return str(self._members(place, handle)[0].device_kind)
 
-    def memory_info(self, dev: Device) -> MemoryInfo:
-        stats = [device.memory_stats() or {} for device in self._members(dev)]
+    def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
+        stats = [device.memory_stats() or {} for device in self._members(place, handle)]
         if not all("bytes_limit" in one for one in stats):
             return MemoryInfo(None, None)
         total = sum(one["bytes_limit"] for one in stats)
         return MemoryInfo(total - sum(one["bytes_in_use"] for one in stats), total)
 
-    def synchronize(self, dev: Device) -> None:
+    def synchronize(self, place: Place, handle: Any) -> None:
         # JAX has no barrier for a device, only for arrays.
-        members = set(self._members(dev))
+        members = set(self._members(place, handle))
         for array in self.lib.live_arrays(next(iter(members)).platform):
             if not array.is_deleted() and members & array.sharding.device_set:
                 array.block_until_ready()
 
-    def make_current(self, dev: Device) -> None:
-        if isinstance(native := self.native(dev), self.lib.Device):
+    def make_current(self, place: Place, handle: Any) -> None:
+        if isinstance(native := self.native(place, handle), self.lib.Device):
             self.lib.config.update("jax_default_device", native)
 
     def current(self, backend: str) -> int | None:
@@ -150,4 +142,4 @@ class JAXDriver(Driver):
         return "xla:0" if initialized and initialized() else None
 
 
-DRIVER = JAXDriver()
+DRIVER = JAXDriver("jax")

@@ -1,7 +1,5 @@
 """Shardings as text. JAX's own can't be pickled, as they hold devices."""
 
-from __future__ import annotations
-
 import json
 from functools import lru_cache
 from typing import Any

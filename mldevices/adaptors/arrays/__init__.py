@@ -1,0 +1,1 @@
+"""Leaves of every sort, split into the dense arrays that a transfer takes."""

@@ -1,0 +1,131 @@
+"""Step two of a move: each leaf says which dense arrays must travel, and how it is made of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from mldevices.adaptors.transfer import host
+from mldevices.adaptors.transfer.jobs import Jobs
+from mldevices.adaptors.transfer.mover import Mover, OwnDtypes
+from mldevices.adaptors.transfer.routes import Route
+from mldevices.adaptors.walk.collect import Visit
+from mldevices.adaptors.walk.commit import Edit
+from mldevices.adaptors.walk.kinds import Kind, Leaf
+from mldevices.adaptors.walk.registry import Kinds
+from mldevices.adaptors.wrappers import RawArray
+from mldevices.devices.hardware.places import HOST, Place, Target
+
+# Gives a leaf's result, once the transfers have run.
+Result = Callable[[], Any]
+
+
+class Request(NamedTuple):
+    """What is wanted of one array."""
+
+    target: Target
+    # None, "preserve" or the name of a float type.
+    dtype: str | None = None
+    # Whether the result must not share memory with the source, even if nothing changes.
+    copy: bool = False
+    # Whether it belongs to a container that is edited.
+    owned: bool = False
+    keeps_graph: bool = False
+
+    def into(self, library: str) -> Request:
+        return self._replace(target=self.target._replace(library=library))
+
+
+class Array(Leaf):
+    """The kind of an array of any sort."""
+
+    def refine(self, x: Any, owned: bool = False) -> Kind:
+        """Return the kind of this one object, where its type doesn't decide that."""
+        return self
+
+    def carrier(self, x: Any) -> tuple[Mover, Any]:
+        """Return a dense array with the library and place of `x`, copying nothing."""
+        raise NotImplementedError
+
+    def carriers(self, x: Any) -> list[tuple[Mover, Any]]:
+        """Return all the dense arrays that `x` is made of."""
+        return [self.carrier(x)]
+
+    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        """Add the transfers that `x` needs to `plan`. Return None if `x` is its own result."""
+        raise NotImplementedError
+
+    def locate(self, x: Any) -> tuple[str, Place, Any]:
+        """Return the library, the place and the device's handle."""
+        mover, array = self.carrier(x)
+        return mover.name, mover.place(array), mover.handle(array)
+
+    def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
+        """Return the dtype, the shape and the bytes."""
+        mover, array = self.carrier(x)
+        return mover.summary(array)
+
+
+class Dense(Array):
+    """The kind of the arrays that a mover takes as they are."""
+
+    def __init__(self, mover: Mover) -> None:
+        self.mover = mover
+
+    def are_plain(self, xs: Sequence[Any]) -> bool:
+        """Return True only if a route alone gives the right result for each of `xs`."""
+        return True
+
+    def carrier(self, x: Any) -> tuple[Mover, Any]:
+        return self.mover, x
+
+    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        return plan.add_dense(self.mover, x, request)
+
+
+class Plan:
+    """The transfers and edits of one move."""
+
+    def __init__(self) -> None:
+        # The leaf that is being planned.
+        self.visit: Visit
+        self.jobs = Jobs(Visit.name)
+        self.edits: list[Edit] = []
+        # Edits to results that depend on the other edits.
+        self.last_edits: list[Edit] = []
+        self._kinds = Kinds()
+
+    def route(self, mover: Mover, x: Any, request: Request) -> Route:
+        return self.jobs.route(mover, x, request.target, request.dtype, request.copy)
+
+    def add(self, x: Any, request: Request) -> Result:
+        """Plan one part of a larger leaf."""
+        kind = self._kinds[type(x)]
+        kind = kind.refine(x) if isinstance(kind, Array) else kind
+        return (isinstance(kind, Array) and kind.plan(x, request, self)) or (lambda: x)
+
+    def add_dense(self, mover: Mover, x: Any, request: Request) -> Result | None:
+        route = self.route(mover, x, request)
+        if route.result is not None:
+            return None if route.idle else self.jobs.add(route, x, self.visit)
+        words, dtype = (
+            (mover.to_words(x), route.dtype) if isinstance(mover, OwnDtypes) else (x, x.dtype)
+        )
+        (plain,) = mover.export([words], route.leaving)
+        data = host.as_bytes(plain).reshape(*x.shape, -1 if x.size else plain.itemsize)
+        moved = self.add(data, request.into(route.dst.name))
+        return lambda: RawArray(moved(), dtype)
+
+    def fetch(self, arrays: list[Any]) -> list[Any]:
+        """Return `arrays` in NumPy at once, for a leaf that must be reshaped on the host."""
+        side = Plan()
+        side.visit = self.visit
+        results = [side.add(x, Request(Target(HOST, library="numpy"))) for x in arrays]
+        side.jobs.run_bare()
+        return [result() for result in results]
+
+    def release(self) -> None:
+        """Drop all that was transferred, so that a traceback doesn't keep it on the device."""
+        self.jobs.release()
+        self.edits.clear()
+        self.last_edits.clear()

@@ -1,0 +1,100 @@
+"""How sparse arrays move: as their parts, in the best format that the target has."""
+
+import contextlib
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from mldevices.adaptors.arrays import sparse_formats
+from mldevices.adaptors.arrays.composite import Composite
+from mldevices.adaptors.arrays.plan import Plan, Request, Result
+from mldevices.adaptors.wrappers import Origin, SparseArray
+from mldevices.catalog import LIBRARIES, adaptor
+from mldevices.devices.hardware.places import Place
+
+# The attribute in which a library's own sparse array remembers its first form.
+_ORIGIN = "_mldevices_origin"
+
+
+class Sparse(Composite):
+    """The sparse types of one library. This base class handles `SparseArray` itself."""
+
+    formats: tuple[str, ...] = ()
+
+    def form(self, x: Any) -> Origin:
+        """Return the form that `x` has now."""
+        return Origin(x.format, blocksize=sparse_formats.blocksize(x))
+
+    def arrays(self, x: Any) -> Sequence[Any]:
+        return [x.data, *index_arrays(x)]
+
+    def split(self, x: Any, leaving: bool) -> SparseArray:
+        """Return the parts. If they are `leaving` the library, drop what only it understands."""
+        return x  # type: ignore[no-any-return]
+
+    def accepts(self, parts: SparseArray, dtype: str, place: Place) -> bool:
+        """Return whether this library has a type for such values, in one of its `formats`."""
+        raise NotImplementedError
+
+    def join(self, parts: SparseArray, origin: Origin) -> Any:
+        raise NotImplementedError
+
+    def label(self, x: Any, dtype: str) -> str:
+        return f"{dtype} ({self.form(x).format})"
+
+    def origin(self, x: Any) -> Origin:
+        stored = x._origin if isinstance(x, SparseArray) else vars(x).get(_ORIGIN)
+        return Origin(*stored) if stored else self.form(x)
+
+    def remember(self, x: Any, origin: Origin) -> Any:
+        if origin != self.form(x):
+            with contextlib.suppress(AttributeError):
+                setattr(x, _ORIGIN, tuple(origin))
+        return x
+
+    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        route = plan.route(*self.carrier(x), request)
+        if route.idle:
+            return None
+        origin, target = self.origin(x), _sparse_types(route.dst.name)
+        parts = self.split(x, leaving=target is not self)
+        if target and not target.accepts(parts, route.cast or route.dtype, request.target.place):
+            target = None
+        if target and target is not self:
+            wanted = sparse_formats.best_format(parts, origin, target.formats)
+            if wanted != parts.format:
+                fetched = with_arrays(parts, plan.fetch([parts.data, *index_arrays(parts)]))
+                parts = sparse_formats.convert(fetched, wanted, origin.blocksize)
+        request = request.into(route.dst.name)._replace(owned=False)
+        # Libraries sort indices in place, which would scramble an array that shared only them.
+        shared = not route.leaving
+        results = [plan.add(parts.data, request._replace(copy=shared))]
+        results += [plan.add(i, Request(request.target, copy=shared)) for i in index_arrays(parts)]
+
+        def finish() -> Any:
+            moved = with_arrays(parts, [result() for result in results])
+            if target is None:
+                return replace(moved, _origin=tuple(origin))
+            return target.remember(target.join(moved, origin), origin)
+
+        return finish
+
+
+def _sparse_types(library: str) -> Sparse | None:
+    known = LIBRARIES[library].sparse
+    return adaptor(known[1]).SPARSE if known and importlib.util.find_spec(known[0]) else None
+
+
+def index_arrays(parts: SparseArray) -> Sequence[Any]:
+    return parts.coords if parts.format == "coo" else (parts.indices, parts.indptr)
+
+
+def with_arrays(parts: SparseArray, arrays: Sequence[Any]) -> SparseArray:
+    data, *index = arrays
+    if parts.format == "coo":
+        return replace(parts, data=data, coords=tuple(index))
+    return replace(parts, data=data, indices=index[0], indptr=index[1])
+
+
+WRAPPED = Sparse()

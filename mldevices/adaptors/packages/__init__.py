@@ -1,0 +1,1 @@
+"""What is known of the classes of packages that have no arrays of their own."""

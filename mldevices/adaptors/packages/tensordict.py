@@ -1,0 +1,74 @@
+"""TensorDicts, which record their device and keep caches that a copy must not inherit."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import tensordict
+import torch
+
+from mldevices.adaptors.libraries.torch.training import ModuleNode
+from mldevices.adaptors.walk.containers import Structure
+from mldevices.adaptors.walk.kinds import Kind, Parts
+from mldevices.adaptors.walk.paths import NO_STEP
+
+# What describes the old tensors' memory, or the old parents.
+_STALE = (
+    "_cache",
+    "_last_op",
+    "_consolidated",
+    "_locked_schema",
+    "__lock_parents_weakrefs",
+    "_is_shared",
+    "_is_memmap",
+    "_memmap_prefix",
+)
+
+
+def _devices(content: Any) -> set[Any]:
+    values = content.values() if isinstance(content, dict) else ()
+    return {v.device for v in values if isinstance(v, torch.Tensor | tensordict.TensorDictBase)}
+
+
+class TensorDictNode(Structure):
+    """A TensorDict or a tensorclass."""
+
+    library = "torch"
+
+    def static(self, obj: Any) -> Collection[str]:
+        return _STALE
+
+    def _step(self, name: Any, value: Any) -> Any:
+        return NO_STEP if name in ("_tensordict", "tensordicts") else super()._step(name, value)
+
+    def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[Any]) -> None:
+        super().fill(new, obj, parts, children)
+        state = vars(new)
+        for name in _STALE:
+            state.pop(name, None)
+        if "_non_tensordict" in state:  # Or setting a field would set the input's too.
+            state["_non_tensordict"] = dict(state["_non_tensordict"])
+        devices = _devices(state.get("_tensordict"))
+        if "_device" in state and devices != _devices(vars(obj).get("_tensordict")):
+            state["_device"] = devices.pop() if len(devices) == 1 else None
+        if state.get("_is_locked"):
+            # Locking claims the nested ones, so those that the input shares are copied first.
+            if isinstance(content := state.get("_tensordict"), dict):
+                old = vars(obj)["_tensordict"]
+                state["_tensordict"] = {
+                    key: x.copy() if x is old[key] and tensordict.is_tensor_collection(x) else x
+                    for key, x in content.items()
+                }
+            state["_is_locked"] = False
+            new.lock_()
+
+
+def node_for(cls: type, builtin: type | None) -> Kind | None:
+    # `tensordict.is_tensorclass` would keep each class that it is asked about alive.
+    return TensorDictNode(cls) if builtin and getattr(cls, "_is_tensorclass", False) else None
+
+
+KINDS = {
+    tensordict.TensorDictBase: lambda cls: (
+        ModuleNode() if issubclass(cls, torch.nn.Module) else TensorDictNode(cls)
+    )
+}

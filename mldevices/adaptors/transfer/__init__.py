@@ -1,0 +1,1 @@
+"""Moving lists of dense arrays. Nothing here knows a container."""

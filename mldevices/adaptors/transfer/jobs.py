@@ -1,0 +1,114 @@
+"""The transfers of one move, gathered by route and run in bulk."""
+
+import math
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from mldevices.adaptors.transfer import host, pending
+from mldevices.adaptors.transfer.mover import Mover
+from mldevices.adaptors.transfer.routes import Route, find_route
+from mldevices.devices.hardware.places import Target
+from mldevices.errors import DeviceError, at, caused, summarize, warn
+
+
+class Job:
+    """One array's transfer. Calling it gives the result."""
+
+    __slots__ = ("result", "source", "token")
+
+    def __init__(self, source: Any, token: Any) -> None:
+        self.source, self.token = source, token
+        self.result: Any = None
+
+    def __call__(self) -> Any:
+        return self.result
+
+
+class Jobs:
+    """`name` turns a job's token into what a message calls the array."""
+
+    def __init__(self, name: Callable[[Any], str]) -> None:
+        self._name = name
+        self._routes: dict[Any, Route] = {}
+        # By the route's id, as routes from two places may be equal.
+        self._jobs: dict[int, tuple[Route, list[Job]]] = {}
+
+    def route(self, src: Mover, x: Any, target: Target, dtype: str | None, copy: bool) -> Route:
+        key = (src, *src.groups([x]), target, dtype, copy)
+        if (route := self._routes.get(key)) is None:
+            route = self._routes[key] = find_route(src, x, target, dtype, copy)
+        return route
+
+    def add(self, route: Route, x: Any, token: Any) -> Job:
+        job = Job(x, token)
+        self._jobs.setdefault(id(route), (route, []))[1].append(job)
+        return job
+
+    def run_bare(self) -> None:
+        """Run all, and leave any error as it is."""
+        for route, jobs in self._jobs.values():
+            _start(route, jobs)
+        pending.finish()
+
+    def run(self) -> None:
+        for route, jobs in self._jobs.values():
+            self._start_or_explain(route, jobs)
+        try:
+            pending.finish()
+        except Exception as error:  # A GPU reports earlier kernels' faults to whoever waits.
+            raise self._explain(route, jobs[0], error)
+        for route, jobs in self._jobs.values():
+            if route.narrows_floats:
+                return warn(
+                    f"{self._name(jobs[0].token)} is {route.dtype}, which {route.dst.name} cannot "
+                    f"hold on {route.target}, so it and any like it become {route.cast}. "
+                    'Pass dtype="float32" to say so, or dtype="preserve" to refuse. '
+                    + route.dst.why_not_held(route.dtype)
+                )
+
+    def release(self) -> None:
+        pending.abandon()
+        for _, jobs in self._jobs.values():
+            for job in jobs:
+                job.result = None
+
+    def _start_or_explain(self, route: Route, jobs: list[Job]) -> None:
+        try:
+            return _start(route, jobs)
+        except Exception as error:
+            if len(jobs) == 1:
+                raise self._explain(route, jobs[0], error)
+        # One at a time, to learn which leaf fails. If none does, memory was only tight.
+        for job in jobs:
+            try:
+                pending.finish()
+                _start(route, [job])
+            except Exception as error:
+                raise self._explain(route, job, error)
+
+    def _explain(self, route: Route, job: Job, error: Exception) -> BaseException:
+        traceback.clear_frames(error.__traceback__)  # They hold the buffers of the failed attempt.
+        if isinstance(error, DeviceError):
+            return at(self._name(job.token), error)
+        _, shape, nbytes = route.src.summary(job.source)
+        if route.cast and (dtype := host.numpy_dtype(route.cast)):
+            nbytes = math.prod(shape) * dtype.itemsize
+        text = summarize(error)
+        if any(sign in text.lower() for sign in ("memory", "alloc", "resource", "buffer_size")):
+            problem = (
+                f"needs {nbytes} bytes, and {route.target} is out of memory ({text}). Nothing was "
+                "moved. Free memory there, move less at once, or pass a smaller dtype such as "
+                '"float16".'
+            )
+        else:
+            problem = (
+                f"({route.dtype}, shape {shape}) could not be moved to {route.target} with "
+                f"{route.dst.name}: {text}. Convert it first, or leave it where it is with skip=."
+            )
+        return caused(f"{self._name(job.token)} {problem}", error)
+
+
+def _start(route: Route, jobs: list[Job]) -> None:
+    for job, result in zip(jobs, route.run([job.source for job in jobs]), strict=True):
+        job.result = result

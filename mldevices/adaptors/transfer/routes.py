@@ -1,0 +1,132 @@
+"""How arrays of one library, dtype and place get to where they are wanted."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mldevices.adaptors.transfer import host, views
+from mldevices.adaptors.transfer.mover import Lending, Mover
+from mldevices.adaptors.transfer.policy import cast_dtype, destination, result_dtype
+from mldevices.devices.dtypes import is_complex, is_float
+from mldevices.devices.hardware.places import HOST, NOWHERE, Target
+from mldevices.errors import LeafError
+
+
+class Route(NamedTuple):
+    src: Mover
+    dst: Mover
+    target: Target
+    dtype: str
+    # The dtype that the options ask for, and the one that `dst` can give. That is None if it can
+    # only hold the bytes, which is not for a route to arrange.
+    wanted: str
+    result: str | None
+    # Whether the place changes.
+    leaving: bool
+    # Whether the result must not share memory with the source, even if nothing else changes.
+    copy: bool
+
+    @property
+    def cast(self) -> str | None:
+        return None if self.result == self.dtype else self.result
+
+    @property
+    def idle(self) -> bool:
+        return (
+            self.src is self.dst and self.result == self.dtype and not (self.leaving or self.copy)
+        )
+
+    @property
+    def narrows_floats(self) -> bool:
+        """Whether the device forces a cast that the user must be warned of."""
+        return self.result != self.wanted and (is_float(self.dtype) or is_complex(self.dtype))
+
+    def run(self, xs: list[Any]) -> list[Any]:
+        """Return the result for each of `xs`, which is complete after `pending.finish`.
+
+        Memory that several share is sent once.
+        """
+        if len(xs) > 1 and views.of(self.src).may_overlap(xs):
+            return views.transfer_shared(xs, self.src, self.dst, self.send)
+        return self.send(xs)
+
+    def send(self, xs: list[Any]) -> list[Any]:
+        """Return the result for each of `xs`, which share no memory."""
+        src, dst, target, cast = self.src, self.dst, self.target, self.cast
+        src.driver.check_fork()
+        if self.copy and not self.leaving:
+            xs = list(map(src.copy, xs))
+            if src is dst and not cast:
+                return xs
+        if self.result != self.wanted and "int" in self.dtype:
+            return self._through_host(xs, checked=True)
+        if src is dst:
+            moved = src.move(xs, target, cast)
+            return self._through_host(xs) if moved is None else moved
+        if not self.leaving and target.place not in (HOST, NOWHERE):
+            lendable = self.dtype in host.STANDARD or self.dtype == "bfloat16"
+            if lendable and dst.holds(self.dtype, target.place):
+                return self.hand_over(xs)
+        return self._through_host(xs)
+
+    def _through_host(self, xs: list[Any], checked: bool = False) -> list[Any]:
+        src, dst, target, cast = self.src, self.dst, self.target, self.cast
+        dst.driver.check_fork()
+        if self.leaving and target.place == HOST and dst.wraps_numpy and not checked:
+            dtype = cast or self.dtype
+            if host.numpy_holds(dtype) and (filling := src.download(xs, cast)) is not None:
+                return dst.upload(filling, target, None)
+        hosts = src.export(xs, self.leaving or self.copy)
+        for array in hosts if checked else ():
+            self._check_fits(array)
+        # Without ml_dtypes, `export` widens bfloat16, and this narrows it again.
+        widened = self.dtype not in host.STANDARD and not host.numpy_holds(self.dtype)
+        return dst.upload(hosts, target, cast or (self.dtype if widened else None))
+
+    def hand_over(self, xs: list[Any]) -> list[Any]:
+        """Pass what DLPack can take straight across one GPU, and the rest through the host."""
+        src, dst = self.src, self.dst
+        if not (isinstance(src, Lending) and isinstance(dst, Lending)):
+            return self._through_host(xs)
+        with src.lending(xs[0]):
+            lent = {i: y for i, x in enumerate(xs) if (y := src.lend(x, dst.mutable)) is not None}
+            borrowed = {i: z for i, y in lent.items() if (z := dst.borrow(y)) is not None}
+        # Memory that can be written must not be that of an immutable array.
+        arrays = [x if src.mutable else dst.copy(x) for x in borrowed.values()]
+        if arrays and self.cast:
+            arrays = dst.move(arrays, self.target, self.cast) or []
+        if self.cast or not src.mutable or any(y is not xs[i] for i, y in lent.items()):
+            # The lender reuses its memory once that is dropped.
+            dst.hold(list(borrowed.values()), self.target)
+        results = dict(zip(borrowed, arrays))
+        if rest := [i for i in range(len(xs)) if i not in results]:
+            results.update(zip(rest, self._through_host([xs[i] for i in rest])))
+        return [results[i] for i in range(len(xs))]
+
+    def _check_fits(self, array: Any) -> None:
+        limits = np.iinfo(self.cast or self.dtype)
+        for value in (int(array.min()), int(array.max())) if array.size else ():
+            if not limits.min <= value <= limits.max:
+                raise LeafError(
+                    f"is {self.dtype}, which {self.dst.name} cannot hold on {self.target}, and its "
+                    f"value {value} does not fit in {self.cast}. "
+                    f"{self.dst.why_not_held(self.dtype)} Or leave it where it is with skip=."
+                )
+
+
+def find_route(src: Mover, x: Any, target: Target, policy: str | None, copy: bool = False) -> Route:
+    """Return the route for `x`, and for every array with its dtype and place."""
+    dtype = src.dtype(x)
+    if dtype == "object":
+        return Route(src, src, target, dtype, dtype, dtype, False, copy)
+    dst, wanted = destination(src, target), cast_dtype(dtype, policy)
+    if target.place == NOWHERE:
+        leaving = src is not dst and src.place(x) != HOST
+    else:
+        leaving = not src.resides([x], target)
+    if src is dst and not leaving and wanted == dtype:
+        return Route(src, dst, target, dtype, dtype, dtype, False, copy)
+    if host.is_opaque(dtype) and not dst.holds(dtype, target.place):
+        return Route(src, dst, target, dtype, dtype, None, leaving, False)
+    result = result_dtype(dtype, policy, dst, target)
+    return Route(src, dst, target, dtype, wanted, result, leaving, copy and result == dtype)

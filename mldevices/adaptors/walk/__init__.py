@@ -1,0 +1,1 @@
+"""Taking structures apart and putting them together. Nothing here knows a device."""

@@ -1,0 +1,118 @@
+"""Deciding a type's kind: the nearest base class that a table knows wins."""
+
+import enum
+import io
+import numbers
+import pathlib
+import random
+import sys
+from collections.abc import Mapping
+from types import BuiltinFunctionType, ModuleType, NoneType
+from typing import NamedTuple, cast
+
+from mldevices.adaptors.walk import builtin_nodes
+from mldevices.adaptors.walk.containers import BASES, structure_for
+from mldevices.adaptors.walk.kinds import (
+    BUILT_ON_RUNTIME,
+    GENERATOR,
+    NUMBER,
+    OPAQUE,
+    RUNTIME,
+    Inert,
+    Kind,
+)
+from mldevices.catalog import RECORDS, adaptor
+
+_KINDS: dict[type, Kind] = {
+    **dict.fromkeys((bool, int, float, complex), NUMBER),
+    **dict.fromkeys((str, bytes, bytearray, memoryview), Inert("text or bytes")),
+    **dict.fromkeys((NoneType, range, slice, type(...), pathlib.PurePath), Inert("not an array")),
+    **dict.fromkeys((type, ModuleType, BuiltinFunctionType), RUNTIME),
+    random.Random: GENERATOR,
+    **builtin_nodes.KINDS,
+}
+_RUNTIME_PACKAGES = frozenset(
+    "_thread _weakrefset asyncio concurrent contextvars http logging multiprocessing queue "  # noqa: SIM905
+    "sched selectors socket sqlite3 ssl subprocess tarfile tempfile threading unittest weakref "
+    "zipfile".split()
+)
+_RECORDS = {module: record for record in RECORDS for module in (*record.kinds, *record.left_alone)}
+# A package comes before those that it builds on.
+_REGISTRIES = [(record.module, record.pytrees) for record in reversed(RECORDS) if record.pytrees]
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+class Verdict(NamedTuple):
+    kind: Kind
+    # Whether `declared` has the last word. A package can be told of a class at any time.
+    tentative: bool = False
+    # The built-in base that its objects can be copied by, if any.
+    builtin: type | None = None
+
+
+def _module_of(cls: type) -> str:
+    module = getattr(cls, "__module__", "")
+    return module if isinstance(module, str) else ""
+
+
+def _cataloged(base: type, cls: type) -> Kind | None:
+    module = _module_of(base)
+    while module:
+        if record := _RECORDS.get(module):
+            if module in record.kinds and (kind := adaptor(record.kinds[module]).KINDS.get(base)):
+                # A kind that depends on the subclass is listed as the function that makes it.
+                return kind if isinstance(kind, Kind) else kind(cls)
+            if reason := record.left_alone.get(module):
+                return Inert(reason)
+        module = module.rpartition(".")[0]
+    return None
+
+
+def _is_written_in_python(cls: type) -> bool:
+    flags, new = cls.__flags__, vars(cls).get("__new__")
+    native = isinstance(new, BuiltinFunctionType) or flags & _IMMUTABLE_TYPE
+    return bool(flags & _HEAP_TYPE) and not native
+
+
+def classify(cls: type, registered: Mapping[type, Kind]) -> Verdict:
+    builtin: type | None = None
+    hidden = False
+    for base in cls.__mro__:
+        if kind := registered.get(base):
+            return Verdict(kind)
+        if issubclass(cls, enum.Enum):  # An IntEnum is a name, not a number.
+            continue
+        if kind := _KINDS.get(base) or _cataloged(base, cls):
+            return Verdict(kind)
+        if _module_of(base).partition(".")[0] in _RUNTIME_PACKAGES:
+            return Verdict(RUNTIME if base is cls else BUILT_ON_RUNTIME)
+        if base in BASES:
+            builtin = builtin or base
+        elif not _is_written_in_python(base) and not hasattr(base, "n_sequence_fields"):
+            # Python 3.12 writes `Generic` in C, but it stores nothing.
+            hidden = hidden or base.__name__ != "Generic"
+    return _by_shape(cls, None if hidden else builtin)
+
+
+def _by_shape(cls: type, builtin: type | None) -> Verdict:
+    """Classify a type that no table names."""
+    if issubclass(cls, enum.Enum):
+        return Verdict(Inert("an enum"))
+    if issubclass(cls, io.IOBase):
+        return Verdict(RUNTIME)
+    if issubclass(cls, numbers.Number):
+        return Verdict(Inert("a number with no dtype"))
+    if builtin is None:
+        return Verdict(OPAQUE, tentative=True)
+    return Verdict(structure_for(cls, builtin), not issubclass(cls, dict | list | tuple), builtin)
+
+
+def declared(cls: type, builtin: type | None) -> Kind | None:
+    """Return the kind of a class that is in an imported package's registry of containers."""
+    for module, reader in _REGISTRIES:
+        try:
+            if sys.modules.get(module) and (kind := adaptor(reader).node_for(cls, builtin)):
+                return cast(Kind, kind)
+        except (ImportError, AttributeError):
+            continue  # A library that is too old for us must not stop those who don't use it.
+    return None

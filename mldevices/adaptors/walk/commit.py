@@ -1,0 +1,37 @@
+"""The last step of a move: changes to the caller's own objects, all or none."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from mldevices.adaptors.walk.collect import Graph, Visit
+from mldevices.adaptors.walk.kinds import Edited
+from mldevices.errors import summarize
+
+
+class Edit(NamedTuple):
+    """One change. `undo` is safe whether `do` ran wholly, partly or not at all."""
+
+    do: Callable[[], Any]
+    undo: Callable[[], Any]
+    visit: Visit
+
+
+def commit(graph: Graph, edits: list[Edit]) -> None:
+    """Make all the edits, or, if anything at all interrupts them, none."""
+    started = 0
+    try:
+        for edit in edits:
+            started += 1
+            try:
+                edit.do()
+            except Exception as error:
+                raise edit.visit.fault(f"cannot be changed in place: {summarize(error)}.", error)
+        for branch in graph.branches if edits else ():
+            if isinstance(branch.kind, Edited):
+                branch.kind.tidy(branch.obj)
+    except BaseException:
+        with ExitStack() as undoing:  # It runs them all, last first, even if one fails.
+            for edit in edits[:started]:
+                undoing.callback(edit.undo)
+        raise

@@ -1,0 +1,229 @@
+"""Built-in containers, their subclasses, and objects that keep their state in attributes.
+
+A copy is made as the interpreter makes one, with no user code: no `__init__`, no
+`__setattr__`, no validator.
+"""
+
+import sys
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from types import GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from mldevices.adaptors.walk.kinds import Parts, Rebuilt, Rule
+from mldevices.adaptors.walk.paths import NO_STEP, Attr
+from mldevices.catalog import RECORDS, adaptor
+
+Items = tuple[Sequence[Any], Sequence[Any]]
+# Keys that may show a plain dict to be a package's, such as an optimizer's state.
+DICT_KEYS = {key: record for record in RECORDS for key in record.dict_keys}
+
+
+class Base(NamedTuple):
+    """The part of an object that a built-in base class stores."""
+
+    items: Callable[[Any], Items]
+    # Given the original and, if `frozen`, the items.
+    create: Callable[[Any, Sequence[Any]], Any]
+    # Given the new object, the keys and the items.
+    fill: Callable[[Any, Sequence[Any], Sequence[Any]], Any] = lambda new, keys, items: None
+    frozen: bool = False
+
+
+def _blank(base: Any) -> Callable[[Any, Sequence[Any]], Any]:
+    return lambda obj, _: base.__new__(type(obj))
+
+
+def _listed(base: Any) -> Callable[[Any], Items]:
+    def items(obj: Any) -> Items:
+        children = list(base.__iter__(obj))
+        return range(len(children)), children
+
+    return items
+
+
+def _keyed(base: Any) -> Callable[[Any], Items]:
+    # An OrderedDict's own `values` would call a subclass's `__getitem__`.
+    def items(obj: Any) -> Items:
+        keys = list(base.__iter__(obj))
+        return keys, list(dict.values(obj) if base is dict else map(dict.get.__get__(obj), keys))
+
+    return items
+
+
+def _fill_dict(new: Any, keys: Sequence[Any], items: Sequence[Any]) -> None:
+    dict.update(new, zip(keys, items, strict=True))
+
+
+def _fill_ordered(new: Any, keys: Sequence[Any], items: Sequence[Any]) -> None:
+    for key, item in zip(keys, items, strict=True):
+        OrderedDict.__setitem__(new, key, item)
+
+
+def _new_defaultdict(obj: Any, _: Sequence[Any]) -> Any:
+    new = defaultdict.__new__(type(obj))
+    defaultdict.__init__(new, obj.default_factory)
+    return new
+
+
+def _new_deque(obj: Any, _: Sequence[Any]) -> Any:
+    new = deque.__new__(type(obj))
+    deque.__init__(new, (), obj.maxlen)
+    return new
+
+
+def _tuple_items(obj: Any) -> Items:
+    children = list(tuple.__iter__(obj))
+    names = getattr(type(obj), "_fields", None) or getattr(type(obj), "__match_args__", ())
+    named = isinstance(names, tuple) and len(names) == len(children)
+    return list(map(Attr, names)) if named else range(len(children)), children
+
+
+def _new_tuple(obj: Any, items: Sequence[Any]) -> Any:
+    if hasattr(type(obj), "n_sequence_fields"):  # A named tuple written in C.
+        return type(obj)(items)
+    return tuple.__new__(type(obj), items)
+
+
+_PARTIAL = tuple(map(Attr, ("func", "args", "keywords")))
+
+
+def _fill_partial(new: Any, _: Sequence[Any], items: Sequence[Any]) -> None:
+    partial.__setstate__(new, (*items, vars(new)))  # type: ignore[attr-defined]
+
+
+BASES: dict[type, Base] = {
+    object: Base(lambda obj: ((), ()), _blank(object)),
+    SimpleNamespace: Base(lambda obj: ((), ()), _blank(SimpleNamespace)),
+    dict: Base(_keyed(dict), _blank(dict), _fill_dict),
+    defaultdict: Base(_keyed(dict), _new_defaultdict, _fill_dict),
+    OrderedDict: Base(_keyed(OrderedDict), _blank(OrderedDict), _fill_ordered),
+    list: Base(_listed(list), _blank(list), lambda new, _, items: list.extend(new, items)),
+    deque: Base(_listed(deque), _new_deque, lambda new, _, items: deque.extend(new, items)),
+    set: Base(_listed(set), _blank(set), lambda new, _, items: set.update(new, items)),
+    tuple: Base(_tuple_items, _new_tuple, frozen=True),
+    frozenset: Base(
+        _listed(frozenset), lambda obj, items: frozenset.__new__(type(obj), items), frozen=True
+    ),
+    partial: Base(
+        lambda obj: (_PARTIAL, (obj.func, obj.args, obj.keywords)),
+        lambda obj, _: partial.__new__(type(obj), print),
+        _fill_partial,
+    ),
+}
+
+
+def _instance_dict(obj: Any) -> dict[Any, Any]:
+    found: dict[Any, Any] = object.__getattribute__(obj, "__dict__")
+    return found
+
+
+class Structure(Rebuilt):
+    """Objects of one class: a built-in base's items, then the `__dict__`, then the slots.
+
+    It holds no reference to the class, so that a class made on the fly can be freed.
+    """
+
+    # Whether nothing has declared the class to be data.
+    is_guess = False
+
+    def __init__(self, cls: type, base: type = object) -> None:
+        self.base = BASES[base]
+        descriptor = next((vars(b)["__dict__"] for b in cls.__mro__ if "__dict__" in vars(b)), None)
+        self.has_dict = isinstance(descriptor, GetSetDescriptorType | MemberDescriptorType)
+        self.slots = [
+            (depth, name)
+            for depth, owner in enumerate(cls.__mro__)
+            if "__slots__" in vars(owner)
+            for name, member in vars(owner).items()
+            if isinstance(member, MemberDescriptorType) and member.__objclass__ is owner
+        ]
+        self.wraps = base is object and issubclass(cls, Mapping | Sequence)
+
+    def static(self, obj: Any) -> Collection[str]:
+        """Return the attributes that are copied as they are, and not entered."""
+        return ()
+
+    def _attributes(self, obj: Any) -> Iterator[tuple[Any, Any, Any]]:
+        """Yield each attribute's slot (or None), name and value."""
+        if self.has_dict and (state := _instance_dict(obj)) is not obj:
+            for name, value in list(state.items()):
+                yield None, name, value
+        for depth, name in self.slots:
+            slot = vars(type(obj).__mro__[depth])[name]
+            try:
+                yield slot, name, slot.__get__(obj)
+            except AttributeError:
+                continue
+
+    def _step(self, name: Any, value: Any) -> Any:
+        if self.wraps and isinstance(value, dict | list):
+            return NO_STEP
+        return Attr(name) if isinstance(name, str) else name
+
+    def split(self, obj: Any) -> Parts:
+        keys, children = self.base.items(obj)
+        count = len(children)
+        attributes = list(self._attributes(obj)) if self.has_dict or self.slots else []
+        entered = []
+        if attributes:
+            static = self.static(obj)
+            entered = [i for i, (_, name, _) in enumerate(attributes) if name not in static]
+            keys = [*keys, *(self._step(*attributes[i][1:]) for i in entered)]
+            children = [*children, *(attributes[i][2] for i in entered)]
+        return Parts(keys, children, count if self.base.frozen else 0, (count, attributes, entered))
+
+    def rules(self, obj: Any) -> Iterable[tuple[Any, Rule]]:
+        for key, record in DICT_KEYS.items() if type(obj) is dict else ():
+            if key in obj and sys.modules.get(record.module):
+                yield from adaptor(record.dict_keys[key]).dict_rules(obj)
+
+    def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
+        return self.base.create(obj, fixed)
+
+    def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[Any]) -> None:
+        count, attributes, entered = parts.notes
+        self.base.fill(new, parts.keys[:count], children[:count])
+        if self.has_dict and _instance_dict(obj) is obj:  # A dict whose keys are its attributes.
+            object.__setattr__(new, "__dict__", new)
+        moved = dict(zip(entered, children[count:], strict=True))
+        for i, (slot, name, old) in enumerate(attributes):
+            value = moved.get(i, old)
+            if value is old and self._is_bookkeeping(str(name), old):
+                value = old.copy()
+            if slot is None:
+                _instance_dict(new)[name] = value
+            else:
+                slot.__set__(new, value)
+
+    def _is_bookkeeping(self, name: str, value: Any) -> bool:
+        """Return whether sharing an attribute would let a change to the result reach the input.
+
+        Such are a `UserDict`'s data, and pydantic's set of assigned fields.
+        """
+        if type(self) is Record:  # The quick walk copies these as they are.
+            return False
+        if type(value) is set:
+            return name.startswith("_")
+        return type(value) in (dict, list) and (self.wraps or name.startswith("__"))
+
+    def remake(self, obj: Any, children: Sequence[Any]) -> Any:
+        """Create and fill at once, outside a cycle."""
+        parts = self.split(obj)
+        new = self.create(obj, parts, children[: parts.fixed])
+        self.fill(new, obj, parts, children)
+        return new
+
+
+class Record(Structure):
+    """A class whose whole state is an ordinary `__dict__`, such as most dataclasses."""
+
+
+def structure_for(cls: type, base: type, declared: bool = False) -> Structure:
+    node = Structure(cls, base)
+    intercepts = any("__getattribute__" in vars(b) for b in cls.__mro__[:-1])
+    simple = base is object and node.has_dict and not (node.slots or node.wraps or intercepts)
+    node = Record(cls) if simple else node
+    node.is_guess = base is object and not declared
+    return node

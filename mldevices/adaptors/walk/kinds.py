@@ -1,0 +1,125 @@
+"""The ways in which the walk can treat a type: leave it, enter it, or hand it over to be moved."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mldevices.adaptors.walk.paths import Path
+
+
+class Kind:
+    """How the walk treats the objects of one type."""
+
+
+@dataclass(frozen=True, eq=False)
+class Inert(Kind):
+    """Left alone."""
+
+    reason: str
+
+
+NUMBER = Inert("a number; scalars=True moves numbers")
+LOADER = Inert("a loader or iterator; pipe it on its own to move its batches")
+GENERATOR = Inert("a random generator, which stays as it was seeded")
+OPAQUE = Inert("a type whose state is hidden; register_node teaches the walk about it")
+RUNTIME = Inert("a runtime object")
+# A class that a user has derived from a thread, a queue or the like.
+BUILT_ON_RUNTIME = Inert(RUNTIME.reason)
+
+
+class Leaf(Kind):
+    """An array of any sort."""
+
+
+@dataclass(frozen=True)
+class Custom(Kind):
+    """Moved by a function that the user registered."""
+
+    move: Callable[[Any, Any], Any]
+
+
+class Parts(NamedTuple):
+    """A container, taken apart."""
+
+    keys: Sequence[Any]
+    children: Sequence[Any]
+    # How many of the first children must exist before the container can.
+    fixed: int = 0
+    # Whatever else its kind needs in order to rebuild it.
+    notes: Any = None
+
+
+class Rule(NamedTuple):
+    """What a container knows about one of its arrays."""
+
+    # Why it must stay on the host, if it must.
+    stay: str = ""
+    # Whether it is never cast.
+    exact: bool = False
+    # The array whose treatment it copies, as a moment does its parameter's.
+    leader: Any = None
+    # Whether it is only an input here, so that even a parameter must keep its graph.
+    keeps_graph: bool = False
+
+
+NO_RULE = Rule()
+
+
+class Node(Kind):
+    """A container."""
+
+    # The only library whose arrays it works with. Its numbers are settings, not data.
+    library: str | None = None
+
+    def split(self, obj: Any) -> Parts:
+        raise NotImplementedError
+
+    def split_to_locate(self, obj: Any) -> Parts:
+        """Return the children that say where the container is."""
+        return self.split(obj)
+
+    def rules(self, obj: Any) -> Iterable[tuple[Any, Rule]]:
+        return ()
+
+
+class Rebuilt(Node):
+    """A container that a move copies. That takes two steps, so that it can be in a cycle."""
+
+    def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
+        """Return a new container like `obj` that holds only the `fixed` children."""
+        raise NotImplementedError
+
+    def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[Any]) -> None:
+        """Put the rest of `children` into `new`."""
+
+
+# A path step, the dict or list that holds a child, and the child's key there.
+Slot = tuple[Any, Any, Any]
+
+
+class Edited(Node):
+    """A container that keeps its identity, as a model does."""
+
+    def slots(self, obj: Any) -> Iterable[Slot]:
+        raise NotImplementedError
+
+    def split(self, obj: Any) -> Parts:
+        slots = list(self.slots(obj))
+        return Parts([slot[0] for slot in slots], [store[key] for _, store, key in slots])
+
+    def tidy(self, obj: Any) -> None:
+        """Finish off, after a move has changed something."""
+
+    def remember(self, obj: Any, path: Path, functions: Sequence[Any]) -> None:
+        """Note that the user's `functions` were asked about this container, found at `path`."""
+
+
+class Follower(Edited):
+    """One that holds others' arrays without their names, as an optimizer does.
+
+    It is entered last, so that those arrays get their usual paths.
+    """
+
+    def recall(self, functions: Sequence[Any]) -> dict[int, Path]:
+        """Return, by id, the paths under which the user's `functions` know its arrays."""
+        raise NotImplementedError

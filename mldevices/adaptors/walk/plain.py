@@ -1,0 +1,157 @@
+"""The quick walk, which takes only plain trees and keeps no paths."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from mldevices.adaptors.walk.collect import ATOMS
+from mldevices.adaptors.walk.containers import DICT_KEYS, Record, Structure
+from mldevices.adaptors.walk.kinds import Inert, Leaf
+from mldevices.adaptors.walk.registry import REGISTERED, Kinds
+
+_LEVELS = range(64)
+_FEW = 8
+_blank, _assign = object.__new__, object.__setattr__
+BUILT_IN = frozenset((dict, list, tuple))
+
+
+class Tree(NamedTuple):
+    # Each type's arrays, in the order in which they were met.
+    arrays: dict[type, list[Any]]
+    # By id, parents first.
+    containers: dict[int, Any]
+    # By id, the lists and tuples that hold only text and numbers.
+    flat: dict[int, Any]
+    # Whether some container has more than one parent.
+    has_shared: bool
+    kinds: Kinds
+
+
+def holds_only(root: Any, cls: type, test: Callable[[Any], bool]) -> bool:
+    """Return whether `root` is a few plain containers of arrays that are `cls` and pass `test`.
+
+    This first look is for small batches, where even the records of `gather` count.
+    """
+    if cls in REGISTERED:
+        return False
+    groups: list[Any] = [(root,)]
+    found = False
+    for children in groups:
+        for x in children:
+            kind = type(x)
+            if kind is cls:
+                if not test(x):
+                    return False
+                found = True
+            elif kind in BUILT_IN:
+                if kind is not dict:
+                    groups.append(() if not x or (type(x[0]) in ATOMS and _is_flat(x)) else x)
+                elif x.keys().isdisjoint(DICT_KEYS):
+                    groups.append(x.values())
+                else:
+                    return False
+                if len(groups) > _FEW:
+                    return False
+            elif kind not in ATOMS:
+                return False
+    return found
+
+
+def gather(root: Any) -> Tree | None:
+    """Look through `root` a level at a time. Return None if it is not plain."""
+    arrays: dict[type, list[Any]] = {}
+    containers: dict[int, Any] = {}
+    flat: dict[int, Any] = {}
+    level: list[Any] = [(root,)]
+    kinds, has_shared = Kinds(), False
+    for _ in _LEVELS:
+        below = []
+        for children in level:
+            for x in children:
+                cls = type(x)
+                if cls in arrays:
+                    arrays[cls].append(x)
+                    continue
+                if cls is dict:
+                    for key in DICT_KEYS:
+                        if key in x:
+                            return None
+                    values = x.values()
+                elif cls is list or cls is tuple:
+                    if not x or (type(x[0]) in ATOMS and (id(x) in flat or _is_flat(x))):
+                        flat[id(x)] = x
+                        continue
+                    values = x
+                elif cls in ATOMS or type(kind := kinds[cls]) is Inert:
+                    continue
+                elif type(kind) is Record:
+                    values = x.__dict__.values()
+                elif type(kind) is Structure:
+                    values = () if id(x) in containers else kind.split(x).children
+                elif isinstance(kind, Leaf):
+                    arrays[cls] = [x]
+                    continue
+                else:
+                    return None
+                if (identity := id(x)) in containers:
+                    has_shared = True
+                else:
+                    containers[identity] = x
+                    below.append(values)
+        if not below:
+            return Tree(arrays, containers, flat, has_shared, kinds)
+        level = below
+    return None
+
+
+def _is_flat(items: Any) -> bool:
+    """Return whether a list or tuple, which is not empty, holds only text and numbers."""
+    if type(items[0]) is str:
+        try:
+            # Nothing starts past the end, so this only checks that each item is text. It is
+            # several times faster than asking each for its type.
+            return not "".startswith(tuple(items), 1)
+        except TypeError:
+            pass
+    return ATOMS.issuperset(map(type, items))
+
+
+def can_copy_all(tree: Tree) -> bool:
+    return not tree.has_shared and BUILT_IN.issuperset(map(type, tree.containers.values()))
+
+
+def rebuild(root: Any, tree: Tree, results: dict[type, list[Any]], copy_all: bool) -> Any:
+    """Copy each container that is above a changed array, or all of them.
+
+    This meets the arrays in the reverse of the order in which `gather` did, so the last of
+    the `results` is always the next one needed.
+    """
+    made = {key: x[:] for key, x in tree.flat.items()} if copy_all else {}
+    kinds = tree.kinds
+    for key, old in reversed(tree.containers.items()):
+        cls = type(old)
+        kind: Any = None if cls in BUILT_IN else kinds[cls]
+        if cls is dict or type(kind) is Record:
+            new = (old.__dict__ if kind else old).copy()
+            slots: Any = reversed(new.items())
+        else:
+            new = list(kind.split(old).children if kind else old)
+            slots = zip(range(len(new) - 1, -1, -1), reversed(new))
+        changed = copy_all
+        for slot, child in slots:
+            if type(child) in results:
+                result = results[type(child)].pop()
+            else:
+                result = made.get(id(child), child)
+            if result is not child:
+                new[slot] = result
+                changed = True
+        if not changed:
+            continue
+        if kind is None:
+            made[key] = tuple(new) if cls is tuple else new
+        elif type(kind) is Record:
+            made[key] = record = _blank(cls)
+            _assign(record, "__dict__", new)
+        else:
+            made[key] = kind.remake(old, new)
+    return results[type(root)].pop() if type(root) in results else made.get(id(root), root)

@@ -1,0 +1,112 @@
+"""The kind of each type, cached, and the types that users teach the walk."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from mldevices.adaptors.walk.classify import Verdict, classify, declared
+from mldevices.adaptors.walk.kinds import Custom, Inert, Kind, Parts, Rebuilt
+from mldevices.errors import DeviceError, quote
+
+REGISTERED: dict[type, Kind] = {}
+_verdicts: weakref.WeakKeyDictionary[type, Verdict] = weakref.WeakKeyDictionary()
+
+
+def kind_of(cls: type) -> Kind:
+    verdicts = _verdicts  # Another thread may register a type meanwhile, and start anew.
+    if (verdict := verdicts.get(cls)) is None:
+        verdict = verdicts[cls] = classify(cls, REGISTERED)
+    if verdict.tentative and (kind := declared(cls, verdict.builtin)):
+        verdict = verdicts[cls] = Verdict(kind)
+    return verdict.kind
+
+
+class Kinds(dict[type, Kind]):
+    """`kind_of` for the length of one walk, at the speed of a dict."""
+
+    def __missing__(self, cls: type) -> Kind:
+        kind = self[cls] = kind_of(cls)
+        return kind
+
+
+def _register(cls: Any, kind: Kind, **functions: Any) -> None:
+    global _verdicts
+    if not isinstance(cls, type):
+        raise DeviceError(f"{quote(cls)} is not a class. Pass the class, not an instance.")
+    if cls in (object, dict, list, tuple, str, bytes, int, float, bool, type(None)):
+        raise DeviceError(f"{cls.__name__} can't be registered. Register a subclass, or use skip=.")
+    if functions and issubclass(cls, str):
+        raise DeviceError(f"{cls.__name__} is text, which a move always leaves alone.")
+    for name, function in functions.items():
+        if not callable(function):
+            raise DeviceError(f"{name}={quote(function)} is not a function.")
+    REGISTERED[cls] = kind
+    _verdicts = weakref.WeakKeyDictionary()
+
+
+class Registered(Rebuilt):
+    """A container that a pair of functions takes apart and puts together."""
+
+    def __init__(self, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
+        self._flatten, self._unflatten = flatten, unflatten
+
+    def split(self, obj: Any) -> Parts:
+        flat = self._flatten(obj)
+        paired = isinstance(flat, tuple | list) and len(flat) == 2
+        # An array is iterable too, but its rows are not what the user meant.
+        if not paired or not isinstance(flat[0], Iterable) or hasattr(flat[0], "dtype"):
+            raise DeviceError(
+                f"The flatten function of {type(obj).__name__} must return (children, aux), "
+                "where children is a tuple, list or dict."
+            )
+        children, aux = flat
+        if isinstance(children, Mapping):
+            return Parts(list(children), list(children.values()), len(children), (aux, dict))
+        form = list if isinstance(children, list) else tuple
+        children = list(children)
+        return Parts(range(len(children)), children, len(children), (aux, form))
+
+    def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
+        aux, form = parts.notes
+        children = zip(parts.keys, fixed, strict=True) if form is dict else fixed
+        return self._unflatten(aux, form(children))
+
+
+def register_node(
+    cls: type, flatten: Callable[[Any], tuple[Any, Any]], unflatten: Callable[[Any, Any], Any]
+) -> None:
+    """Teach the walk how to enter ``cls`` and its subclasses.
+
+    ``flatten(obj)`` gives ``(children, aux)``, and ``unflatten(aux, children)`` a new object.
+    Children given as a dict lend their keys to paths.
+
+    >>> import numpy as np
+    >>> from mldevices import cpu_device
+    >>> class Image:
+    ...     def __init__(self, pixels, palette):
+    ...         self.pixels, self.palette = pixels, palette
+    >>> register_node(Image, lambda i: ([i.pixels], i.palette), lambda aux, c: Image(c[0], aux))
+    >>> image = Image(np.ones(2), np.ones(2)) | cpu_device(dtype="float16")
+    >>> image.pixels.dtype.name, image.palette.dtype.name
+    ('float16', 'float64')
+    """
+    _register(cls, Registered(flatten, unflatten), flatten=flatten, unflatten=unflatten)
+
+
+def register_leaf(cls: type, move: Callable[[Any, Any], Any] | None = None) -> None:
+    """Stop the walk at ``cls`` and its subclasses: call ``move(obj, dev)``, or leave them alone.
+
+    >>> import numpy as np
+    >>> from mldevices import cpu_device
+    >>> class Vocabulary:
+    ...     def __init__(self):
+    ...         self.counts = np.ones(2)
+    >>> register_leaf(Vocabulary)
+    >>> words = Vocabulary()
+    >>> (words | cpu_device(dtype="float16")) is words
+    True
+    """
+    if move is None:
+        _register(cls, Inert("registered with register_leaf"))
+    else:
+        _register(cls, Custom(move), move=move)

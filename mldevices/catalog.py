@@ -1,0 +1,136 @@
+"""What the core must know of each library and package, before that is imported.
+
+The modules of ours that a record names are under `mldevices.adaptors`. Each is loaded when it is
+first needed, which is never before its package is.
+"""
+
+import importlib
+from collections.abc import Mapping
+from functools import cache
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+_NONE: Mapping[str, Any] = MappingProxyType({})
+
+
+class Record(NamedTuple):
+    """One package. It is an array library if it has backends.
+
+    An array library has a `DRIVER` in `devices.libraries`, and a `MOVER` in `adaptors.libraries`.
+    """
+
+    module: str
+    backends: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
+    install: str = ""
+    # Asking it about devices claims their memory, so it is asked only once the user wants it.
+    greedy: bool = False
+    # The package that has its sparse types, and our module with their `SPARSE`.
+    sparse: tuple[str, str] | None = None
+    # For a module that defines classes, or a package above it: ours with their `KINDS`.
+    kinds: Mapping[str, str] = _NONE
+    # For a module whose objects hold arrays that only work where they are: what those are.
+    left_alone: Mapping[str, str] = _NONE
+    # Our module whose `node_for` reads the package's registry of container types.
+    pytrees: str = ""
+    # For a key that shows a plain dict to be the package's: our module with its `dict_rules`.
+    dict_keys: Mapping[str, str] = _NONE
+    # For a module: its classes whose own `|` neither understands a device nor gives way to it.
+    pipes: Mapping[str, tuple[str, ...]] = _NONE
+    # The module and name of the like function, where a decorator installs one on each class.
+    pipe_function: tuple[str, str] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.module.partition(".")[0]
+
+
+def _left_alone(what: str, *modules: str) -> list[Record]:
+    return [Record(module, left_alone={module: what}) for module in modules]
+
+
+# Array libraries are in the order in which they are offered NumPy data that must leave the host.
+RECORDS = [
+    Record(
+        "numpy",
+        backends=("cpu",),
+        aliases=("np", "scipy"),
+        install="pip install numpy",
+        sparse=("scipy", "libraries.scipy"),
+        kinds={"numpy": "libraries.numpy", "numpy.ma": "libraries.numpy_masked"},
+    ),
+    Record(
+        "cupy",
+        backends=("cuda", "rocm"),
+        install="pip install cupy-cuda13x, or the CuPy build for your GPU",
+        sparse=("cupyx", "libraries.cupy.sparse"),
+        kinds={"cupy": "libraries.cupy", "cupyx.scipy.sparse": "libraries.cupy.sparse"},
+    ),
+    Record(
+        "torch",
+        backends=("cpu", "cuda", "rocm", "metal", "oneapi", "plugin"),
+        aliases=("pytorch",),
+        install="pip install torch",
+        sparse=("torch", "libraries.torch.sparse"),
+        kinds={"torch": "libraries.torch"},
+        pytrees="libraries.torch.pytrees",
+        dict_keys={"param_groups": "libraries.torch.training"},
+    ),
+    Record(
+        "jax",
+        backends=("cpu", "cuda", "rocm", "oneapi", "xla"),
+        install="pip install jax",
+        greedy=True,
+        sparse=("jax", "libraries.jax.sparse"),
+        kinds={
+            "jax": "libraries.jax",
+            "jaxlib": "libraries.jax",
+            "jax.experimental.sparse": "libraries.jax.sparse",
+        },
+        pytrees="libraries.jax.pytrees",
+    ),
+    Record(
+        "mlx.core",
+        backends=("cpu", "metal"),
+        install="pip install mlx",
+        kinds={"mlx": "libraries.mlx"},
+        pipes={"mlx.core": ("array",)},
+    ),
+    Record(
+        "pyopencl",
+        backends=("opencl",),
+        aliases=("opencl",),
+        install="pip install pyopencl",
+        kinds={"pyopencl": "libraries.pyopencl"},
+        pipes={"pyopencl.array": ("Array",)},
+    ),
+    Record(
+        "scipy",
+        kinds={"scipy.sparse": "libraries.scipy"},
+        pipes={"scipy.sparse": ("dok_array", "dok_matrix")},
+    ),
+    Record(
+        "tensordict",
+        kinds={"tensordict": "packages.tensordict"},
+        pytrees="packages.tensordict",
+        pipes={"tensordict": ("TensorDictBase",)},
+        pipe_function=("tensordict.tensorclass", "_or"),
+    ),
+    Record("flax", pipes={"flax.nnx": ("Variable", "State")}),
+    Record(
+        "mldevices",
+        kinds={"mldevices": "packages.mldevices"},
+        left_alone={"mldevices.loaders": "a loader whose batches arrive on a device"},
+    ),
+    *_left_alone("a data frame", "pandas", "polars", "pyarrow", "xarray", "dask", "cudf"),
+    *_left_alone("a picture", "matplotlib", "PIL"),
+    # Many projects have a package of their own called "datasets", so its modules are named.
+    *_left_alone("a store on disk", "h5py", "zarr", "datasets.arrow_dataset", "datasets.table"),
+]
+LIBRARIES = {record.name: record for record in RECORDS if record.backends}
+
+
+@cache
+def adaptor(name: str) -> Any:
+    """Return one of the modules that a record names."""
+    return importlib.import_module(f"mldevices.adaptors.{name}")

@@ -1,0 +1,1 @@
+"""Places, and which library reaches each. Nothing here knows a `Device`."""

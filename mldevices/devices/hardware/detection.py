@@ -1,0 +1,146 @@
+"""Which library reaches which device, asked once and remembered."""
+
+import importlib.util
+import os
+import sys
+import threading
+from contextlib import AbstractContextManager
+from functools import cache
+
+from mldevices.catalog import LIBRARIES
+from mldevices.devices.hardware.driver import Driver, Probe, driver_for
+from mldevices.devices.hardware.places import Place, Target
+from mldevices.errors import DeviceError, summarize
+
+GPU_BACKENDS = ("cuda", "rocm", "metal", "oneapi", "opencl")
+
+_probes: dict[tuple[str, str], Probe] = {}
+# Libraries that were imported only to be probed say nothing about the user's data.
+_imported_by_us: set[str] = set()
+
+
+@cache
+def _lock(pid: int) -> AbstractContextManager[bool]:
+    """Each process has its own, as a fork may copy one that is held."""
+    return threading.RLock()
+
+
+def is_imported(library: str) -> bool:
+    return sys.modules.get(LIBRARIES[library].module) is not None
+
+
+def is_users(library: str) -> bool:
+    return is_imported(library) and library not in _imported_by_us
+
+
+def adopt(library: str) -> None:
+    """Note that the user's data is in `library`, whoever imported it."""
+    _imported_by_us.discard(library)
+
+
+def is_installed(library: str) -> bool:
+    package = LIBRARIES[library].module.partition(".")[0]
+    if package in sys.modules:
+        return sys.modules[package] is not None
+    try:
+        return importlib.util.find_spec(package) is not None
+    except ImportError:
+        return False
+
+
+def libraries_for(backend: str) -> list[str]:
+    """Return the libraries that know `backend`, the user's imported ones first."""
+    names = [name for name, library in LIBRARIES.items() if backend in library.backends]
+    return sorted(names, key=lambda name: not is_users(name))
+
+
+def probe(library: str, backend: str, *, wanted: bool = True) -> Probe:
+    """Return what `library` has on `backend`. Unless `wanted`, a greedy one is left asleep."""
+    driver = driver_for(library)
+    if (known := _probes.get((library, backend))) is not None:
+        return known
+    if not is_installed(library):
+        return Probe(reason=f"not installed ({LIBRARIES[library].install})")
+    if backend == "plugin":  # One can be registered at any time.
+        return _ask(driver, backend)
+    with _lock(os.getpid()):
+        if (library, backend) not in _probes:
+            asleep = LIBRARIES[library].greedy and not wanted and not is_imported(library)
+            if asleep and not driver.obstacle(backend):
+                return Probe(reason=f"installed but not started; import {library} first")
+            _probes[library, backend] = _ask(driver, backend)
+        return _probes[library, backend]
+
+
+def _ask(driver: Driver, backend: str) -> Probe:
+    try:
+        if obstacle := driver.obstacle(backend):
+            return Probe(reason=obstacle)
+        if backend != "cpu" and not is_imported(driver.name):
+            _imported_by_us.add(driver.name)
+        driver.lib  # noqa: B018 - a library that fails to import has no CPU either
+        return Probe((0,)) if backend == "cpu" else driver.probe(backend)
+    except Exception as error:
+        return Probe(reason=summarize(error))
+
+
+def why_not(library: str, place: Place) -> str | None:
+    """Return why `library` can't reach `place`, or None if it can."""
+    if place.backend == "unknown":
+        return None
+    if place.backend not in LIBRARIES[library].backends:
+        return f"it has no {place.backend} backend"
+    found = probe(library, place.backend)
+    if not found.indices:
+        return found.reason
+    if place.index in found.indices or (place.backend == "xla" and place.detail is not None):
+        return None
+    return out_of_range(place, found.indices)
+
+
+def out_of_range(place: Place, indices: tuple[int, ...]) -> str:
+    known = ", ".join(str(place._replace(index=i)) for i in indices)
+    return f"index {place.index} is out of range; choose from: {known}"
+
+
+def require(library: str, place: Place) -> None:
+    if reason := why_not(library, place):
+        others = ", ".join(map(repr, libraries_for(place.backend)))
+        raise DeviceError(
+            f"{library} cannot reach {place}: {reason}. Libraries for {place.backend}: {others}."
+        )
+
+
+def first_library(place: Place) -> str:
+    """Return the first library that reaches `place`, or raise with each one's reason."""
+    reasons = []
+    for library in libraries_for(place.backend):
+        reason = why_not(library, place)
+        if reason is None:
+            return library
+        reasons.append(f"{library}: {reason}")
+    raise DeviceError(f"Cannot use {place}. {'; '.join(reasons)}.")
+
+
+def default_library(target: Target) -> str:
+    """Return the library in which new arrays are made at `target`."""
+    if target.library:
+        return target.library
+    if target.place.backend in ("cpu", "unknown"):
+        return "numpy"
+    return target.bridge or first_library(target.place)
+
+
+def drivers_in_use(place: Place) -> list[Driver]:
+    """Return the drivers that may have work or memory at `place`, starting none."""
+    drivers = (driver_for(name) for name in libraries_for(place.backend) if is_imported(name))
+    return [d for d in drivers if not d.is_idle() and not why_not(d.name, place)]
+
+
+def forget() -> None:
+    with _lock(os.getpid()):
+        for library in {library for library, _ in _probes}:
+            driver_for(library).forget()
+        _probes.clear()
+        # The user may have imported these since, which can't be seen, and have arrays in them.
+        _imported_by_us.difference_update(libraries_for("cpu"))

@@ -1,0 +1,124 @@
+"""What the core asks of a library about devices."""
+
+import importlib
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+from mldevices.catalog import LIBRARIES
+from mldevices.devices.hardware.places import Place, Target
+from mldevices.errors import DeviceError
+
+
+class MemoryInfo(NamedTuple):
+    """A device's memory, in bytes."""
+
+    free: int | None
+    total: int | None
+
+
+class Probe(NamedTuple):
+    """The devices that one library has on one backend."""
+
+    indices: tuple[int, ...] = ()
+    # Why there are none, or why none is picked automatically.
+    reason: str = ""
+    # How many of the first `indices` are real accelerators; None for all.
+    accelerators: int | None = None
+
+    @property
+    def automatic(self) -> tuple[int, ...]:
+        return self.indices[: self.accelerators]
+
+
+def counted(count: int, reason: str) -> Probe:
+    return Probe(tuple(range(count)), "" if count else reason)
+
+
+class Driver:
+    """One library's view of the hardware. A `handle` is the user's own queue or sharding."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._started_in: int | None = None
+        # Functions that empty the caches which this library's mover keeps for a place.
+        self.caches: list[Callable[[Place], None]] = []
+
+    @property
+    def lib(self) -> Any:
+        return importlib.import_module(LIBRARIES[self.name].module)
+
+    def obstacle(self, backend: str) -> str | None:
+        """Return why `backend` can't work, if that shows without starting the library."""
+        return None
+
+    def probe(self, backend: str) -> Probe:
+        """List the devices of `backend`. The caller turns an exception into a reason."""
+        raise NotImplementedError
+
+    def parse(self, native: Any) -> tuple[Place, Any] | None:
+        """Return the place and handle that one of this library's objects, or a name, means."""
+        return None
+
+    def identify(self, named: Place, handle: Any) -> Place:
+        """Return the place's usual name, where this library knows it by another."""
+        return named
+
+    def native(self, place: Place, handle: Any = None) -> Any:
+        raise NotImplementedError
+
+    def model(self, place: Place, handle: Any) -> str:
+        """Return the hardware's name."""
+        return str(place)
+
+    def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
+        return MemoryInfo(None, None)
+
+    def synchronize(self, place: Place, handle: Any) -> None:
+        """Wait for queued work."""
+
+    def empty_cache(self, place: Place, handle: Any) -> None:
+        for empty in self.caches:
+            empty(place)
+
+    def make_current(self, place: Place, handle: Any) -> None:
+        """Make `place` the library's default."""
+
+    def current(self, backend: str) -> int | None:
+        """Return the index of the library's default on `backend`, if known. Start nothing."""
+        return None
+
+    def allows_threads(self, target: Target) -> bool:
+        """Return whether a thread may move data there while the caller's uses the library."""
+        return True
+
+    def launched(self) -> str | None:
+        """Return the spec of this process's device, if the library's own launcher gave it one."""
+        return None
+
+    def is_idle(self) -> bool:
+        """Return whether the library is known to have started nothing."""
+        return False
+
+    def forget(self) -> None:
+        """Drop what the driver has cached about the hardware."""
+
+    def start(self) -> None:
+        """Note that the library is about to start a runtime which doesn't survive a fork."""
+        self.check_fork()
+        self._started_in = self._started_in or os.getpid()
+
+    def check_fork(self) -> None:
+        if self._started_in is not None and self._started_in != os.getpid():
+            raise DeviceError(
+                f"{self.name} was started before this process forked, and can't work in the "
+                "child. Start workers with multiprocessing.get_context('spawn'), or let them "
+                "return host data and move it in the parent."
+            )
+
+
+@cache
+def driver_for(library: str) -> Driver:
+    driver: Driver = importlib.import_module(f"mldevices.devices.libraries.{library}").DRIVER
+    return driver

@@ -1,0 +1,56 @@
+"""The text form of a device: ``backend[:index]``."""
+
+import re
+from typing import Any
+
+from mldevices.catalog import LIBRARIES
+from mldevices.devices.hardware import detection
+from mldevices.devices.hardware.driver import driver_for
+from mldevices.devices.hardware.places import Place
+from mldevices.errors import DeviceError, quote, unknown
+
+BACKENDS = ("auto", "cpu", "gpu", *detection.GPU_BACKENDS, "xla")
+_ALIASES = {
+    "gpu": "auto",
+    "host": "cpu",
+    "nvidia": "cuda",
+    "hip": "rocm",
+    "amd": "rocm",
+    "amdgpu": "rocm",
+    "mps": "metal",
+    "xpu": "oneapi",
+    "sycl": "oneapi",
+    "cl": "opencl",
+    "ocl": "opencl",
+}
+# In a place that comes from a spec, the index that was not given.
+ANY_INDEX = -1
+
+
+def parse_index(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
+        raise DeviceError(f"The device index {quote(text)} is not a whole number from 0.")
+    return int(text)
+
+
+def parse_spec(spec: Any) -> Place:
+    """Return the place that a spec names, without asking whether it exists."""
+    if not isinstance(spec, str):
+        raise unknown("backend", spec, BACKENDS)
+    name, colon, rest = (part.strip() for part in spec.partition(":"))
+    name = _ALIASES.get(name.lower(), name.lower())
+    if name == "xla" and (":" in rest or rest.startswith("{")):
+        return Place("xla", 0, rest)
+    if name in BACKENDS:
+        return Place(name, parse_index(rest) if colon else ANY_INDEX)
+    if found := parse_native(name):
+        return found[0]._replace(index=parse_index(rest) if colon else ANY_INDEX)
+    raise unknown("backend", spec.partition(":")[0], BACKENDS)
+
+
+def parse_native(native: Any) -> tuple[Place, Any, str] | None:
+    """Return the place, handle and library of an imported library's device object or name."""
+    for library in filter(detection.is_imported, LIBRARIES):
+        if found := driver_for(library).parse(native):
+            return *found, library
+    return None
