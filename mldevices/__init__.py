@@ -106,6 +106,8 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "plugins":
+            return __import__(f"{__name__}.{name}", fromlist=["register"])
         for home, names in _HOMES.items():
             if name in names.split():
                 module = __import__(f"{__name__}.{home}", fromlist=[name])

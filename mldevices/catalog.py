@@ -116,6 +116,7 @@ RECORDS = [
         pipes={"tensordict": ("TensorDictBase",)},
         pipe_function=("tensordict.tensorclass", "_or"),
     ),
+    Record("array_api_strict", pipes={"array_api_strict._array_object": ("Array",)}),
     Record("flax", pipes={"flax.nnx": ("Variable", "State")}),
     Record(
         "mldevices",

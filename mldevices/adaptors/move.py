@@ -19,7 +19,7 @@ from mldevices.adaptors.walk.rebuild import above, rebuild
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.places import NOWHERE, Target
 from mldevices.devices.values import Device
-from mldevices.errors import DeviceError, LeafError, summarize
+from mldevices.errors import DeviceError, LeafError, raise_if_interrupt, summarize
 
 _COPY_ONLY = Request(Target(NOWHERE), copy=True)
 _REFILLABLE = (dict, list, tuple, set, deque, OrderedDict, defaultdict)
@@ -135,6 +135,7 @@ def _finish_leaf(visit: Visit, result: Result) -> Any:
 def _blame(visit: Visit, error: Exception) -> BaseException:
     if isinstance(error, DeviceError):
         return visit.blame(error)
+    raise_if_interrupt(error)
     traceback.clear_frames(error.__traceback__)
     return visit.fault(f"could not be moved: {summarize(error)}. Leave it out with skip=.", error)
 

@@ -15,6 +15,7 @@ from mldevices.adaptors.walk import plain
 from mldevices.adaptors.walk.plain import holds_only
 from mldevices.devices.hardware.places import Place
 from mldevices.devices.values import Device
+from mldevices.errors import raise_if_interrupt
 
 DECLINED: Any = object()
 # For a place: the library whose arrays were last found there, and so are looked for first.
@@ -53,7 +54,8 @@ def move(root: Any, dev: Device, snapshot: bool = False) -> Any:
             return root
         pending.finish()
         return plain.rebuild(root, tree, results, snapshot)
-    except Exception:
+    except Exception as error:
+        raise_if_interrupt(error)
         return DECLINED
     finally:
         if pending.thread.started:

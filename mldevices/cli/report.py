@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from mldevices import __version__
+from mldevices import __version__, extensions
 from mldevices.catalog import LIBRARIES
 from mldevices.devices import selection
 from mldevices.devices.hardware import detection
@@ -35,11 +35,15 @@ def gather(args: Namespace) -> dict[str, Any]:
         for library, known in LIBRARIES.items()
         if backend in known.backends
     ]
+    found["backends"] += [_survey_plugin(plugin.name) for plugin in extensions.plugins()]
+    found["backends"] += [
+        _entry("plugin", name, [], why) for name, why in extensions.BROKEN.items()
+    ]
     return found
 
 
 def _version(library: str) -> str | None:
-    module = sys.modules.get(LIBRARIES[library].module)
+    module = sys.modules.get(LIBRARIES[library].module if library in LIBRARIES else library)
     if version := getattr(module, "__version__", None):
         return str(version)
     from importlib import metadata
@@ -59,6 +63,19 @@ def _survey(backend: str, library: str) -> dict[str, Any]:
             devices.append({"spec": str(dev), "name": name, "free": free, "total": total})
     except Exception as error:
         problem = summarize(error)
+    return _entry(backend, library, devices, problem)
+
+
+def _survey_plugin(library: str) -> dict[str, Any]:
+    try:
+        places = driver_for(library).places()
+    except Exception as error:
+        return _entry("plugin", library, [], summarize(error))
+    devices = [{"spec": str(place), "name": "", "free": None, "total": None} for place in places]
+    return _entry("plugin", library, devices, None if devices else "no device found")
+
+
+def _entry(backend: str, library: str, devices: list[Any], problem: str | None) -> dict[str, Any]:
     return {
         "backend": backend,
         "library": library,

@@ -1,10 +1,15 @@
 """What exists, what is imported and what works."""
 
+from contextlib import suppress
+
+from mldevices import extensions
 from mldevices.devices.hardware import detection
+from mldevices.devices.hardware.driver import ask, driver_for
 from mldevices.devices.hardware.places import Place
 from mldevices.devices.hardware.specs import parse_spec
 from mldevices.devices.named import cpu_device, named_device
 from mldevices.devices.values import Device
+from mldevices.errors import DeviceError
 
 
 def supported_gpu_backends() -> tuple[str, ...]:
@@ -66,4 +71,13 @@ def available_devices() -> list[Device]:
         for backend in (*detection.GPU_BACKENDS, "xla")
         for index in _indices(backend)
     )
+    for plugin in extensions.plugins():
+        with suppress(DeviceError):  # The `mldevices` command gives the reason.
+            driver = driver_for(plugin.name)
+            own = [
+                place
+                for place in ask(driver, "its places", driver.places)
+                if place.backend == "plugin"
+            ]
+            devices |= dict.fromkeys(named_device(place, {}) for place in own)
     return [*(dev for dev in devices if dev != host), host]

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
-from mldevices.devices.hardware.places import HOST, Place
+from mldevices.devices.hardware.places import Place
 from mldevices.devices.hardware.specs import ANY_INDEX, parse_native, parse_spec
 from mldevices.devices.options import make_adaptor
 from mldevices.devices.values import CPUDevice, Device, XLADevice, check_index, device_at
@@ -114,6 +114,6 @@ def parse_target(spec: Any) -> tuple[Place, Any, str | None]:
 def host_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return options for a fall back to the host, where some libraries give way to NumPy."""
     library = make_adaptor(options).library
-    if library and library not in detection.libraries_for(HOST.backend):
+    if library and not detection.reaches_host(library):
         return {**options, "library": "numpy"}
     return dict(options)

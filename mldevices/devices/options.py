@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from mldevices import extensions
 from mldevices.catalog import LIBRARIES
 from mldevices.devices import call
 from mldevices.devices.dtypes import parse_dtype
@@ -22,7 +23,14 @@ def parse_library(name: object) -> str:
         for key, library in LIBRARIES.items():
             if text == key or text in library.aliases:
                 return key
-    raise unknown("library", name, LIBRARIES)
+        # A package's own name may have capitals.
+        package = str(getattr(name, "__name__", name)).strip().partition(".")[0]
+        if extensions.named(package):
+            return package
+        if reason := extensions.BROKEN.get(package):
+            raise DeviceError(f"Cannot use {package}: {reason}")
+    error = unknown("library", name, LIBRARIES)
+    raise DeviceError(f"{error} Another array library must be imported first.")
 
 
 def _parse_scalars(scalars: object) -> bool | tuple[type, ...]:

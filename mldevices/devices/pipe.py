@@ -82,21 +82,23 @@ class _Watcher:
         finally:
             self._searching.discard(search)
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec, self.wrap)  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader, self.wrap)  # type: ignore[assignment]
         return spec
 
 
 class _Loader:
     """Stands in for a module's loader until the module runs."""
 
-    def __init__(self, spec: ModuleSpec, loaded: Callable[[str], None]) -> None:
-        self._spec, self._loaded = spec, loaded
-        self._loader: Any = spec.loader
+    def __init__(self, loader: Any, loaded: Callable[[str], None]) -> None:
+        self._loader, self._loaded = loader, loaded
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
-    def exec_module(self, module: ModuleType) -> None:
-        self._spec.loader = module.__loader__ = self._loader
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Loader, (self._loader, self._loaded)  # A blank one would look itself up for ever.
+
+    def exec_module(self, module: Any) -> None:
+        module.__spec__.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
-        self._loaded(self._spec.name)
+        self._loaded(module.__spec__.name)

@@ -11,7 +11,8 @@ from mldevices.catalog import LIBRARIES
 from mldevices.devices.config import settings
 from mldevices.devices.config.settings import Layer
 from mldevices.devices.hardware import detection
-from mldevices.devices.hardware.places import Place
+from mldevices.devices.hardware.driver import ask, driver_for
+from mldevices.devices.hardware.places import HOST, Place
 from mldevices.devices.hardware.specs import ANY_INDEX
 from mldevices.devices.named import (
     cpu_device,
@@ -222,6 +223,8 @@ def device_beside(dev: Device, index: int, options: Mapping[str, Any]) -> Device
 def _automatic(
     index: int | None, force: bool, options: Mapping[str, Any], library: str | None
 ) -> Choice:
+    if library and library not in LIBRARIES:
+        return _best_of_extension(library, index, force, options)
     found = _find_accelerator(library)
     if isinstance(found, str):
         if index:
@@ -241,6 +244,19 @@ def _automatic(
     detection.adopt(bridge)
     why = f"chosen automatically: the first backend that works, through {bridge}"
     return Choice(device_at(place, options, _bridge=bridge), why, indices=indices)
+
+
+def _best_of_extension(
+    library: str, index: int | None, force: bool, options: Mapping[str, Any]
+) -> Choice:
+    driver = driver_for(library)
+    best = next(
+        (place for place in ask(driver, "its places", driver.places) if place != HOST), HOST
+    )
+    if force and best == HOST:
+        raise DeviceError(f"{library} has no accelerator, and force is set.")
+    place = best if index is None else best._replace(index=index)
+    return Choice(named_device(place, options), f"the best place of {library}")
 
 
 def _find_accelerator(library: str | None) -> tuple[str, str, tuple[int, ...]] | str:

@@ -9,10 +9,10 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar, overload
 
 from mldevices.devices import call, pipe
 from mldevices.devices.hardware import detection
-from mldevices.devices.hardware.driver import Driver, MemoryInfo, driver_for
+from mldevices.devices.hardware.driver import Driver, MemoryInfo, ask, driver_for
 from mldevices.devices.hardware.places import Place, Target
 from mldevices.devices.options import Adaptor, make_adaptor, options_of, parse_library
-from mldevices.errors import DeviceError, quote, summarize
+from mldevices.errors import DeviceError, quote
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -171,13 +171,7 @@ class Device:
             self._ask(driver, driver.empty_cache)
 
     def _ask(self, driver: Driver, question: Callable[[Place, Any], T]) -> T:
-        driver.check_fork()
-        try:
-            return question(self._place, self._handle)
-        except DeviceError:
-            raise
-        except Exception as error:
-            raise DeviceError(f"{driver.name} failed on {self}: {summarize(error)}") from error
+        return ask(driver, str(self), lambda: question(self._place, self._handle))
 
 
 class CPUDevice(Device):

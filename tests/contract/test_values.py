@@ -4,7 +4,17 @@ import warnings
 
 import numpy as np
 import pytest
-from support import HOME, assert_same, computing_on, dtype_of, holds, library_of, need, read
+from support import (
+    HOME,
+    PLUGINS,
+    assert_same,
+    computing_on,
+    dtype_of,
+    holds,
+    library_of,
+    need,
+    read,
+)
 
 import mldevices as md
 
@@ -91,8 +101,8 @@ def test_special_floats_keep_their_bits(dev):
 
 
 def test_fortran_order_survives(dev):
-    if dev.adaptor.library == "jax":
-        pytest.skip("JAX arrays have no strides")
+    if dev.adaptor.library in ("jax", *PLUGINS):
+        pytest.skip("its arrays have no strides")
     assert (np.asfortranarray(grid()) | dev | HOME).flags.f_contiguous
 
 
@@ -118,7 +128,7 @@ def test_a_matrix_and_its_view_still_share_memory(dev, view, view_first):
     assert_same(out["view"], view(a.astype("float16")))
     if dev.adaptor.library == "pyopencl":
         assert out["a"].base_data is out["view"].base_data
-    elif dev.adaptor.library not in ("jax", "mlx"):
+    elif dev.adaptor.library not in ("jax", "mlx", *PLUGINS):
         with computing_on(out["a"]):
             out["a"][0, 0] = 99
         assert read(out["view"]).flat[0] == 99

@@ -294,3 +294,18 @@ def test_xlas_library_does_not_bind_a_stronger_backend(opencl):
     md.set_device("xla:1")
     assert repr(md.gpu_device()) == "XLADevice('xla:1', library='jax')"
     assert repr(md.gpu_device(backend="opencl")) == "OpenCLDevice('opencl:0')"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("= ", "=\N{NO-BREAK SPACE}").encode("cp1252"),
+        *(("\N{BYTE ORDER MARK}" + CLEAN).encode(e) for e in ["utf-16-be", "utf-32-be"]),
+    ],
+    ids=range(3),
+)
+def test_rarer_ways_to_save_a_file(content, opencl):
+    write(user_file(), content)
+    assert repr(md.gpu_device()) == "OpenCLDevice('opencl:1', dtype='float16')"
+    md.set_gpu_backend("cpu")
+    assert md.gpu_device(index=0).adaptor.dtype == "float16"

@@ -215,3 +215,33 @@ def test_importing_loads_no_library_and_starts_no_driver():
         gpu_device(backend="cpu", dtype="float16")
         assert "numpy" not in sys.modules
     """)
+
+
+def test_importing_changes_nothing_in_the_process():
+    need("scipy")
+    python("""
+        import atexit, os, sys, warnings, numpy, scipy.sparse
+        os.register_at_fork = lambda **hooks: forks.append(sys._getframe(1).f_globals["__name__"])
+        def state():
+            pipe = scipy.sparse.dok_array.__or__
+            return [*sys.meta_path], [*warnings.filters], {**os.environ}, atexit._ncallbacks(), pipe
+        forks, before = [], state()
+        from mldevices import *
+        from mldevices import dispatch, plugins
+        assert state() == before
+        assert not [name for name in forks if name.startswith("mldevices")]
+        cpu_device()
+        assert scipy.sparse.dok_array.__or__ is not before[-1]
+    """)
+
+
+def test_the_spec_of_a_watched_module_can_be_copied():
+    need("scipy")
+    python("""
+        import copy, importlib.util, sys, numpy as np, mldevices
+        dev = mldevices.cpu_device(dtype="float32")
+        spec = copy.deepcopy(importlib.util.find_spec("scipy.sparse"))
+        sparse = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sparse)
+        assert (sparse.dok_array(np.eye(2)) | dev).dtype == "float32"
+    """)

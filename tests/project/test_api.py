@@ -18,8 +18,9 @@ def signature(function):
 
 
 def public_api():
-    for name in md.__all__:
-        value = getattr(md, name)
+    named = {name: getattr(md, name) for name in md.__all__}
+    named |= {f"plugins.{name}": getattr(md.plugins, name) for name in md.plugins.__all__}
+    for name, value in named.items():
         if not isinstance(value, type):
             yield f"{name}{signature(value)}"
             continue

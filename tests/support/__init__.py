@@ -18,6 +18,8 @@ ROOT = Path(__file__).parents[2]
 REQUIRED = os.environ.get("TEST_REQUIRE", "").split()
 SECOND_TORCH = bool(os.environ.get("TEST_SECOND_TORCH"))
 CUDA_STANDIN = bool(os.environ.get("TEST_CUDA_STANDIN"))
+PLUGIN_TARGETS = os.environ.get("TEST_PLUGIN", "").split()
+PLUGINS = [target.partition("@")[0] for target in PLUGIN_TARGETS]
 HOME = md.cpu_device(library="numpy")
 
 _STAND_INS = "numpy@cpu torch@cpu jax@cpu jax@xla:1 mlx@cpu pyopencl@opencl:0 pyopencl@opencl:1"
@@ -59,6 +61,9 @@ if CUDA_STANDIN:
 if SECOND_TORCH:
     GPU_TARGETS = []
     TARGETS = ["numpy@cpu", "torch@cpu", "torch@standin:0"]
+elif PLUGIN_TARGETS:
+    GPU_TARGETS = []
+    TARGETS = ["numpy@cpu", "torch@cpu", "jax@xla:1", *PLUGIN_TARGETS]
 else:
     GPU_TARGETS = [t for t in _HARDWARE if t in REQUIRED or not isinstance(_device(t), str)]
     TARGETS = (["numpy@cpu", "torch@cpu"] if CUDA_STANDIN else _STAND_INS.split()) + GPU_TARGETS

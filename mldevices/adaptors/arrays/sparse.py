@@ -82,7 +82,7 @@ class Sparse(Composite):
 
 
 def _sparse_types(library: str) -> Sparse | None:
-    known = LIBRARIES[library].sparse
+    known = library in LIBRARIES and LIBRARIES[library].sparse
     return adaptor(known[1]).SPARSE if known and importlib.util.find_spec(known[0]) else None
 
 

@@ -9,7 +9,7 @@ from mldevices.adaptors.transfer import host, pending
 from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.transfer.routes import Route, find_route
 from mldevices.devices.hardware.places import Target
-from mldevices.errors import DeviceError, at, caused, summarize, warn
+from mldevices.errors import DeviceError, at, caused, raise_if_interrupt, summarize, warn
 
 
 class Job:
@@ -77,6 +77,7 @@ class Jobs:
         try:
             return _start(route, jobs)
         except Exception as error:
+            raise_if_interrupt(error)
             if len(jobs) == 1:
                 raise self._explain(route, jobs[0], error)
         # One at a time, to learn which leaf fails. If none does, memory was only tight.
@@ -88,6 +89,7 @@ class Jobs:
                 raise self._explain(route, job, error)
 
     def _explain(self, route: Route, job: Job, error: Exception) -> BaseException:
+        raise_if_interrupt(error)
         traceback.clear_frames(error.__traceback__)  # They hold the buffers of the failed attempt.
         if isinstance(error, DeviceError):
             return at(self._name(job.token), error)

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from mldevices.adaptors.transfer.host import Layout, Shape
-from mldevices.catalog import adaptor
-from mldevices.devices.hardware.driver import Driver
+from mldevices.catalog import LIBRARIES, adaptor
+from mldevices.devices.hardware.driver import Driver, driver_for
 from mldevices.devices.hardware.places import Place, Target
 
 # DLPack's device type for CUDA's managed memory, which not every library takes.
@@ -198,5 +198,6 @@ def grouped(keys: Iterable[Hashable], xs: list[Any]) -> dict[Hashable, list[Any]
 
 
 def mover_for(library: str) -> Mover:
-    mover: Mover = adaptor(f"libraries.{library}").MOVER
-    return mover
+    if library in LIBRARIES:
+        return cast(Mover, adaptor(f"libraries.{library}").MOVER)
+    return cast(Mover, adaptor("libraries.protocols").mover(driver_for(library)))

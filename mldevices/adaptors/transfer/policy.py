@@ -3,7 +3,6 @@
 from functools import lru_cache
 
 from mldevices.adaptors.transfer.mover import Mover, mover_for
-from mldevices.catalog import LIBRARIES
 from mldevices.devices.dtypes import is_complex, is_float
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.places import HOST, NOWHERE, Target
@@ -28,7 +27,7 @@ def destination(src: Mover, target: Target) -> Mover:
     if library is None and place == NOWHERE:
         return src
     if library is None:
-        homeless = place == HOST and HOST.backend not in LIBRARIES[src.name].backends
+        homeless = place == HOST and not detection.reaches_host(src.name)
         library = detection.default_library(target) if src.name == "numpy" or homeless else src.name
     if reason := detection.why_not(library, place):
         able = detection.first_library(place)

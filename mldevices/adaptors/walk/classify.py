@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from types import BuiltinFunctionType, ModuleType, NoneType
 from typing import NamedTuple, cast
 
+from mldevices import extensions
 from mldevices.adaptors.walk import builtin_nodes
 from mldevices.adaptors.walk.containers import BASES, structure_for
 from mldevices.adaptors.walk.kinds import (
@@ -21,7 +22,7 @@ from mldevices.adaptors.walk.kinds import (
     Inert,
     Kind,
 )
-from mldevices.catalog import RECORDS, adaptor
+from mldevices.catalog import LIBRARIES, RECORDS, adaptor
 
 _KINDS: dict[type, Kind] = {
     **dict.fromkeys((bool, int, float, complex), NUMBER),
@@ -82,6 +83,8 @@ def classify(cls: type, registered: Mapping[type, Kind]) -> Verdict:
             return Verdict(kind)
         if issubclass(cls, enum.Enum):  # An IntEnum is a name, not a number.
             continue
+        if plugin := extensions.plugin_for(base):
+            return Verdict(_array_kind(plugin.name))
         if kind := _KINDS.get(base) or _cataloged(base, cls):
             return Verdict(kind)
         if _module_of(base).partition(".")[0] in _RUNTIME_PACKAGES:
@@ -102,9 +105,23 @@ def _by_shape(cls: type, builtin: type | None) -> Verdict:
         return Verdict(RUNTIME)
     if issubclass(cls, numbers.Number):
         return Verdict(Inert("a number with no dtype"))
+    if owner := _owner_of_protocols(cls):
+        return Verdict(_array_kind(extensions.package_of(owner)), True, builtin)
     if builtin is None:
         return Verdict(OPAQUE, tentative=True)
     return Verdict(structure_for(cls, builtin), not issubclass(cls, dict | list | tuple), builtin)
+
+
+def _owner_of_protocols(cls: type) -> type | None:
+    """Return the first base that has an array protocol, unless its package has a mover of ours."""
+    for base in reversed(cls.__mro__):
+        if any(vars(base).get(name) for name in extensions.PROTOCOLS):
+            return None if extensions.package_of(base) in LIBRARIES else base
+    return None
+
+
+def _array_kind(library: str) -> Kind:
+    return cast(Kind, adaptor("libraries.protocols").kind(library))
 
 
 def declared(cls: type, builtin: type | None) -> Kind | None:

@@ -8,7 +8,7 @@ from typing import Any
 from mldevices.adaptors.walk.kinds import NO_RULE, Edited, Follower, Inert, Kind, Node, Parts, Rule
 from mldevices.adaptors.walk.paths import NO_STEP, Path, format_path, steps
 from mldevices.adaptors.walk.registry import Kinds
-from mldevices.errors import DeviceError, at, caused
+from mldevices.errors import DeviceError, at, caused, raise_if_interrupt
 
 MAX_DEPTH = 10_000
 # Types that can't be registered, so that a list of them can be passed over in bulk.
@@ -48,6 +48,7 @@ class Visit:
 
     def fault(self, problem: str, cause: BaseException) -> BaseException:
         """Return a `DeviceError` for a library's error. `problem` is worded to follow the path."""
+        raise_if_interrupt(cause)
         return caused(f"{self.name()} {problem}", cause)
 
 

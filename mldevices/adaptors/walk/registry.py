@@ -21,6 +21,11 @@ def kind_of(cls: type) -> Kind:
     return verdict.kind
 
 
+def forget() -> None:
+    global _verdicts
+    _verdicts = weakref.WeakKeyDictionary()
+
+
 class Kinds(dict[type, Kind]):
     """`kind_of` for the length of one walk, at the speed of a dict."""
 
@@ -30,7 +35,6 @@ class Kinds(dict[type, Kind]):
 
 
 def _register(cls: Any, kind: Kind, **functions: Any) -> None:
-    global _verdicts
     if not isinstance(cls, type):
         raise DeviceError(f"{quote(cls)} is not a class. Pass the class, not an instance.")
     if cls in (object, dict, list, tuple, str, bytes, int, float, bool, type(None)):
@@ -41,7 +45,7 @@ def _register(cls: Any, kind: Kind, **functions: Any) -> None:
         if not callable(function):
             raise DeviceError(f"{name}={quote(function)} is not a function.")
     REGISTERED[cls] = kind
-    _verdicts = weakref.WeakKeyDictionary()
+    forget()
 
 
 class Registered(Rebuilt):

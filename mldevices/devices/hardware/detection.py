@@ -7,10 +7,11 @@ import threading
 from contextlib import AbstractContextManager
 from functools import cache
 
+from mldevices import extensions
 from mldevices.catalog import LIBRARIES
 from mldevices.devices.hardware.driver import Driver, Probe, driver_for
-from mldevices.devices.hardware.places import Place, Target
-from mldevices.errors import DeviceError, summarize
+from mldevices.devices.hardware.places import HOST, Place, Target
+from mldevices.errors import DeviceError, raise_if_interrupt, summarize
 
 GPU_BACKENDS = ("cuda", "rocm", "metal", "oneapi", "opencl")
 
@@ -26,7 +27,7 @@ def _lock(pid: int) -> AbstractContextManager[bool]:
 
 
 def is_imported(library: str) -> bool:
-    return sys.modules.get(LIBRARIES[library].module) is not None
+    return library not in LIBRARIES or sys.modules.get(LIBRARIES[library].module) is not None
 
 
 def is_users(library: str) -> bool:
@@ -51,7 +52,14 @@ def is_installed(library: str) -> bool:
 def libraries_for(backend: str) -> list[str]:
     """Return the libraries that know `backend`, the user's imported ones first."""
     names = [name for name, library in LIBRARIES.items() if backend in library.backends]
-    return sorted(names, key=lambda name: not is_users(name))
+    # Others are used only when named, so that installing one changes no program's choice.
+    others = list(extensions.ADDED) if backend == "plugin" else []
+    return [*others, *sorted(names, key=lambda name: not is_users(name))]
+
+
+def reaches_host(library: str) -> bool:
+    known = LIBRARIES.get(library)
+    return HOST.backend in known.backends if known else not why_not(library, HOST)
 
 
 def probe(library: str, backend: str, *, wanted: bool = True) -> Probe:
@@ -59,6 +67,8 @@ def probe(library: str, backend: str, *, wanted: bool = True) -> Probe:
     driver = driver_for(library)
     if (known := _probes.get((library, backend))) is not None:
         return known
+    if library not in LIBRARIES:
+        return _ask(driver, backend)
     if not is_installed(library):
         return Probe(reason=f"not installed ({LIBRARIES[library].install})")
     if backend == "plugin":  # One can be registered at any time.
@@ -78,9 +88,11 @@ def _ask(driver: Driver, backend: str) -> Probe:
             return Probe(reason=obstacle)
         if backend != "cpu" and not is_imported(driver.name):
             _imported_by_us.add(driver.name)
-        driver.lib  # noqa: B018 - a library that fails to import has no CPU either
-        return Probe((0,)) if backend == "cpu" else driver.probe(backend)
+        if backend == "cpu" and driver.name in LIBRARIES:
+            return Probe((0,) if driver.lib else ())  # One that fails to import has no CPU either.
+        return driver.probe(backend)
     except Exception as error:
+        raise_if_interrupt(error)
         return Probe(reason=summarize(error))
 
 
@@ -88,13 +100,15 @@ def why_not(library: str, place: Place) -> str | None:
     """Return why `library` can't reach `place`, or None if it can."""
     if place.backend == "unknown":
         return None
+    if library not in LIBRARIES:
+        return driver_for(library).why_not(place)
     if place.backend not in LIBRARIES[library].backends:
         return f"it has no {place.backend} backend"
     found = probe(library, place.backend)
     if not found.indices:
         return found.reason
     if place.index in found.indices or (place.backend == "xla" and place.detail is not None):
-        return None
+        return driver_for(library).why_not(place)
     return out_of_range(place, found.indices)
 
 

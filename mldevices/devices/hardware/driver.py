@@ -4,11 +4,14 @@ import importlib
 import os
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from mldevices.catalog import LIBRARIES
 from mldevices.devices.hardware.places import Place, Target
-from mldevices.errors import DeviceError
+from mldevices.errors import DeviceError, raise_if_interrupt, summarize
+from mldevices.extensions import Extension, by_protocols
+
+T = TypeVar("T")
 
 
 class MemoryInfo(NamedTuple):
@@ -56,6 +59,14 @@ class Driver:
     def probe(self, backend: str) -> Probe:
         """List the devices of `backend`. The caller turns an exception into a reason."""
         raise NotImplementedError
+
+    def places(self) -> list[Place]:
+        """For a library that the catalog lacks: return its places, the best first."""
+        return []
+
+    def why_not(self, place: Place) -> str | None:
+        """Return why `place` is out of reach, where a probe of its backend wouldn't show it."""
+        return None
 
     def parse(self, native: Any) -> tuple[Place, Any] | None:
         """Return the place and handle that one of this library's objects, or a name, means."""
@@ -118,7 +129,31 @@ class Driver:
             )
 
 
-@cache
+def ask(driver: Driver, subject: str, question: Callable[[], T]) -> T:
+    """Return the answer, or raise the library's error as one of ours."""
+    driver.check_fork()
+    try:
+        return question()
+    except DeviceError:
+        raise
+    except Exception as error:
+        raise_if_interrupt(error)
+        raise DeviceError(f"{driver.name} failed on {subject}: {summarize(error)}") from error
+
+
 def driver_for(library: str) -> Driver:
+    return _cataloged(library) if library in LIBRARIES else _extended(by_protocols(library))
+
+
+@cache
+def _cataloged(library: str) -> Driver:
     driver: Driver = importlib.import_module(f"mldevices.devices.libraries.{library}").DRIVER
+    return driver
+
+
+@cache
+def _extended(extension: Extension) -> Driver:
+    driver: Driver = importlib.import_module("mldevices.devices.libraries.extended").driver(
+        extension
+    )
     return driver

@@ -1,8 +1,10 @@
 """The text form of a device: ``backend[:index]``."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
+from mldevices import extensions
 from mldevices.catalog import LIBRARIES
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
@@ -50,7 +52,17 @@ def parse_spec(spec: Any) -> Place:
 
 def parse_native(native: Any) -> tuple[Place, Any, str] | None:
     """Return the place, handle and library of an imported library's device object or name."""
-    for library in filter(detection.is_imported, LIBRARIES):
+    for library in _libraries_to_ask(native):
         if found := driver_for(library).parse(native):
             return *found, library
     return None
+
+
+def _libraries_to_ask(native: Any) -> Iterator[str]:
+    yield from filter(detection.is_imported, LIBRARIES)
+    if own := extensions.named(
+        native if isinstance(native, str) else extensions.package_of(type(native))
+    ):
+        yield own.name
+    if isinstance(native, str):
+        yield from (plugin.name for plugin in extensions.plugins())

@@ -44,6 +44,10 @@ class TorchDriver(Driver):
             return Probe(reason=old)
         return counted(count, "no GPU or no driver found" if built else "this is a CPU-only build")
 
+    def why_not(self, place: Place) -> str | None:
+        others = place.backend == "plugin" and not self.parse(place.detail)
+        return f"it has no {place.detail} backend" if others else None
+
     def _plugin(self) -> str:
         return str(self.lib._C._get_privateuse1_backend_name())
 

@@ -1,24 +1,29 @@
 """Moves and queries while `torch.compile` traces.
 
-The compiler can't trace the walk, so tensors in plain containers are handled by the little
-code here, which it can. Anything else breaks the graph, and goes through the walk.
+The compiler can't trace the walk, so plain tensors in plain containers are handled by the little
+code here, which it can. Whatever that can't prove plain breaks the graph, and takes the walk.
 """
+
+# ruff: noqa: C419 - the compiler traces lists better than generators
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from mldevices.adaptors.libraries.torch.parameters import DENSE
 from mldevices.adaptors.libraries.torch.tensors import DTYPES, MOVER
+from mldevices.adaptors.libraries.torch.training import ModuleNode
 from mldevices.adaptors.transfer.policy import cast_dtype
-from mldevices.adaptors.walk.collect import ATOMS
-from mldevices.adaptors.walk.containers import Record, Structure
+from mldevices.adaptors.walk.containers import DICT_KEYS, Record, Structure
+from mldevices.adaptors.walk.kinds import Inert
 from mldevices.adaptors.walk.registry import kind_of
-from mldevices.devices.hardware.places import Place
+from mldevices.devices.hardware.places import NOWHERE, Place
 from mldevices.devices.libraries.torch import DRIVER
-from mldevices.devices.values import Device, UnknownDevice, device_at
+from mldevices.devices.values import Device, device_at
 
-_ATOMS = tuple(ATOMS)
+_DICT_KEYS = tuple(DICT_KEYS)
+_MAX_DEPTH = 16  # A cycle would be traced for ever.
 
 
 class _Devices:
@@ -26,67 +31,99 @@ class _Devices:
 
 
 @torch.compiler.assume_constant_result
+def _untraced(question: Callable[[type], bool], cls: type) -> bool:
+    return question(cls)
+
+
+@torch.compiler.assume_constant_result
+def _may_break() -> bool:
+    """Return False under `fullgraph=True`, which torch has no public way to ask about."""
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return not getattr(tracer, "one_graph", False)
+
+
+@torch.compiler.assume_constant_result
 def _form(cls: type) -> str:
     kind = kind_of(cls)
-    if type(kind) is Record:
-        return "record"
     named = type(kind) is Structure and issubclass(cls, tuple) and not kind.has_dict
-    return "items" if named or cls in (dict, list) else ""
+    if named or cls in (dict, list):
+        return "items"
+    forms = {Record: "record", Inert: "inert", ModuleNode: "module", type(DENSE): "tensor"}
+    return forms.get(type(kind), "")
 
 
 def _children(x: Any) -> list[Any] | None:
     form = _form(type(x))
     if form == "record":
         return list(x.__dict__.values())
-    return list(x.values() if type(x) is dict else x) if form else None
+    if type(x) is dict:
+        return None if any([key in x for key in _DICT_KEYS]) else list(x.values())
+    return list(x) if form == "items" else None
 
 
-def _tensors(x: Any, found: list[Any], querying: bool) -> bool:
-    """Add the tensors of `x` to `found`. Return False if it holds anything not plain."""
-    if not torch.compiler.is_dynamo_compiling():
-        return False
-    if isinstance(x, torch.Tensor):
-        found.append(x)
-        return True
-    if querying and isinstance(x, torch.nn.Module):
-        found += [*x.parameters(), *x.buffers()]
-        return True
-    children = _children(x)
-    if children is None:
-        return isinstance(x, _ATOMS)
-    return all([_tensors(child, found, querying) for child in children])  # noqa: C419
-
-
-@torch.compiler.assume_constant_result
-def _target(place: tuple[Any, ...], dtype: Any, wanted: str | None) -> tuple[Any, Any] | None:
-    dev = _device_at(place)
-    name = cast_dtype(str(dtype).rpartition(".")[2], wanted)
-    if dev.backend in ("opencl", "xla") or not MOVER.holds(name, dev._place):
+def _tensors(x: Any, querying: bool, depth: int = 0) -> list[Any] | None:
+    """Return the tensors of `x`, or None if it holds anything that is not plain."""
+    if not torch.compiler.is_dynamo_compiling() or depth > _MAX_DEPTH:
         return None
-    return (None if isinstance(dev, UnknownDevice) else DRIVER.native(dev._place)), DTYPES[name]
+    form = _form(type(x))
+    if form in ("tensor", "inert"):
+        return [x] if form == "tensor" else []
+    if form == "module":
+        return ([*x.parameters(), *x.buffers()] or None) if querying else None
+    children = _children(x)
+    if children is None:
+        return None
+    found = []
+    for child in children:
+        below = _tensors(child, querying, depth + 1)
+        if below is None:
+            return None
+        found += below
+    return found
 
 
-def _device_at(place: tuple[Any, ...]) -> Device:
-    return device_at(Place(*place), {"library": "torch"}, _bridge="torch")
+def _position(x: Any, xs: list[Any]) -> int:
+    """Return the index of `x` itself in `xs`, or -1."""
+    for i, other in enumerate(xs):
+        if other is x:
+            return i
+    return -1
 
 
 @torch.compiler.assume_constant_result
-def _name_device(device: Any) -> str:
-    name = f"{device.type}{device.index}"
-    if not hasattr(_Devices, name):
-        setattr(_Devices, name, _device_at(DRIVER.place_of(device)))
-    return name
+def _arrival(named: tuple[Any, ...], device: Any, dtype: Any, wanted: str | None) -> Any:
+    """Return the device and dtype of a tensor after the move, or None if that is not plain."""
+    place = Place(*named)
+    name = cast_dtype(str(dtype).rpartition(".")[2], wanted)
+    if place == NOWHERE:
+        return device, DTYPES[name]
+    if place.backend in ("opencl", "xla") or device.type == "meta" or not MOVER.holds(name, place):
+        return None
+    return DRIVER.native(place), DTYPES[name]
 
 
-def _replace(x: Any, old: list[Any], new: list[Any]) -> Any:
-    if isinstance(x, torch.Tensor):
-        return next(moved for source, moved in zip(old, new) if source is x)
-    children = _children(x)
-    if children is None:
+def _outline(x: Any, old: list[Any]) -> str:
+    """Return text that is equal for two containers if they might be one."""
+    if _form(type(x)) == "tensor":
+        return str(_position(x, old))
+    inner = [_outline(child, old) for child in _children(x) or []]
+    return f"{type(x).__name__}({','.join(inner)})"
+
+
+def _shares_memory(x: Any, others: list[Any]) -> bool:
+    bases = [t if t._base is None else t._base for t in others if t is not x]
+    return x._base is not None and _position(x._base, bases) >= 0
+
+
+def _replace(x: Any, old: list[Any], new: list[Any], copied: list[Any]) -> Any:
+    """Return `x` with `new` for `old`. `copied` gets the outline of each container that changes."""
+    if _form(type(x)) == "tensor":
+        return x if (i := _position(x, old)) < 0 else new[i]
+    children = _children(x) or []
+    moved = [_replace(child, old, new, copied) for child in children]
+    if all([a is b for a, b in zip(moved, children)]):
         return x
-    moved = [_replace(child, old, new) for child in children]
-    if all([a is b for a, b in zip(moved, children)]):  # noqa: C419
-        return x
+    copied.append(_outline(x, old))
     if type(x) is dict:
         return dict(zip(x, moved))
     if type(x) in (list, tuple):
@@ -106,23 +143,41 @@ def _eagerly(function: Callable[..., Any], *args: Any) -> Any:
 
 def move(x: Any, dev: Device, walk: Callable[[Device, Any], Any], may_be_loader: Any) -> Any:
     policy = dev.adaptor
-    old: list[Any] = []
-    simple = not (policy.skip or policy.scalars or callable(policy.dtype))
-    if not (simple and policy.library in (None, "torch") and _tensors(x, old, False)):
+    asks = policy.skip or policy.scalars or callable(policy.dtype) or callable(dev._place.detail)
+    found = None if asks or policy.library not in (None, "torch") else _tensors(x, False)
+    if found is None or _untraced(may_be_loader, type(x)):
         return _eagerly(walk, dev, x)
     place = (dev._place.backend, dev._place.index, dev._place.detail)
-    new = []
-    for tensor in old:
-        target = _target(place, tensor.dtype, policy.dtype)
-        if target is None:
-            return _eagerly(walk, dev, x)
-        new.append(tensor.to(tensor.device if target[0] is None else target[0], target[1]))
-    return _replace(x, old, new)
+    old: list[Any] = []
+    arrivals = []
+    for tensor in found:
+        arrival = _arrival(place, tensor.device, tensor.dtype, policy.dtype)
+        if arrival is None or arrival[0] != tensor.device or arrival[1] != tensor.dtype:
+            if arrival is None or type(tensor) is not torch.Tensor:
+                return _eagerly(walk, dev, x)
+            if _position(tensor, old) < 0:
+                old.append(tensor)
+                arrivals.append(arrival)
+    if len(old) > 1 and _may_break() and any([_shares_memory(t, old) for t in old]):
+        return _eagerly(walk, dev, x)
+    copied: list[Any] = []
+    moved = _replace(x, old, [t.to(*arrival) for t, arrival in zip(old, arrivals)], copied)
+    # The compiler would use one graph for a shared container and for two that look alike.
+    return moved if len(set(copied)) == len(copied) else _eagerly(walk, dev, x)
+
+
+@torch.compiler.assume_constant_result
+def _name_device(device: Any) -> str:
+    name = f"{device.type}{device.index}"
+    if not hasattr(_Devices, name):
+        dev = device_at(DRIVER.place_of(device), {"library": "torch"}, _bridge="torch")
+        setattr(_Devices, name, dev)
+    return name
 
 
 def _only_device(x: Any) -> Any:
-    found: list[Any] = []
-    if _tensors(x, found, True) and found and all([t.device == found[0].device for t in found]):  # noqa: C419
+    found = _tensors(x, True)
+    if found and all([t.device == found[0].device for t in found]):
         return getattr(_Devices, _name_device(found[0].device))
     return None
 

@@ -13,6 +13,7 @@ from mldevices.adaptors.libraries.torch.tensors import MOVER
 from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.wrappers import Origin, SparseArray
 from mldevices.devices.hardware.places import Place
+from mldevices.errors import raise_if_interrupt
 
 LAYOUTS = {name: getattr(torch, f"sparse_{name}") for name in ("coo", "csr", "csc", "bsr", "bsc")}
 _FORMATS = {layout: name for name, layout in LAYOUTS.items()}
@@ -26,7 +27,8 @@ def _has_layout(device: Any, name: str) -> bool:
             block = (1, 1) if name in ("bsr", "bsc") else None
             probe = torch.ones(1, 1, device="cpu").to_sparse(layout=LAYOUTS[name], blocksize=block)
             probe.to(device).cpu()
-    except RuntimeError:
+    except RuntimeError as error:
+        raise_if_interrupt(error)
         return False
     return True
 

@@ -23,7 +23,7 @@ from mldevices.adaptors.transfer.mover import (
 )
 from mldevices.devices.hardware.places import HOST, NOWHERE, Place, Target
 from mldevices.devices.libraries.torch import DRIVER
-from mldevices.errors import LeafError
+from mldevices.errors import LeafError, raise_if_interrupt
 
 Tensor = torch.Tensor
 _NAMES = {d: str(d).rpartition(".")[2] for d in vars(torch).values() if type(d) is torch.dtype}
@@ -174,8 +174,9 @@ class TorchMover(Mover, Lending, Random, Threaded, Views):
     def may_overlap(self, xs: Sequence[Any]) -> bool:
         try:
             return len({x.untyped_storage().data_ptr() for x in xs}) < len(xs)
-        except RuntimeError:  # A sparse or wrapped tensor has no storage, and needs a closer look.
-            return True
+        except RuntimeError as error:
+            raise_if_interrupt(error)
+            return True  # A sparse or wrapped tensor has no storage, and needs a closer look.
 
     def layout(self, x: Any) -> Layout | None:
         if type(x) is not Tensor or x.layout != torch.strided or x.is_nested or x.is_quantized:
@@ -183,7 +184,8 @@ class TorchMover(Mover, Lending, Random, Threaded, Views):
         try:
             # Only offsets within one storage can be compared: on Metal its pointer is a handle.
             storage = x.untyped_storage().data_ptr()
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_interrupt(error)
             return None
         if not storage or x.is_conj() or x.is_neg():
             return None

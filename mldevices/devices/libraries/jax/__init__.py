@@ -9,7 +9,7 @@ from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe
 from mldevices.devices.hardware.places import HOST, Place
 from mldevices.devices.hardware.specs import parse_index
 from mldevices.devices.libraries.jax import shardings
-from mldevices.errors import DeviceError, quote, summarize
+from mldevices.errors import DeviceError, quote, raise_if_interrupt, summarize
 
 _GPUS = ("cuda", "rocm", "oneapi")
 
@@ -98,6 +98,7 @@ class JAXDriver(Driver):
             platform, _, number = detail.partition(":")
             return self.devices(platform.strip().lower())[parse_index(number)]
         except Exception as error:
+            raise_if_interrupt(error)
             raise DeviceError(
                 f"{quote(str(place))} names no JAX device or sharding here ({summarize(error)}). "
                 "Choose from jax.local_devices()."

@@ -1,0 +1,114 @@
+"""The arrays of any other library, through the array API and DLPack."""
+
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from mldevices.adaptors.arrays.plan import Dense
+from mldevices.adaptors.libraries.plugin import PluginMover
+from mldevices.adaptors.transfer import host, pending
+from mldevices.adaptors.transfer.mover import Lending, Mover, mover_for
+from mldevices.devices.dtypes import spell
+from mldevices.devices.hardware import detection
+from mldevices.devices.hardware.driver import Driver
+from mldevices.devices.hardware.places import HOST, Place, Target
+from mldevices.devices.libraries.extended import ProtocolDriver
+from mldevices.errors import LeafError
+
+_FIX = "Convert it yourself, leave it out with skip=, or add its library with mldevices.plugins."
+
+
+class ProtocolMover(PluginMover, Lending):
+    driver: ProtocolDriver
+
+    def dtype(self, x: Any) -> str:
+        if hasattr(x, "__array_namespace__"):
+            self.driver.seen_namespace = x.__array_namespace__()
+        return spell(x.dtype if hasattr(x, "dtype") else self._export(x).dtype)
+
+    def place(self, x: Any) -> Place:
+        if hasattr(x, "__array_namespace__"):
+            self.driver.seen_namespace = x.__array_namespace__()
+        return self.driver.place_of(x)
+
+    def handle(self, x: Any) -> Any:
+        on_gpu = self.place(x).backend in detection.GPU_BACKENDS
+        return x.device if on_gpu and hasattr(x, "__array_namespace__") else None
+
+    def holds(self, dtype: str, place: Place) -> bool:
+        xp = self.driver.namespace
+        if xp is None:
+            return dtype in host.STANDARD
+        if dtype in host.STANDARD - {"float16"} and hasattr(xp, "__array_namespace_info__"):
+            return dtype in xp.__array_namespace_info__().dtypes(device=self.driver.native(place))
+        return hasattr(xp, dtype)
+
+    def lend(self, x: Any, shared: bool) -> Any:
+        # torch aborts on a negative stride.
+        backwards = any(step < 0 for step in getattr(x, "strides", None) or ())
+        return _checked(x) if shared and not backwards else None
+
+    def borrow(self, lent: Any) -> Any:
+        take = getattr(self.driver.namespace or self.driver.lib, "from_dlpack", None)
+        return take and take(lent)
+
+    def hold(self, lent: list[Any], target: Target) -> None:
+        for driver in detection.drivers_in_use(target.place):
+            driver.synchronize(target.place, None)
+
+    def _export(self, x: Any) -> Any:
+        place = self.place(_checked(x))
+        if place.backend not in detection.GPU_BACKENDS:
+            return np.from_dlpack(x)
+        with suppress(TypeError, BufferError):  # Before DLPack 1.0 there was no way to ask this.
+            return np.from_dlpack(x, device="cpu")
+        carrier = _carrier(place)
+        if not isinstance(carrier, Lending) or self.lend(x, shared=True) is None:
+            raise LeafError(f"is on {place}, and {self.name} can't copy it to the host. {_FIX}")
+        return carrier.export([carrier.borrow(x)], leaving=True)[0]
+
+    def _upload(self, array: Any, target: Target) -> Any:
+        xp, device = self.driver.namespace, self.native(target)
+        if xp is not None and (device is not None or target.place == HOST):
+            return xp.asarray(array, device=device)
+        if not hasattr(xp or self.driver.lib, "from_dlpack"):
+            raise LeafError(f"would be made anew, and {self.name} has no from_dlpack. {_FIX}")
+        if target.place != HOST:
+            (array,) = _carrier(target.place).upload([array], Target(target.place), None)
+            pending.finish()
+        return self.borrow(array)
+
+    def _cast(self, x: Any, dtype: str) -> Any:
+        xp = x.__array_namespace__() if hasattr(x, "__array_namespace__") else None
+        return xp and xp.astype(x, getattr(xp, dtype))
+
+    def copy(self, x: Any) -> Any:
+        copied = self._cast(x, self.dtype(x))
+        return super().copy(x) if copied is None else copied
+
+
+def _carrier(place: Place) -> Mover:
+    """Return one of our libraries, which takes data between the host and a GPU for another."""
+    return mover_for(detection.first_library(place))
+
+
+def _checked(x: Any) -> Any:
+    if not hasattr(x, "__dlpack__"):
+        raise LeafError(
+            f"is a {type(x).__name__} with no __dlpack__, so it can't leave its library or its "
+            f"device. {_FIX}"
+        )
+    if getattr(x, "requires_grad", False) is True:
+        raise LeafError(f"requires grad, and no gradient could flow back through DLPack. {_FIX}")
+    return x
+
+
+@cache
+def mover(driver: Driver) -> Mover:
+    return (ProtocolMover if isinstance(driver, ProtocolDriver) else PluginMover)(driver)
+
+
+def kind(library: str) -> Dense:
+    return Dense(mover_for(library))

@@ -1,0 +1,101 @@
+"""The array libraries that the catalog lacks: plug-ins, and those known by their protocols."""
+
+import sys
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from mldevices.catalog import LIBRARIES, RECORDS
+from mldevices.errors import DeviceError, quote, raise_if_interrupt, summarize, warn
+
+PROTOCOLS = ("__array_namespace__", "__dlpack__")
+_SIGNS = ("shape", "__array__", *PROTOCOLS)
+_CATALOGED = {module.partition(".")[0] for record in RECORDS for module in record.kinds}
+_REQUIRED = ("dtype", "place", "holds", "export", "upload", "places", "cast")
+
+
+@dataclass(frozen=True, eq=False)
+class Extension:
+    name: str
+    # A `plugins.ArrayLibrary`, or None for a library that is known by its protocols.
+    plugin: Any = None
+
+
+ADDED: dict[str, Extension] = {}
+# Why an entry point could not be loaded, by its name.
+BROKEN: dict[str, str] = {}
+
+
+def package_of(cls: type) -> str:
+    return str(getattr(cls, "__module__", "")).partition(".")[0]
+
+
+def add(plugin: Any, entry_name: str | None = None) -> None:
+    try:
+        plugin = plugin() if isinstance(plugin, type) else plugin
+    except TypeError as error:
+        raise DeviceError(f"The plug-in cannot be made: {summarize(error)}") from error
+    array = getattr(plugin, "array", None)
+    if not isinstance(array, type) or not all(hasattr(plugin, name) for name in _REQUIRED):
+        raise DeviceError(
+            f"{quote(plugin)} is not a plug-in. Derive it from mldevices.plugins.ArrayLibrary, "
+            "and set its `array` to the class of the arrays."
+        )
+    name = package_of(array)
+    if not _may_be_added(array):
+        raise DeviceError(
+            f"{name}.{array.__name__} can't be a plug-in's array. It must have one of "
+            f"{', '.join(_SIGNS)}, and be of a library that mldevices lacks."
+        )
+    if entry_name not in (None, name):
+        raise DeviceError(f"Its arrays are {name}'s, so the entry point must be called {name!r}.")
+    ADDED[name] = Extension(name, plugin)
+
+
+def _may_be_added(cls: type) -> bool:
+    return package_of(cls) not in _CATALOGED and any(hasattr(cls, sign) for sign in _SIGNS)
+
+
+@cache
+def _entry_points() -> dict[str, Any]:
+    from importlib import metadata
+
+    return {entry.name: entry for entry in metadata.entry_points(group="mldevices.plugins")}
+
+
+def _load(name: str) -> Extension | None:
+    if name not in ADDED and name not in BROKEN and (entry := _entry_points().get(name)):
+        try:
+            add(entry.load(), name)
+        except Exception as error:
+            raise_if_interrupt(error)
+            BROKEN[name] = f"its plug-in {entry.value} is broken: {summarize(error)}"
+    return ADDED.get(name)
+
+
+def plugins() -> list[Extension]:
+    """Return all the plug-ins that work, loading those that are installed."""
+    for name in _entry_points():
+        _load(name)
+    return [extension for extension in list(ADDED.values()) if extension.plugin]
+
+
+def plugin_for(cls: type) -> Extension | None:
+    """Return the plug-in whose array class is `cls`."""
+    if not _may_be_added(cls):
+        return None
+    found = _load(name := package_of(cls))
+    if name in BROKEN and not (found and found.plugin):
+        warn(f"{name}'s arrays may not move as they should, as {BROKEN[name]}")
+    return found if found and found.plugin and found.plugin.array is cls else None
+
+
+def by_protocols(name: str) -> Extension:
+    return _load(name) or ADDED.setdefault(name, Extension(name))
+
+
+def named(name: str) -> Extension | None:
+    """Return the plug-in called `name`, or else the imported package if it makes arrays."""
+    makers = ("__array_api_version__", "from_dlpack")
+    makes_arrays = any(hasattr(sys.modules.get(name), maker) for maker in makers)
+    return by_protocols(name) if makes_arrays and name not in LIBRARIES else _load(name)

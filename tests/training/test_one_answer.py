@@ -1,0 +1,277 @@
+"""A result depends on the input and the options alone: not on the walk, or on earlier moves."""
+
+import collections
+import dataclasses
+import gc
+import signal
+import weakref
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import need
+
+import mldevices as md
+from mldevices.adaptors import quick
+from mldevices.adaptors.move import move_generally
+
+torch = need("torch")
+nn = torch.nn
+HALF = md.cpu_device(dtype="float16")
+Pair = collections.namedtuple("Pair", "left right")
+
+
+class Measured(torch.Tensor):
+    pass
+
+
+@dataclasses.dataclass
+class Box:
+    content: object
+
+
+def measured(unit=None):
+    x = torch.ones(2).as_subclass(Measured)
+    if unit:
+        x.unit = unit
+    return x
+
+
+def trained():
+    model = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))
+    for p in model.parameters():
+        p.data.fill_(0.5)
+        p.grad = torch.ones_like(p)
+    optimizer = torch.optim.Adam(model.parameters())
+    optimizer.step()
+    return model, optimizer
+
+
+LEAVES = {
+    "float": lambda: torch.arange(3.0),
+    "integer": lambda: torch.arange(3),
+    "double": lambda: torch.ones(2, dtype=torch.float64),
+    "subclass": measured,
+    "subclass with a unit": lambda: measured("m"),
+    "parameter": lambda: nn.Parameter(torch.ones(2)),
+    "parameter with a gradient": lambda: trained()[0][0].bias,
+    "input with a graph": lambda: torch.ones(2, requires_grad=True),
+    "matrix and transpose": lambda: [(x := torch.ones(2, 3)), x.T],
+    "module": lambda: trained()[0],
+    "model and optimizer": trained,
+    "model state": lambda: trained()[0].state_dict(),
+    "optimizer state": lambda: trained()[1].state_dict(),
+    "numpy": lambda: np.ones(2, "float32"),
+    "text": lambda: ["a", 1, None],
+}
+CONTAINERS = {
+    "list": list,
+    "tuple": tuple,
+    "dict": lambda items: {f"k{i}": item for i, item in enumerate(items)},
+    "pair": lambda items: Pair(items[0], items[-1]),
+    "box": Box,
+    "shared": lambda items: {"a": items, "b": items},
+    "alike": lambda items: [items[:], items[:]],
+}
+RECIPES = st.recursive(
+    st.sampled_from(list(LEAVES)),
+    lambda inner: st.tuples(
+        st.sampled_from(list(CONTAINERS)), st.lists(inner, min_size=1, max_size=3)
+    ),
+    max_leaves=5,
+)
+
+
+def build(recipe):
+    if isinstance(recipe, str):
+        return LEAVES[recipe]()
+    return CONTAINERS[recipe[0]]([build(child) for child in recipe[1]])
+
+
+def outline(x, seen):
+    """Return all that can be observed: types, values, attributes, and what is shared."""
+    if x is None or isinstance(x, str | int | float):
+        return x
+    if id(x) in seen:
+        return "again", seen[id(x)][0]
+    seen[id(x)] = len(seen), x
+    if isinstance(x, torch.Tensor):
+        memory = seen.setdefault(("memory", x.untyped_storage().data_ptr()), (len(seen), x))[0]
+        facts = type(x), x.dtype, x.device, x.stride(), x.requires_grad, x.is_leaf, memory
+        unit = getattr(x, "unit", None)
+        return facts, x.cpu().tolist(), unit, outline(x.grad, seen) if x.is_leaf else None
+    if isinstance(x, np.ndarray):
+        return x.dtype, x.tolist()
+    if isinstance(x, nn.Module | torch.optim.Optimizer):
+        state = x.state_dict(keep_vars=True) if isinstance(x, nn.Module) else x.state_dict()
+        return type(x), outline(state, seen)
+    items = (
+        x.items() if isinstance(x, dict) else vars(x).items() if type(x) is Box else enumerate(x)
+    )
+    return type(x), [(key, outline(child, seen)) for key, child in items]
+
+
+def outcome(recipe, move):
+    x = build(recipe)
+    return outline([x, move(x)], {})
+
+
+def compiled(function, **how):
+    torch._dynamo.reset()
+    return torch.compile(function, backend="eager", **how)
+
+
+@settings(max_examples=150)
+@given(RECIPES, st.sampled_from([None, "float16", "float64"]))
+def test_the_quick_and_general_walks_agree(place, recipe, dtype):
+    dev = place.with_options(dtype=None if place.backend == "metal" else dtype)
+    expected = outcome(recipe, lambda x: move_generally(x, dev))
+    assert outcome(recipe, dev) == expected
+    if quick.move(build(recipe), dev) is not quick.DECLINED:
+        assert outcome(recipe, lambda x: quick.move(x, dev)) == expected
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers trace less Python")
+class TestCompiled:
+    def agrees(self, recipe, dev):
+        assert outcome(recipe, compiled(lambda x: x | dev)) == outcome(recipe, dev)
+        x = build(recipe) | dev
+        assert compiled(lambda x: md.get_device(x))(x) == md.get_device(x)
+
+    @settings(max_examples=30)
+    @given(RECIPES)
+    def test_any_structure(self, wide, recipe):
+        self.agrees(recipe, wide)
+
+    @pytest.mark.parametrize(
+        "recipe", [*LEAVES, *((name, ["float"]) for name in CONTAINERS)], ids=str
+    )
+    def test_each_kind(self, wide, recipe):
+        self.agrees(recipe, wide)
+
+    def test_a_graph_is_not_reused_for_other_sharing(self):
+        move, row = compiled(lambda x: x | HALF), [torch.ones(1)]
+        apart, shared = move([row[:], row[:]]), move([row, row])
+        assert (apart[0] is apart[1], shared[0] is shared[1]) == (False, True)
+
+    def test_what_needs_no_break_makes_none(self):
+        def function(x, weight):
+            out = {"a": x, "b": x, "row": x[0]} | HALF
+            return out["a"] is out["b"], out["row"], (weight | md.get_device(x)) is weight
+
+        result = compiled(function, fullgraph=True)(torch.ones(2, 2), nn.Parameter(torch.ones(1)))
+        assert (result[0], result[1].dtype, result[2]) == (True, torch.float16, True)
+
+    def test_a_loader_a_cycle_and_a_registered_class(self):
+        class Loader:
+            def __iter__(self):
+                yield torch.ones(1)
+
+        pinned = type("Pinned", (torch.Tensor,), {})
+        md.register_leaf(pinned)
+        cycle = [torch.ones(1), torch.ones(1).as_subclass(pinned)]
+        cycle.append(cycle)
+        assert isinstance(compiled(lambda x: x | HALF)(Loader()), md.DeviceIterator)
+        out = compiled(lambda x: x | HALF)(cycle)
+        assert (out[0].dtype, out[1] is cycle[1], out[2] is out) == (torch.float16, True, True)
+
+
+def test_the_order_of_the_leaves_does_not_matter():
+    for order in (1, -1):
+        assert ([measured(), measured("m")][::order] | HALF)[::order][1].unit == "m"
+
+
+def keep_norms(path, leaf):
+    return None if "1" in path else "float16"
+
+
+def dtypes(optimizer):
+    return [
+        (p.dtype, optimizer.state[p]["exp_avg"].dtype) for p in optimizer.param_groups[0]["params"]
+    ]
+
+
+EXEMPT = [(torch.float16,) * 2] * 2 + [(torch.float32,) * 2] * 2
+
+
+class Slotted:
+    __slots__ = ()
+    __call__ = staticmethod(keep_norms)
+
+
+@pytest.mark.parametrize("function", [keep_norms, Slotted()], ids=["function", "no weak reference"])
+@pytest.mark.parametrize("between", ["other moves", "with_options", "another device"])
+def test_an_optimizer_follows_its_model(between, function):
+    dev, (model, optimizer) = md.cpu_device(dtype=function), trained()
+    model | dev
+    if between == "other moves":
+        for size in range(1, 601):
+            [np.zeros(1, f"S{size}"), nn.Linear(1, 1)] | dev
+    else:
+        dev = dev.with_options() if between == "with_options" else md.cpu_device(dtype=function)
+    assert dtypes(optimizer | dev) == EXEMPT
+
+
+def test_an_optimizer_follows_no_other_model_or_function():
+    dev = HALF.with_options(skip=lambda path, leaf: path[0] == "1")
+    for _ in range(50):
+        trained()[0] | dev
+        assert set(dtypes(trained()[1] | dev)) == {(torch.float16,) * 2}
+    model, optimizer = trained()
+    model | md.cpu_device(skip=lambda path, leaf: False)
+    assert set(dtypes(optimizer | dev)) == {(torch.float16,) * 2}
+
+
+def test_what_is_recalled_keeps_nothing_alive_and_blocks_no_swap():
+    def moved():
+        model = trained()[0]
+        model | md.cpu_device(skip=lambda path, leaf: model is None)
+        torch.utils.swap_tensors(model[0].bias, nn.Parameter(torch.ones(2)))
+        return weakref.ref(model)
+
+    reference = moved()
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_class_that_is_declared_after_a_move():
+    jax = need("jax")
+    cls = dataclasses.make_dataclass("Late", ["x", "table"])
+    x = cls(np.ones(1), np.ones(1))
+    assert (x | HALF).table.dtype == "float16"
+    jax.tree_util.register_dataclass(cls, ["x"], ["table"])
+    assert (x | HALF).table is x.table
+
+
+@pytest.mark.parametrize("error", [TimeoutError, RuntimeError, ValueError])
+@pytest.mark.parametrize(
+    "options", [{}, {"skip": lambda path, leaf: False}], ids=["quick", "general"]
+)
+def test_a_signal_handlers_error_reaches_the_caller(error, options):
+    """The signal comes in each of the calls that a move makes to a tensor, in turn."""
+    calls = []
+
+    class Signalling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            calls.append(func)
+            if len(calls) == moment:
+                signal.raise_signal(signal.SIGINT)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    def handler(*arguments):
+        raise error("time is up")
+
+    x, dev = [torch.ones(2).as_subclass(Signalling) for _ in range(2)], HALF.with_options(**options)
+    moment = 0
+    x | dev
+    before = signal.signal(signal.SIGINT, handler)
+    try:
+        for moment in range(1, len(calls) + 1):  # noqa: B007
+            calls.clear()
+            with pytest.raises(error, match="time is up"):
+                x | dev
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert moment > 4
