@@ -7,9 +7,9 @@ and whatever it can't prove plain. The general move then starts afresh. Both tak
 from typing import Any
 
 from mldevices.adaptors.arrays.plan import Dense
-from mldevices.adaptors.choices import functions_of
 from mldevices.adaptors.transfer import pending, views
 from mldevices.adaptors.transfer.mover import Resident
+from mldevices.adaptors.transfer.policy import cast_dtype
 from mldevices.adaptors.transfer.routes import find_route
 from mldevices.adaptors.walk import plain
 from mldevices.adaptors.walk.plain import holds_only
@@ -33,7 +33,8 @@ def is_there(root: Any, dev: Device) -> bool:
 
 def move(root: Any, dev: Device, snapshot: bool = False) -> Any:
     """Return `root` on `dev`, or `DECLINED`."""
-    if dev.adaptor.scalars or functions_of(dev):
+    policy = dev.adaptor
+    if policy.scalars or policy.skip or callable(policy.dtype) or callable(dev._place.detail):
         return DECLINED
     results: dict[type, list[Any]] = {}
     try:
@@ -44,9 +45,7 @@ def move(root: Any, dev: Device, snapshot: bool = False) -> Any:
             kind = tree.kinds[cls]
             if not isinstance(kind, Dense):
                 return DECLINED
-            if not snapshot and _reside(kind, xs, dev):
-                continue
-            if tree.has_shared or (moved := _transfer(kind, xs, dev, snapshot)) is None:
+            if (moved := _transfer(kind, xs, dev, snapshot, tree.has_shared)) is None:
                 return DECLINED
             if moved is not xs:
                 results[cls] = moved
@@ -64,28 +63,30 @@ def move(root: Any, dev: Device, snapshot: bool = False) -> Any:
             arrived.clear()
 
 
-def _reside(kind: Dense, xs: list[Any], dev: Device) -> bool:
-    mover, policy = kind.mover, dev.adaptor
-    if policy.dtype or policy.library not in (None, mover.name):
-        return False
-    if found := mover.resides(xs, dev._target):
-        if resident := mover.resident(dev._place):
-            _guesses[dev._place] = mover.name, resident
-    return found
-
-
-def _transfer(kind: Dense, xs: list[Any], dev: Device, copy: bool) -> list[Any] | None:
+def _transfer(
+    kind: Dense, xs: list[Any], dev: Device, copy: bool, has_shared: bool
+) -> list[Any] | None:
     """Return the result for each of `xs`; `xs` itself if none changes; None to decline."""
-    if not kind.are_plain(xs):
+    mover, target, policy = kind.mover, dev._target, dev.adaptor.dtype
+    settled = not copy and target.library in (None, mover.name) and mover.resides(xs, target)
+    if settled and not policy:
+        if resident := mover.resident(target.place):
+            _guesses[target.place] = mover.name, resident
+        return xs
+    if has_shared or not kind.are_plain(xs):
         return None
-    mover, work = kind.mover, []
+    work = []
     for group in mover.groups(xs).values():
-        route = find_route(mover, group[0], dev._target, dev.adaptor.dtype, copy)
+        if settled and cast_dtype(dtype := mover.dtype(group[0]), policy) == dtype:
+            continue
+        route = find_route(mover, group[0], target, policy, copy)
         if route.idle:
             continue
         if route.result is None or route.narrows_floats:
             return None
-        if len(group) > 1 and views.of(mover).may_overlap(group):
+        if views.of(mover).may_overlap(group):
+            if any(kind.refine(x) is not kind for x in group):
+                return None
             work.append((route.run, list({id(x): x for x in group}.values())))
         elif group is xs:
             return route.send(xs)

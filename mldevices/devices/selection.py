@@ -53,6 +53,7 @@ class Choice(NamedTuple):
 process_default: Default | None = None
 block_default: ContextVar[Default | None] = ContextVar("mldevices_default", default=None)
 
+_PLAIN = frozenset((type(None), bool, int, str, type))
 _warned: dict[str, object] = {}
 
 
@@ -68,26 +69,26 @@ def gpu_device(
     CPUDevice('cpu', dtype='float32')
     """
     # A function or a device object may hold the user's data, which a cache must not keep.
-    if not all(map(_is_plain, (index, backend, force, *options.values()))):
-        return announce(choose(index, backend, force, options))
+    arguments: tuple[Any, ...] = ()
+    if index is not None or backend is not None or force or options:
+        types = tuple(map(type, (index, backend, force, *options.values())))
+        if not _PLAIN.issuperset(types):
+            return announce(choose(index, backend, force, options))
+        arguments = (index, backend, force, tuple(options.items()), types)  # As 1 == True.
     # The number of modules stands for which libraries are imported, and is quicker to get.
     situation = (block_default.get(), process_default, settings.fingerprint(), len(sys.modules))
-    choice = _remembered(situation, None, index, backend, force, **options)
+    choice = _remembered(arguments, situation)
     if len(choice.indices) > 1:
-        current = default_index(choice.device.backend, choice.indices)
-        choice = _remembered(situation, current, index, backend, force, **options)
+        choice = _remembered(
+            arguments, situation, default_index(choice.device.backend, choice.indices)
+        )
     return choice.device
 
 
-def _is_plain(value: Any) -> bool:
-    return value is None or isinstance(value, (str, int, type))
-
-
-@lru_cache(maxsize=64, typed=True)
-def _remembered(
-    situation: Any, current: Any, index: Any, backend: Any, force: bool, /, **options: Any
-) -> Choice:
-    choice = choose(index, backend, force, options)
+@lru_cache(maxsize=64)
+def _remembered(arguments: tuple[Any, ...], *situation: Any) -> Choice:
+    index, backend, force, options, _ = arguments or (None, None, False, (), ())
+    choice = choose(index, backend, force, dict(options))
     announce(choice)
     return choice
 

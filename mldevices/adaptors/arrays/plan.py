@@ -73,7 +73,10 @@ class Dense(Array):
         self.mover = mover
 
     def are_plain(self, xs: Sequence[Any]) -> bool:
-        """Return True only if a route alone gives the right result for each of `xs`."""
+        """Return whether a route alone is right for each of `xs` that has memory of its own.
+
+        `Views.may_overlap` tells of the others, such as sparse tensors.
+        """
         return True
 
     def carrier(self, x: Any) -> tuple[Mover, Any]:

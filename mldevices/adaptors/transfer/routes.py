@@ -119,11 +119,13 @@ def find_route(src: Mover, x: Any, target: Target, policy: str | None, copy: boo
     dtype = src.dtype(x)
     if dtype == "object":
         return Route(src, src, target, dtype, dtype, dtype, False, copy)
-    dst, wanted = destination(src, target), cast_dtype(dtype, policy)
+    wanted = cast_dtype(dtype, policy)
     if target.place == NOWHERE:
+        dst = destination(src, target)
         leaving = src is not dst and src.place(x) != HOST
     else:
         leaving = not src.resides([x], target)
+        dst = destination(src, target) if leaving or target.library not in (None, src.name) else src
     if src is dst and not leaving and wanted == dtype:
         return Route(src, dst, target, dtype, dtype, dtype, False, copy)
     if host.is_opaque(dtype) and not dst.holds(dtype, target.place):

@@ -10,6 +10,7 @@ from mldevices.adaptors.walk.registry import REGISTERED, Kinds
 
 _LEVELS = range(64)
 _FEW = 8
+_DICT_KEYS = tuple(DICT_KEYS)
 _blank, _assign = object.__new__, object.__setattr__
 BUILT_IN = frozenset((dict, list, tuple))
 
@@ -45,10 +46,11 @@ def holds_only(root: Any, cls: type, test: Callable[[Any], bool]) -> bool:
             elif kind in BUILT_IN:
                 if kind is not dict:
                     groups.append(() if not x or (type(x[0]) in ATOMS and _is_flat(x)) else x)
-                elif x.keys().isdisjoint(DICT_KEYS):
-                    groups.append(x.values())
                 else:
-                    return False
+                    for key in _DICT_KEYS:
+                        if key in x:
+                            return False
+                    groups.append(x.values())
                 if len(groups) > _FEW:
                     return False
             elif kind not in ATOMS:
@@ -72,7 +74,7 @@ def gather(root: Any) -> Tree | None:
                     arrays[cls].append(x)
                     continue
                 if cls is dict:
-                    for key in DICT_KEYS:
+                    for key in _DICT_KEYS:
                         if key in x:
                             return None
                     values = x.values()

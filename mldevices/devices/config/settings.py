@@ -4,6 +4,7 @@ import ctypes
 import os
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from mldevices.devices.config import files
@@ -82,7 +83,7 @@ def parse_layer(source: str, table: Mapping[str, Any]) -> Layer:
     return layer
 
 
-_WATCHED = [name.encode() for name in (*_VARIABLES.values(), "XDG_CONFIG_HOME", "HOME")]
+_WATCHED = [(name.encode(),) for name in (*_VARIABLES.values(), "XDG_CONFIG_HOME", "HOME")]
 # `os.environ` takes a microsecond to miss a name, which would be most of a `gpu_device()`.
 _getenv = ctypes.PyDLL("ucrtbase" if os.name == "nt" else None).getenv
 _getenv.restype = ctypes.c_char_p
@@ -95,7 +96,7 @@ def fingerprint() -> tuple[Any, ...]:
         folder = os.getcwd()
     except OSError:
         folder = ""
-    return (folder, _edition, *map(_getenv, _WATCHED))
+    return (folder, _edition, *starmap(_getenv, _WATCHED))
 
 
 @lru_cache(maxsize=1)

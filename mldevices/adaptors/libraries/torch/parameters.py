@@ -4,7 +4,6 @@ Above all these are parameters. A model's keep their identity, which optimizers 
 """
 
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -35,9 +34,7 @@ class TensorKind(Dense):
 
     def are_plain(self, xs: Sequence[Any]) -> bool:
         # A view of a parameter is special only beside a model, which no plain tree holds.
-        if type(xs[0]) is torch.Tensor:
-            return _SPARSE_LAYOUTS.isdisjoint(map(attrgetter("layout"), xs))
-        return all(self.refine(x) is self for x in xs)
+        return type(xs[0]) is torch.Tensor or all(self.refine(x) is self for x in xs)
 
 
 class _Special(Array):
