@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STANDIN := $(CURDIR)/build/cuda
 
-.PHONY: demo test test-cuda lint docs bench gpu-check
+.PHONY: demo test test-cuda test-ecosystem lint docs bench gpu-check
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -16,6 +16,11 @@ test-cuda: $(STANDIN)/ready
 	CUPY_CACHE_IN_MEMORY=1 CUPY_ACCELERATORS= \
 	TEST_REQUIRE="torch@cuda:0 torch@cuda:1 cupy@cuda:0 cupy@cuda:1 $(filter models,$(TEST_REQUIRE))" \
 	.venv-cuda/bin/pytest -q -n 2 --gpu-only tests/contract tests/cuda $(ARGS)
+
+# Other packages' objects, each moved by us and in its own way, and then used.
+test-ecosystem: .venv-ecosystem/ready
+	TEST_ECOSYSTEM=1 TEST_SECOND_TORCH=1 TEST_REQUIRE=packages \
+	.venv-ecosystem/bin/pytest -q -n 2 --dist loadfile tests/ecosystem $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -66,6 +71,11 @@ endif
 .venv-cuda/ready: pyproject.toml requirements-cuda.txt
 	$(PYTHON) -m venv .venv-cuda
 	.venv-cuda/bin/pip install -q -r requirements-cuda.txt
+	touch $@
+
+.venv-ecosystem/ready: pyproject.toml requirements-ecosystem.txt
+	$(PYTHON) -m venv .venv-ecosystem
+	.venv-ecosystem/bin/pip install -q -r requirements-ecosystem.txt
 	touch $@
 
 # One library plays CUDA's runtime, its driver and NVML.

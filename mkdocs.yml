@@ -22,6 +22,7 @@ nav:
   - Quick start: index.md
   - Choosing a device: devices.md
   - What moves: what-moves.md
+  - Other packages: packages.md
   - Dtypes and libraries: dtypes.md
   - Training: training.md
   - Loaders: loaders.md

@@ -12,7 +12,7 @@ __version__ = "0.1.0"
 # name loads on first use. Type checkers read the imports below instead.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from mldevices.adaptors.walk.registry import register_leaf, register_node
+    from mldevices.adaptors.walk.registry import register_fields, register_leaf, register_node
     from mldevices.adaptors.wrappers import MaskedArray, RawArray, SparseArray
     from mldevices.description import Description, describe
     from mldevices.devices.defaults import set_device, set_gpu_backend, use_device
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from mldevices.rng import DeviceRNG, default_device_rng
 
 _HOMES = {
-    "adaptors.walk.registry": "register_leaf register_node",
+    "adaptors.walk.registry": "register_fields register_leaf register_node",
     "adaptors.wrappers": "MaskedArray RawArray SparseArray",
     "description": "Description describe",
     "devices.defaults": "set_device set_gpu_backend use_device",
@@ -93,6 +93,7 @@ __all__ = [
     "gpu_device",
     "loaded",
     "local_device",
+    "register_fields",
     "register_leaf",
     "register_node",
     "reset_gpu_device",

@@ -11,6 +11,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
+_HOST_ONLY = "an object of a package that works only on the host"
 
 
 class Record(NamedTuple):
@@ -27,7 +28,8 @@ class Record(NamedTuple):
     greedy: bool = False
     # The package that has its sparse types, and our module with their `SPARSE`.
     sparse: tuple[str, str] | None = None
-    # For a module that defines classes, or a package above it: ours with their `KINDS`.
+    # For a module that defines classes, or a package above it: ours with their `KINDS`, and
+    # perhaps `FIELDS` and `PLAIN_TO`, the modules whose `to` does no more than a move.
     kinds: Mapping[str, str] = _NONE
     # For a module whose objects hold arrays that only work where they are: what those are.
     left_alone: Mapping[str, str] = _NONE
@@ -43,6 +45,10 @@ class Record(NamedTuple):
     @property
     def name(self) -> str:
         return self.module.partition(".")[0]
+
+
+def _known(*modules: str) -> list[Record]:
+    return [Record(module, kinds={module: f"packages.{module}"}) for module in modules]
 
 
 def _left_alone(what: str, *modules: str) -> list[Record]:
@@ -73,6 +79,7 @@ RECORDS = [
         install="pip install torch",
         sparse=("torch", "libraries.torch.sparse"),
         kinds={"torch": "libraries.torch"},
+        left_alone={"torch.distributed": "the state of distributed training"},
         pytrees="libraries.torch.pytrees",
         dict_keys={"param_groups": "libraries.torch.training"},
     ),
@@ -93,7 +100,7 @@ RECORDS = [
         "mlx.core",
         backends=("cpu", "metal"),
         install="pip install mlx",
-        kinds={"mlx": "libraries.mlx"},
+        kinds={"mlx": "libraries.mlx", "mlx.optimizers": "packages.mlx"},
         pipes={"mlx.core": ("array",)},
     ),
     Record(
@@ -107,6 +114,7 @@ RECORDS = [
     Record(
         "scipy",
         kinds={"scipy.sparse": "libraries.scipy"},
+        left_alone={"scipy": _HOST_ONLY},
         pipes={"scipy.sparse": ("dok_array", "dok_matrix")},
     ),
     Record(
@@ -123,7 +131,19 @@ RECORDS = [
         kinds={"mldevices": "packages.mldevices"},
         left_alone={"mldevices.loaders": "a loader whose batches arrive on a device"},
     ),
-    *_left_alone("a data frame", "pandas", "polars", "pyarrow", "xarray", "dask", "cudf"),
+    Record("torchmetrics", pipes={"torchmetrics.metric": ("Metric",)}),
+    Record("sklearn", kinds={"sklearn": "packages.sklearn"}, left_alone={"sklearn": _HOST_ONLY}),
+    Record(
+        "xarray",
+        kinds={"xarray": "packages.xarray"},
+        left_alone={"xarray": "an index, or data that is not loaded"},
+        pipes={"xarray": ("DataArray", "Dataset", "Variable")},
+    ),
+    Record("anndata", kinds={"anndata": "packages.anndata"}, left_alone={"anndata": _HOST_ONLY}),
+    Record("lightning_fabric", kinds={"lightning_fabric": "packages.lightning"}),
+    *_known("accelerate", "diffusers", "lightning", "monai", "optax", "transformers"),
+    *_left_alone(_HOST_ONLY, "astropy"),
+    *_left_alone("a data frame", "pandas", "polars", "pyarrow", "dask", "cudf"),
     *_left_alone("a picture", "matplotlib", "PIL"),
     # Many projects have a package of their own called "datasets", so its modules are named.
     *_left_alone("a store on disk", "h5py", "zarr", "datasets.arrow_dataset", "datasets.table"),

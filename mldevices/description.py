@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mldevices.adaptors.arrays.plan import Array
+from mldevices.adaptors.preview import Step, steps
 from mldevices.adaptors.walk.collect import ATOMS, Graph, Visit
-from mldevices.adaptors.walk.kinds import GENERATOR, LOADER, NO_RULE, OPAQUE, Custom, Inert, Rule
-from mldevices.adaptors.walk.paths import format_path
+from mldevices.adaptors.walk.kinds import GENERATOR, LOADER, RUNTIME, Custom, Inert
+from mldevices.devices.hardware import detection
+from mldevices.devices.hardware.driver import driver_for
+from mldevices.devices.hardware.places import Place
+from mldevices.devices.selection import as_device
 from mldevices.errors import DeviceError, printable
 from mldevices.loaders.recognise import may_be_loader
 from mldevices.text import format_bytes, format_table
@@ -40,10 +44,14 @@ class LeftAlone(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Description:
-    """What `describe` found: ``rows`` for the arrays, ``left_alone``, and ``totals``."""
+    """What `describe` found: ``rows`` for the arrays, ``left_alone``, and ``totals``.
+
+    Given a device, it also has ``steps``, what a move would do to each leaf, and ``needed``.
+    """
 
     rows: tuple[Row, ...]
     left_alone: tuple[LeftAlone, ...]
+    steps: tuple[Step, ...] = ()
 
     @property
     def totals(self) -> dict[str, int]:
@@ -53,15 +61,33 @@ class Description:
             totals[row.device] = totals.get(row.device, 0) + row.bytes
         return totals
 
+    @property
+    def needed(self) -> int:
+        """The bytes that the move would allocate. Memory that arrays share counts once."""
+        return sum(step.bytes for step in self.steps)
+
     def _tables(self) -> Iterator[list[tuple[str, ...]]]:
         if self.rows:
-            yield [_HEADER, *(tuple(map(str, row)) for row in self.rows)]
+            yield [
+                _HEADER,
+                *(tuple(map(str, row._replace(device=_brief(row.device)))) for row in self.rows),
+            ]
             totals = self.totals.items()
-            yield [("device", "total", "bytes"), *((d, format_bytes(n), str(n)) for d, n in totals)]
+            yield [
+                ("device", "total", "bytes"),
+                *((_brief(d), format_bytes(n), str(n)) for d, n in totals),
+            ]
         else:
             yield [("no arrays",)]
         if self.left_alone:
             yield [_LEFT_HEADER, *self.left_alone]
+        if self.steps:
+            total = ("total", format_bytes(self.needed), str(self.needed))
+            yield [
+                ("leaf", "a move would", "bytes needed"),
+                *(tuple(map(str, s)) for s in self.steps),
+                total,
+            ]
 
     def __repr__(self) -> str:
         return "\n\n".join(map(format_table, self._tables()))
@@ -78,9 +104,17 @@ class Description:
         )
 
 
-def describe(x: Any) -> Description:
+def _brief(spec: str) -> str:
+    backend, _, detail = spec.partition(":")
+    if backend != "xla" or detail.isdigit():
+        return spec
+    return driver_for(detection.libraries_for(backend)[0]).brief(Place(backend, 0, detail))
+
+
+def describe(x: Any, dev: Any = None) -> Description:
     """Return a table of each array in ``x``, and of what a move would leave alone and why.
 
+    With ``dev``, it adds what ``x | dev`` would do to each leaf, and the bytes that it would need.
     It prints in a terminal and renders in a notebook. Nothing is copied.
 
     >>> import numpy as np
@@ -94,8 +128,8 @@ def describe(x: Any) -> Description:
     left alone  type  why
     x['name']   str   text or bytes
     """
-    graph = Graph(x, keep=_is_worth_listing, choose=lambda path, _: format_path(path))
-    entries = [_entry(visit, graph.rules.get(id(visit.obj), NO_RULE)) for visit in graph.leaves]
+    graph = Graph(x, keep=_is_worth_listing)
+    entries = [_entry(visit) for visit in graph.leaves]
     for visit in graph.branches:
         children = visit.parts.children
         if (
@@ -108,18 +142,24 @@ def describe(x: Any) -> Description:
     return Description(
         tuple(entry for entry in entries if isinstance(entry, Row)),
         tuple(entry for entry in entries if isinstance(entry, LeftAlone)),
+        () if dev is None else tuple(steps(x, as_device(dev))),
     )
 
 
 def _is_worth_listing(obj: Any, kind: Inert, parent: Visit) -> bool:
     """Leave out the settings of a model or a function, which would bury its arrays."""
     inside = parent.library or callable(parent.obj)
-    return not inside or kind in (OPAQUE, GENERATOR) or may_be_loader(type(obj))
+    return (
+        not inside
+        or kind is GENERATOR
+        or (kind.hides and kind is not RUNTIME)
+        or may_be_loader(type(obj))
+    )
 
 
-def _entry(visit: Visit, rule: Rule) -> Row | LeftAlone:
-    x, kind = visit.obj, visit.kind
-    path, name = visit.choice or visit.name(), type(x).__name__
+def _entry(visit: Visit) -> Row | LeftAlone:
+    x, kind, rule = visit.obj, visit.kind, visit.rule
+    path, name = visit.name(), type(x).__name__
     kind = kind.refine(x) if isinstance(kind, Array) else kind
     if isinstance(kind, Inert) and may_be_loader(type(x)):
         kind = LOADER

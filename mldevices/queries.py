@@ -9,7 +9,6 @@ from mldevices.adaptors.libraries import compiler
 from mldevices.adaptors.transfer.mover import Resident
 from mldevices.adaptors.walk import plain
 from mldevices.adaptors.walk.collect import Graph, Visit
-from mldevices.adaptors.walk.kinds import NO_RULE
 from mldevices.devices.hardware.places import NOWHERE, Place
 from mldevices.devices.values import Device, device_at
 from mldevices.errors import DeviceError, MixedDevicesError
@@ -79,10 +78,9 @@ def _locate_quickly(x: Any) -> Device | None:
 
 
 def _located(x: Any) -> Iterator[tuple[Visit, str, Place, Any]]:
-    graph = Graph(x, locating=True)
-    for visit in graph.leaves:
+    for visit in Graph(x, locating=True).leaves:
         kind = visit.kind.refine(visit.obj) if isinstance(visit.kind, Array) else None
-        if isinstance(kind, Array) and not graph.rules.get(id(visit.obj), NO_RULE).stay:
+        if isinstance(kind, Array) and not visit.rule.stay:
             try:
                 yield visit, *kind.locate(visit.obj)
             except DeviceError as error:

@@ -19,6 +19,7 @@ if CUDA_STANDIN:
     cuda_standin.install_kernels()
 
 collect_ignore = [] if any("@cuda" in target for target in GPU_TARGETS) else ["cuda"]
+collect_ignore += [] if os.environ.get("TEST_ECOSYSTEM") else ["ecosystem"]
 
 settings.register_profile(
     "seeded",

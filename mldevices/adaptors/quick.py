@@ -34,7 +34,9 @@ def is_there(root: Any, dev: Device) -> bool:
 def move(root: Any, dev: Device, snapshot: bool = False) -> Any:
     """Return `root` on `dev`, or `DECLINED`."""
     policy = dev.adaptor
-    if policy.scalars or policy.skip or callable(policy.dtype) or callable(dev._place.detail):
+    if policy.scalars or policy.skip or policy.strict:
+        return DECLINED
+    if callable(policy.dtype) or callable(dev._place.detail):
         return DECLINED
     results: dict[type, list[Any]] = {}
     try:
@@ -45,7 +47,7 @@ def move(root: Any, dev: Device, snapshot: bool = False) -> Any:
             kind = tree.kinds[cls]
             if not isinstance(kind, Dense):
                 return DECLINED
-            if (moved := _transfer(kind, xs, dev, snapshot, tree.has_shared)) is None:
+            if (moved := _transfer(kind, xs, dev, snapshot, tree)) is None:
                 return DECLINED
             if moved is not xs:
                 results[cls] = moved
@@ -64,7 +66,7 @@ def move(root: Any, dev: Device, snapshot: bool = False) -> Any:
 
 
 def _transfer(
-    kind: Dense, xs: list[Any], dev: Device, copy: bool, has_shared: bool
+    kind: Dense, xs: list[Any], dev: Device, copy: bool, tree: plain.Tree
 ) -> list[Any] | None:
     """Return the result for each of `xs`; `xs` itself if none changes; None to decline."""
     mover, target, policy = kind.mover, dev._target, dev.adaptor.dtype
@@ -73,7 +75,7 @@ def _transfer(
         if resident := mover.resident(target.place):
             _guesses[target.place] = mover.name, resident
         return xs
-    if has_shared or not kind.are_plain(xs):
+    if tree.has_shared or plain.needs_care(tree) or not kind.are_plain(xs):
         return None
     work = []
     for group in mover.groups(xs).values():

@@ -12,7 +12,7 @@ from mldevices.devices.dtypes import parse_dtype
 from mldevices.errors import DeviceError, quote, unknown
 
 T = TypeVar("T")
-OPTIONS = ("dtype", "library", "scalars", "skip")
+OPTIONS = ("dtype", "library", "scalars", "skip", "strict")
 
 
 def parse_library(name: object) -> str:
@@ -67,6 +67,7 @@ class Adaptor:
     library: str | None = None
     scalars: bool | tuple[type, ...] = False
     skip: Callable[[tuple[Any, ...], Any], bool] | None = None
+    strict: bool = False
     _device: Callable[[Any], Any] | None = field(
         default=None, init=False, compare=False, repr=False
     )
@@ -78,6 +79,8 @@ class Adaptor:
         if self.library is not None:
             object.__setattr__(self, "library", parse_library(self.library))
         object.__setattr__(self, "scalars", _parse_scalars(self.scalars))
+        if not isinstance(self.strict, bool):
+            raise DeviceError(f"strict={quote(self.strict)} is not valid. Pass True or False.")
         if self.skip is not None and not callable(self.skip):
             raise DeviceError(
                 f"skip={quote(self.skip)} is not a function. "
@@ -91,7 +94,7 @@ class Adaptor:
     def __reduce__(self) -> tuple[Any, ...]:
         if self._device is not None:
             return getattr, (self._device, "adaptor")
-        return Adaptor, (self.dtype, self.library, self.scalars, self.skip)
+        return Adaptor, (self.dtype, self.library, self.scalars, self.skip, self.strict)
 
 
 def options_of(adaptor: Adaptor) -> dict[str, Any]:

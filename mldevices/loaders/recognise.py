@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from mldevices.adaptors.walk.containers import Structure
-from mldevices.adaptors.walk.kinds import BUILT_ON_RUNTIME, LOADER, OPAQUE, Leaf
+from mldevices.adaptors.walk.kinds import BUILT_ON_RUNTIME, FINALIZED, LOADER, OPAQUE, Leaf
 from mldevices.adaptors.walk.registry import kind_of
 from mldevices.loaders.iterator import DeviceIterator
 
@@ -22,7 +22,7 @@ def may_be_loader(cls: type) -> bool:
     if kind is OPAQUE:
         return issubclass(cls, Iterator) or cls.__name__.endswith("Loader")
     # Users build loaders on threads and queues.
-    if kind is BUILT_ON_RUNTIME or (isinstance(kind, Structure) and kind.is_guess):
+    if kind in (BUILT_ON_RUNTIME, FINALIZED) or (isinstance(kind, Structure) and kind.is_guess):
         return hasattr(cls, "__iter__") and _looks_like_loader(cls)
     return kind is LOADER or issubclass(cls, DeviceIterator)
 

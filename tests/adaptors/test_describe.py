@@ -56,3 +56,44 @@ def test_names_stay_text():
     for tag in ("img", "script", "i", "u"):
         assert f"<{tag}>" not in found._repr_html_()
         assert f"&lt;{tag}&gt;" in found._repr_html_()
+
+
+def test_what_a_move_would_do(opencl):
+    w = np.ones((2, 3))
+    data = {
+        "w": w,
+        "t": w.T,
+        "ids": np.int32([1]),
+        "skipped": w + 1,
+        "there": np.int8([1]) | opencl,
+    }
+    dev = opencl.with_options(dtype="float32", skip=lambda path, leaf: "skipped" in path)
+    found = md.describe(data, dev)
+    assert found.steps == (
+        ("x['w']", "move to opencl:0, convert to pyopencl, cast to float32", 24),
+        ("x['t']", "move to opencl:0, convert to pyopencl, cast to float32", 0),
+        ("x['ids']", "move to opencl:0, convert to pyopencl", 4),
+        ("x['skipped']", "skipped", 0),
+        ("x['there']", "nothing", 0),
+    )
+    assert found.needed == 28
+    assert "bytes needed" in str(found)
+
+
+def test_a_preview_changes_nothing_and_foresees_failure(opencl):
+    model = need("torch").nn.Linear(2, 2, bias=False)
+    assert md.describe(model, md.cpu_device(dtype="float64")).steps == (
+        ("x.weight", "cast to float64", 32),
+    )
+    assert md.describe(model, opencl).steps[0].action.startswith("fails: belongs to an object")
+    assert model.weight.element_size() == 4
+
+
+def test_a_sharding_prints_in_a_few_characters():
+    jax = need("jax")
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "data")
+    dev = md.xla_device(jax.NamedSharding(mesh, jax.P("data")))
+    x = np.ones(2, "float32")
+    text = str(md.describe([x, x | dev], dev))
+    assert "data" in text
+    assert max(map(len, text.splitlines())) < 80

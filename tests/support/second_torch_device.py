@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("standin")
+torch.standin.synchronize = lambda device=None: None
 
 DEVICE = torch.device("standin", 0)
 HOST = torch.device("cpu")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mldevices.adaptors.arrays.plan import Array, Plan, Request, Result
+from mldevices.adaptors.arrays.plan import Array, Plan, Request, Result, keeping_class
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.mover import Mover, OwnDtypes
 from mldevices.adaptors.transfer.policy import destination
@@ -60,7 +60,7 @@ class Raw(Composite):
         if is_numpys and route.leaving and target.place == HOST and not target.library:
             # It only joined another library in order to leave the host.
             dst = destination(src, target._replace(library="numpy"))
-        if not dst.holds("raw" if is_numpys else x.dtype, target.place):
+        if plan.dry or not dst.holds("raw" if is_numpys else x.dtype, target.place):
             moved = plan.add_dense(src, data, request)
             return moved and (lambda: RawArray(moved(), x.dtype))
         (plain,) = plan.fetch([data])
@@ -86,6 +86,7 @@ class Masked(Composite):
         native, to_numpy = not isinstance(x, MaskedArray), route.dst.name == "numpy"
         if route.idle and (native or not to_numpy):
             return None
+        source = x
         if native:
             # `fill_value` would store a default on the input, and 1e20 is too big for float16.
             x = MaskedArray(x.data, np.ma.getmaskarray(x), x._fill_value, x.hardmask)
@@ -93,9 +94,14 @@ class Masked(Composite):
         data = plan.add(x.data, request)
         # A shared mask would let a write to the result hide a value of the input.
         mask = plan.add(x.mask, request._replace(copy=True))
-        if not to_numpy:
-            return lambda: MaskedArray(data(), mask(), x.fill_value, x.hard_mask)
-        return lambda: _join_masked(data(), mask(), x)
+
+        def join() -> Any:
+            if to_numpy:
+                return _join_masked(data(), mask(), x)
+            return MaskedArray(data(), mask(), x.fill_value, x.hard_mask)
+
+        notes = {k: v for k, v in vars(source).items() if not k.startswith("_")}
+        return keeping_class(source, source._optinfo | notes, join) if native else join
 
 
 def _join_masked(data: Any, mask: Any, like: MaskedArray) -> Any:

@@ -9,12 +9,14 @@ from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.jobs import Jobs
 from mldevices.adaptors.transfer.mover import Mover, OwnDtypes
 from mldevices.adaptors.transfer.routes import Route
+from mldevices.adaptors.walk.classify import package_module
 from mldevices.adaptors.walk.collect import Visit
 from mldevices.adaptors.walk.commit import Edit
 from mldevices.adaptors.walk.kinds import Kind, Leaf
 from mldevices.adaptors.walk.registry import Kinds
 from mldevices.adaptors.wrappers import RawArray
 from mldevices.devices.hardware.places import HOST, Place, Target
+from mldevices.errors import LeafError
 
 # Gives a leaf's result, once the transfers have run.
 Result = Callable[[], Any]
@@ -46,6 +48,9 @@ class Array(Leaf):
     def carrier(self, x: Any) -> tuple[Mover, Any]:
         """Return a dense array with the library and place of `x`, copying nothing."""
         raise NotImplementedError
+
+    def library_of(self, x: Any) -> str:
+        return self.carrier(x)[0].name
 
     def carriers(self, x: Any) -> list[tuple[Mover, Any]]:
         """Return all the dense arrays that `x` is made of."""
@@ -86,13 +91,34 @@ class Dense(Array):
         return plan.add_dense(self.mover, x, request)
 
 
-class Plan:
-    """The transfers and edits of one move."""
+def keeping_class(x: Any, notes: dict[str, Any], result: Result) -> Result:
+    """Return `result` with the class of `x` and its `notes`, the attributes that a user added."""
 
-    def __init__(self) -> None:
+    def finish() -> Any:
+        new = result()
+        if type(new) is not type(x) and isinstance(x, type(new)):
+            new.__class__ = type(x)
+        if type(new) is type(x):
+            new.__dict__.update(notes | new.__dict__)
+        elif notes and not package_module(type(x)):
+            raise LeafError(
+                f"is a {type(x).__name__}, whose attributes ({', '.join(notes)}) a "
+                f"{type(new).__name__} can't carry. Convert it to its base class first, or say how "
+                "it moves with register_leaf."
+            )
+        return new
+
+    return finish
+
+
+class Plan:
+    """The transfers and edits of one move. A `dry` one will not be run, and copies nothing."""
+
+    def __init__(self, strict: bool = False, dry: bool = False) -> None:
+        self.dry = dry
         # The leaf that is being planned.
         self.visit: Visit
-        self.jobs = Jobs(Visit.name)
+        self.jobs = Jobs(Visit.name, strict)
         self.edits: list[Edit] = []
         # Edits to results that depend on the other edits.
         self.last_edits: list[Edit] = []
@@ -109,7 +135,7 @@ class Plan:
 
     def add_dense(self, mover: Mover, x: Any, request: Request) -> Result | None:
         route = self.route(mover, x, request)
-        if route.result is not None:
+        if route.result is not None or self.dry:
             return None if route.idle else self.jobs.add(route, x, self.visit)
         words, dtype = (
             (mover.to_words(x), route.dtype) if isinstance(mover, OwnDtypes) else (x, x.dtype)

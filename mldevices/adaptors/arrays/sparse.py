@@ -8,7 +8,7 @@ from typing import Any
 
 from mldevices.adaptors.arrays import sparse_formats
 from mldevices.adaptors.arrays.composite import Composite
-from mldevices.adaptors.arrays.plan import Plan, Request, Result
+from mldevices.adaptors.arrays.plan import Plan, Request, Result, keeping_class
 from mldevices.adaptors.wrappers import Origin, SparseArray
 from mldevices.catalog import LIBRARIES, adaptor
 from mldevices.devices.hardware.places import Place
@@ -43,6 +43,10 @@ class Sparse(Composite):
     def label(self, x: Any, dtype: str) -> str:
         return f"{dtype} ({self.form(x).format})"
 
+    def notes(self, x: Any) -> dict[str, Any]:
+        """Return the attributes that a user has added."""
+        return {}
+
     def origin(self, x: Any) -> Origin:
         stored = x._origin if isinstance(x, SparseArray) else vars(x).get(_ORIGIN)
         return Origin(*stored) if stored else self.form(x)
@@ -63,7 +67,7 @@ class Sparse(Composite):
             target = None
         if target and target is not self:
             wanted = sparse_formats.best_format(parts, origin, target.formats)
-            if wanted != parts.format:
+            if wanted != parts.format and not plan.dry:
                 fetched = with_arrays(parts, plan.fetch([parts.data, *index_arrays(parts)]))
                 parts = sparse_formats.convert(fetched, wanted, origin.blocksize)
         request = request.into(route.dst.name)._replace(owned=False)
@@ -78,7 +82,7 @@ class Sparse(Composite):
                 return replace(moved, _origin=tuple(origin))
             return target.remember(target.join(moved, origin), origin)
 
-        return finish
+        return finish if isinstance(x, SparseArray) else keeping_class(x, self.notes(x), finish)
 
 
 def _sparse_types(library: str) -> Sparse | None:

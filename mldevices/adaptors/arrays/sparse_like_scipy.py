@@ -10,6 +10,7 @@ from mldevices.adaptors.wrappers import Origin, SparseArray
 
 # These have no parts that another library knows, so they travel as COO.
 VIA_COO = ("dia", "dok", "lil")
+_OWN = "coords col data dtype has_canonical_format indices indptr maxprint offsets row rows".split()  # noqa: SIM905
 
 
 class SciPyLike(Sparse):
@@ -27,6 +28,9 @@ class SciPyLike(Sparse):
         if x.format == "coo":
             return [x.data, *(getattr(x, "coords", None) or (x.row, x.col))]
         return [x.data, x.offsets] if x.format == "dia" else [x.data, x.indices, x.indptr]
+
+    def notes(self, x: Any) -> dict[str, Any]:
+        return {k: v for k, v in vars(x).items() if not k.startswith("_") and k not in _OWN}
 
     def split(self, x: Any, leaving: bool) -> SparseArray:
         if x.format in VIA_COO or x.format == "coo" or len(x.shape) != 2:

@@ -15,6 +15,7 @@ from mldevices.adaptors.arrays.plan import Dense
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.host import Shape
 from mldevices.adaptors.transfer.mover import Mover, Random, Sampler, Threaded
+from mldevices.adaptors.walk.kinds import A_DEVICE
 from mldevices.devices.hardware.places import HOST, NOWHERE, Place, Target
 from mldevices.devices.libraries.mlx import DRIVER, METAL
 
@@ -120,6 +121,9 @@ class MLXMover(Mover, Random, Threaded):
     def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
         return self.dtype(x), tuple(x.shape), x.nbytes
 
+    def native_dtype(self, name: str) -> Any:
+        return _DTYPES[name]
+
     def copy(self, x: Any) -> Any:
         return mx.array(x)
 
@@ -131,4 +135,4 @@ class MLXMover(Mover, Random, Threaded):
 
 
 MOVER = MLXMover(DRIVER)
-KINDS = {mx.array: Dense(MOVER)}
+KINDS = {mx.array: Dense(MOVER), mx.Device: A_DEVICE}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mldevices.adaptors.arrays.plan import Dense
+from mldevices.adaptors.arrays.plan import Dense, Plan, Request, Result, keeping_class
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.host import Layout, Shape
 from mldevices.adaptors.transfer.mover import Mover, Random, Sampler, Views, grouped
@@ -16,7 +16,7 @@ from mldevices.devices.libraries.numpy import DRIVER
 from mldevices.errors import LeafError
 
 _DTYPE = attrgetter("dtype")
-_OBJECTS = Inert("an array of Python objects")
+_OBJECTS = Inert("an array of Python objects", hides=True)
 
 
 class GeneratorSampler(Sampler):
@@ -113,6 +113,14 @@ class NumPyMover(Mover, Random, Views):
 class NumPyKind(Dense):
     def refine(self, x: Any, owned: bool = False) -> Kind:
         return _OBJECTS if x.dtype.hasobject else self
+
+    def are_plain(self, xs: Sequence[Any]) -> bool:
+        return type(xs[0]) is np.ndarray
+
+    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        moved = super().plan(x, request, plan)
+        notes = getattr(x, "__dict__", None)
+        return keeping_class(x, notes, moved) if moved and notes else moved
 
 
 def _bare(x: Any) -> Any:

@@ -1,10 +1,8 @@
 """TensorDicts, which record their device and keep caches that a copy must not inherit."""
 
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any
-
-import tensordict
-import torch
 
 from mldevices.adaptors.libraries.torch.training import ModuleNode
 from mldevices.adaptors.walk.containers import Structure
@@ -26,7 +24,8 @@ _STALE = (
 
 def _devices(content: Any) -> set[Any]:
     values = content.values() if isinstance(content, dict) else ()
-    return {v.device for v in values if isinstance(v, torch.Tensor | tensordict.TensorDictBase)}
+    placed = sys.modules["torch"].Tensor, sys.modules["tensordict"].TensorDictBase
+    return {v.device for v in values if isinstance(v, placed)}
 
 
 class TensorDictNode(Structure):
@@ -34,8 +33,12 @@ class TensorDictNode(Structure):
 
     library = "torch"
 
+    def __init__(self, cls: type) -> None:
+        super().__init__(cls)
+        self.copies_itself = False  # Its `__copy__` drops the lock.
+
     def static(self, obj: Any) -> Collection[str]:
-        return _STALE
+        return (*_STALE, "_device")
 
     def _step(self, name: Any, value: Any) -> Any:
         return NO_STEP if name in ("_tensordict", "tensordicts") else super()._step(name, value)
@@ -53,9 +56,12 @@ class TensorDictNode(Structure):
         if state.get("_is_locked"):
             # Locking claims the nested ones, so those that the input shares are copied first.
             if isinstance(content := state.get("_tensordict"), dict):
-                old = vars(obj)["_tensordict"]
+                old, is_nested = (
+                    vars(obj)["_tensordict"],
+                    sys.modules["tensordict"].is_tensor_collection,
+                )
                 state["_tensordict"] = {
-                    key: x.copy() if x is old[key] and tensordict.is_tensor_collection(x) else x
+                    key: x.copy() if x is old[key] and is_nested(x) else x
                     for key, x in content.items()
                 }
             state["_is_locked"] = False
@@ -68,7 +74,7 @@ def node_for(cls: type, builtin: type | None) -> Kind | None:
 
 
 KINDS = {
-    tensordict.TensorDictBase: lambda cls: (
-        ModuleNode() if issubclass(cls, torch.nn.Module) else TensorDictNode(cls)
+    "TensorDictBase": lambda cls: (
+        ModuleNode() if issubclass(cls, sys.modules["torch"].nn.Module) else TensorDictNode(cls)
     )
 }

@@ -1,6 +1,7 @@
 """NumPy arrays as the common form in which data passes between libraries."""
 
 import math
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -53,6 +54,12 @@ def numpy_dtype(name: str) -> Any:
         return None
     found = getattr(ml_dtypes, name, None)
     return None if found is None else np.dtype(found)
+
+
+def itemsize(name: str) -> int:
+    """Return the bytes of a number type, which its name gives in bits."""
+    bits = re.search(r"\d+", name)
+    return int(bits[0]) // 8 if bits else 1
 
 
 def numpy_holds(name: str) -> bool:

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from mldevices.adaptors.transfer import host, pending
+from mldevices.adaptors.transfer import host, overflow, pending
 from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.transfer.routes import Route, find_route
 from mldevices.devices.hardware.places import Target
@@ -28,8 +28,8 @@ class Job:
 class Jobs:
     """`name` turns a job's token into what a message calls the array."""
 
-    def __init__(self, name: Callable[[Any], str]) -> None:
-        self._name = name
+    def __init__(self, name: Callable[[Any], str], strict: bool) -> None:
+        self._name, self._strict = name, strict
         self._routes: dict[Any, Route] = {}
         # By the route's id, as routes from two places may be equal.
         self._jobs: dict[int, tuple[Route, list[Job]]] = {}
@@ -45,6 +45,9 @@ class Jobs:
         self._jobs.setdefault(id(route), (route, []))[1].append(job)
         return job
 
+    def all(self) -> list[tuple[Route, list[Job]]]:
+        return list(self._jobs.values())
+
     def run_bare(self) -> None:
         """Run all, and leave any error as it is."""
         for route, jobs in self._jobs.values():
@@ -52,6 +55,12 @@ class Jobs:
         pending.finish()
 
     def run(self) -> None:
+        for route, jobs in self._jobs.values() if self._strict else ():
+            for job in jobs:
+                try:
+                    overflow.check(route, job.source)
+                except Exception as error:
+                    raise self._explain(route, job, error)
         for route, jobs in self._jobs.values():
             self._start_or_explain(route, jobs)
         try:

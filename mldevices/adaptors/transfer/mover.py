@@ -5,7 +5,9 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol, cast
 
-from mldevices.adaptors.transfer.host import Layout, Shape
+import numpy as np
+
+from mldevices.adaptors.transfer.host import Layout, Shape, numpy_dtype
 from mldevices.catalog import LIBRARIES, adaptor
 from mldevices.devices.hardware.driver import Driver, driver_for
 from mldevices.devices.hardware.places import Place, Target
@@ -95,6 +97,15 @@ class Mover:
     def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
         """Return the dtype, the shape and the bytes."""
         return str(x.dtype), tuple(x.shape), math.prod(x.shape) * x.dtype.itemsize
+
+    def largest(self, x: Any) -> float:
+        """Return the greatest magnitude of a finite value, or of a finite part of one."""
+        (values,) = self.export([x], leaving=False)
+        parts = (values.real, values.imag) if values.dtype.kind == "c" else (values,)
+        return max(float(np.abs(p[np.isfinite(p)]).max(initial=0)) for p in parts)
+
+    def native_dtype(self, name: str) -> Any:
+        return numpy_dtype(name)
 
     def native(self, target: Target) -> Any:
         return self.driver.native(target.place, target.handle)

@@ -39,6 +39,11 @@ def transfer_shared(
     return [results[i] for i in range(len(xs))]
 
 
+def derived(xs: list[Any], source: Mover, result: Mover) -> set[int]:
+    """Return the indices of the arrays that would arrive as views of others."""
+    return set(_find_derived(xs, of(source), of(result)))
+
+
 def _steps(layout: Layout | None) -> list[int] | None:
     if layout is None:
         return None

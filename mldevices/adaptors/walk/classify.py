@@ -8,13 +8,15 @@ import random
 import sys
 from collections.abc import Mapping
 from types import BuiltinFunctionType, ModuleType, NoneType
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from mldevices import extensions
-from mldevices.adaptors.walk import builtin_nodes
+from mldevices.adaptors.walk import builtin_nodes, weak
 from mldevices.adaptors.walk.containers import BASES, structure_for
+from mldevices.adaptors.walk.fields import NO_FIELDS, Fields
 from mldevices.adaptors.walk.kinds import (
     BUILT_ON_RUNTIME,
+    FINALIZED,
     GENERATOR,
     NUMBER,
     OPAQUE,
@@ -37,7 +39,8 @@ _RUNTIME_PACKAGES = frozenset(
     "sched selectors socket sqlite3 ssl subprocess tarfile tempfile threading unittest weakref "
     "zipfile".split()
 )
-_RECORDS = {module: record for record in RECORDS for module in (*record.kinds, *record.left_alone)}
+_KNOWN = {module: ours for record in RECORDS for module, ours in record.kinds.items()}
+_LEFT_ALONE = {module: what for record in RECORDS for module, what in record.left_alone.items()}
 # A package comes before those that it builds on.
 _REGISTRIES = [(record.module, record.pytrees) for record in reversed(RECORDS) if record.pytrees]
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -49,6 +52,7 @@ class Verdict(NamedTuple):
     tentative: bool = False
     # The built-in base that its objects can be copied by, if any.
     builtin: type | None = None
+    fields: Fields = NO_FIELDS
 
 
 def _module_of(cls: type) -> str:
@@ -56,17 +60,38 @@ def _module_of(cls: type) -> str:
     return module if isinstance(module, str) else ""
 
 
-def _cataloged(base: type, cls: type) -> Kind | None:
-    module = _module_of(base)
-    while module:
-        if record := _RECORDS.get(module):
-            if module in record.kinds and (kind := adaptor(record.kinds[module]).KINDS.get(base)):
-                # A kind that depends on the subclass is listed as the function that makes it.
-                return kind if isinstance(kind, Kind) else kind(cls)
-            if reason := record.left_alone.get(module):
-                return Inert(reason)
+def package_module(cls: type) -> Any:
+    """Return our module about the package of `cls`, if the catalog names one."""
+    module = _module_of(cls)
+    while module and module not in _KNOWN:
         module = module.rpartition(".")[0]
+    return adaptor(_KNOWN[module]) if module else None
+
+
+def _cataloged(base: type, cls: type) -> Kind | None:
+    kinds = getattr(package_module(base), "KINDS", {})
+    # A package's module lists classes by name, as it doesn't import the package.
+    kind = kinds.get(base) or kinds.get(base.__name__)
+    # A kind that depends on the subclass is listed as the function that makes it.
+    return kind if kind is None or isinstance(kind, Kind) else kind(cls)
+
+
+def _left_alone(cls: type) -> Kind | None:
+    for base in cls.__mro__:
+        module = _module_of(base)
+        while module:
+            if module in _LEFT_ALONE:
+                return Inert(_LEFT_ALONE[module], hides=True)
+            module = module.rpartition(".")[0]
     return None
+
+
+def fields_of(cls: type, registered: Mapping[type, Fields]) -> Fields:
+    found = NO_FIELDS
+    for base in cls.__mro__:
+        known = getattr(package_module(base), "FIELDS", {}).get(base.__name__, NO_FIELDS)
+        found = found.merged(known).merged(registered.get(base, NO_FIELDS))
+    return found
 
 
 def _is_written_in_python(cls: type) -> bool:
@@ -78,6 +103,8 @@ def _is_written_in_python(cls: type) -> bool:
 def classify(cls: type, registered: Mapping[type, Kind]) -> Verdict:
     builtin: type | None = None
     hidden = False
+    if cls in weak.KINDS and cls not in registered:
+        return Verdict(weak.KINDS[cls])
     for base in cls.__mro__:
         if kind := registered.get(base):
             return Verdict(kind)
@@ -105,10 +132,14 @@ def _by_shape(cls: type, builtin: type | None) -> Verdict:
         return Verdict(RUNTIME)
     if issubclass(cls, numbers.Number):
         return Verdict(Inert("a number with no dtype"))
+    if builtin not in (dict, tuple) and (left := _left_alone(cls)):  # A result is only data.
+        return Verdict(left)
     if owner := _owner_of_protocols(cls):
         return Verdict(_array_kind(extensions.package_of(owner)), True, builtin)
     if builtin is None:
         return Verdict(OPAQUE, tentative=True)
+    if hasattr(cls, "__del__"):
+        return Verdict(FINALIZED)
     return Verdict(structure_for(cls, builtin), not issubclass(cls, dict | list | tuple), builtin)
 
 

@@ -2,24 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from mldevices.adaptors.walk.kinds import NO_RULE, Edited, Follower, Inert, Kind, Node, Parts, Rule
+from mldevices.adaptors.walk.containers import Attachments, Structure
+from mldevices.adaptors.walk.kinds import (
+    NO_RULE,
+    NUMBER,
+    RUNTIME,
+    Edited,
+    Follower,
+    Inert,
+    Kind,
+    Leaf,
+    Node,
+    Parts,
+    Rule,
+)
 from mldevices.adaptors.walk.paths import NO_STEP, Path, format_path, steps
 from mldevices.adaptors.walk.registry import Kinds
+from mldevices.adaptors.walk.weak import Weak
 from mldevices.errors import DeviceError, at, caused, raise_if_interrupt
 
 MAX_DEPTH = 10_000
 # Types that can't be registered, so that a list of them can be passed over in bulk.
 TEXT: frozenset[type] = frozenset((str, bytes, type(None)))
 ATOMS: frozenset[type] = TEXT | {int, float, bool}
+_BUILT_IN = (dict, list, tuple)
+_IN_HELPER = Rule(stay="an object in a model uses it, and not the model's library")
+_ATTACHMENTS = Attachments(dict, dict)
 
 
 class Visit:
     """One object of the structure. `parent` and `key` are those of its first path."""
 
-    __slots__ = ("choice", "key", "kind", "library", "obj", "parent")
+    __slots__ = ("choice", "key", "kind", "library", "obj", "parent", "rule")
 
     def __init__(self, obj: Any, kind: Kind, parent: Branch | None, key: Any) -> None:
         # Holding `obj` also keeps its id from being reused.
@@ -27,6 +44,7 @@ class Visit:
         # The library that a container above it is tied to.
         self.library: str | None = parent.library if parent else None
         self.choice: Any = None
+        self.rule = NO_RULE
 
     def path(self) -> Path:
         keys: list[Any] = []
@@ -55,11 +73,45 @@ class Visit:
 class Branch(Visit):
     """The visit to a container."""
 
-    __slots__ = ("edges", "parts")
+    __slots__ = ("attached", "edges", "in_helper", "in_object", "parts")
     kind: Node
     parts: Parts
-    # The children that were visited, each with its position in `parts`.
-    edges: list[tuple[int, Visit]]
+
+    def __init__(self, obj: Any, kind: Node, parent: Branch | None, key: Any) -> None:
+        super().__init__(obj, kind, parent, key)
+        # The children that were visited, each with its position in `parts`.
+        self.edges: list[tuple[int, Visit]] = []
+        # Whether it is, or is under, anything but a built-in container; and an array's attribute.
+        self.in_object: bool = parent is not None and (
+            parent.in_object or type(obj) not in _BUILT_IN
+        )
+        # Whether it is, or is under, an object that a model holds.
+        self.in_helper: bool = (
+            parent is not None
+            and not isinstance(kind, Edited)
+            and (
+                parent.in_helper
+                or bool(parent.library and isinstance(kind, Structure) and kind.family)
+            )
+        )
+        self.attached: bool = kind is _ATTACHMENTS or (parent is not None and parent.attached)
+
+    def held(self) -> list[Visit]:
+        """Return the children, except one that it refers to weakly."""
+        return [] if isinstance(self.kind, Weak) else [child for _, child in self.edges]
+
+
+def below(start: Iterable[Visit], into_edited: bool = True) -> set[Visit]:
+    """Return `start` and all that it holds."""
+    pending = [v for v in start if into_edited or not isinstance(v.kind, Edited)]
+    found = set(pending)
+    while pending:
+        visit = pending.pop()
+        for child in visit.held() if isinstance(visit, Branch) else ():
+            if child not in found and (into_edited or not isinstance(child.kind, Edited)):
+                found.add(child)
+                pending.append(child)
+    return found
 
 
 class Graph:
@@ -81,26 +133,57 @@ class Graph:
         self.leaves: list[Visit] = []
         # Children come before their parents, except around a cycle.
         self.branches: list[Branch] = []
-        self.rules: dict[int, Rule] = {}
+        self._rules: dict[int, Rule] = {}
         self.visits: dict[int, Visit] = {}
         self._keep, self._choose, self._locating, self._bulk = keep, choose, locating, bulk
-        self._kinds = Kinds()
+        self.kinds = Kinds()
+        # For an array, the visit to its attributes.
+        self.attachments: dict[Visit, Branch] = {}
         self._followers: list[Branch] = []
         self._path: list[Any] = []
 
         self.top = Branch(None, Node(), None, NO_STEP)
-        self.top.parts, self.top.edges = Parts([NO_STEP], [root]), []
+        self.top.parts = Parts([NO_STEP], [root])
         self._walk(self.top)
         self.branches.pop()
         for branch in self._followers:
             self._path = list(branch.path())
             self._enter(branch)
             self._walk(branch)
+        self._link_weak_references()
+        self._hand_down_rules()
+
+    def _link_weak_references(self) -> None:
+        for branch in self.branches:
+            if isinstance(branch.kind, Weak):
+                if target := self.visits.get(id(branch.kind.target(branch.obj))):
+                    branch.parts, branch.edges = Parts([NO_STEP], [target.obj], 1), [(0, target)]
+
+    def _hand_down_rules(self) -> None:
+        """Give each leaf what any container above it knows, by whichever path."""
+        for key, rule in self._rules.items():
+            if visit := self.visits.get(key):
+                visit.rule = rule
+        for leaf, branch in self.attachments.items():
+            for visit in below([branch]) - {leaf}:
+                visit.rule = visit.rule._replace(exact=True, leader=leaf.obj)
+        if self.kinds.fields:
+            holders = [(b.obj, b) for b in self.branches]
+            holders += [(leaf.obj, b) for leaf, b in self.attachments.items()]
+            for obj, branch in holders:
+                for position, child in branch.edges if type(obj) in self.kinds.fields else ():
+                    found = self.kinds.fields[type(obj)].rule(branch.parts.keys[position])
+                    for visit in below([child]) if found else ():
+                        assert found
+                        old = visit.rule
+                        visit.rule = old._replace(
+                            stay=old.stay or found.stay, exact=old.exact or found.exact
+                        )
 
     def __del__(self) -> None:
         # Parents and children refer to each other, which would keep every array of the
         # structure, on its device, until the garbage collector next ran.
-        for visit in (self.top, *self.visits.values()):
+        for visit in (self.top, *self.visits.values(), *self.attachments.values()):
             if type(visit) is Branch:
                 visit.edges = []
 
@@ -128,7 +211,7 @@ class Graph:
         branch.library = node.library or branch.library
         try:
             branch.parts = (node.split_to_locate if self._locating else node.split)(branch.obj)
-            self.rules.update((id(array), rule) for array, rule in node.rules(branch.obj))
+            self._rules.update((id(array), rule) for array, rule in node.rules(branch.obj))
         except Exception as error:
             raise branch.blame(error)
 
@@ -137,9 +220,13 @@ class Graph:
         keys, children = parent.parts.keys, parent.parts.children
         if len(children) > 8 and self._bulk.issuperset(map(type, children)):
             return
-        visits, edges, keep, kinds = self.visits, parent.edges, self._keep, self._kinds
+        visits, edges, keep, kinds = self.visits, parent.edges, self._keep, self.kinds
         for position, obj in enumerate(children):
             kind = kinds[type(obj)]
+            if isinstance(kind, Node):
+                # An array's attribute may lead back to a model, which is not the array's to move.
+                outside = parent.attached and isinstance(kind, Edited)
+                kind = RUNTIME if outside else kind.why_left(obj, parent.in_object) or kind
             if isinstance(kind, Inert):
                 # Equal numbers may be one object by chance, so they are never shared.
                 if keep and keep(obj, kind, parent):
@@ -148,20 +235,29 @@ class Graph:
             visit = visits.get(id(obj))
             if visit is None and not isinstance(kind, Node):
                 visit = visits[id(obj)] = self._leaf(obj, kind, parent, keys[position])
-            elif visit is None:
+                if (
+                    isinstance(kind, Leaf)
+                    and not self._locating
+                    and (extra := kind.attachments(obj))
+                ):
+                    self.attachments[visit] = Branch(extra, _ATTACHMENTS, parent, keys[position])
+                    yield self.attachments[visit]
+            elif visit is None and isinstance(kind, Node):
                 visit = visits[id(obj)] = branch = Branch(obj, kind, parent, keys[position])
-                branch.edges = []
                 if isinstance(kind, Follower):
                     self._followers.append(branch)
                 else:
                     yield branch
+            assert visit
             edges.append((position, visit))
 
     def _leaf(self, obj: Any, kind: Kind, parent: Branch, key: Any) -> Visit:
         visit = Visit(obj, kind, parent, key)
         self.leaves.append(visit)
-        if self._choose:
-            rule = self.rules.get(id(obj), NO_RULE)
+        if parent.in_helper and isinstance(kind, Leaf) and kind.library_of(obj) != parent.library:
+            visit.rule = _IN_HELPER
+        if self._choose and not parent.attached and (kind is NUMBER or type(kind) is not Inert):
+            rule = self._rules.get(id(obj), NO_RULE)
             if rule.leader is None and not rule.stay:
                 self.ask(visit, (*self._path, *steps(key)))
         return visit
@@ -174,12 +270,4 @@ class Graph:
 
     def owned(self) -> set[Visit]:
         """Return all that can be reached from a container which is edited."""
-        pending = [branch for branch in self.branches if isinstance(branch.kind, Edited)]
-        found: set[Visit] = set(pending)
-        while pending:
-            for _, child in pending.pop().edges:
-                if child not in found:
-                    found.add(child)
-                    if isinstance(child, Branch):
-                        pending.append(child)
-        return found
+        return below(branch for branch in self.branches if isinstance(branch.kind, Edited))

@@ -1,10 +1,10 @@
 """The last step of a move: changes to the caller's own objects, all or none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from mldevices.adaptors.walk.collect import Graph, Visit
+from mldevices.adaptors.walk.collect import Visit
 from mldevices.adaptors.walk.kinds import Edited
 from mldevices.errors import summarize
 
@@ -17,7 +17,7 @@ class Edit(NamedTuple):
     visit: Visit
 
 
-def commit(graph: Graph, edits: list[Edit]) -> None:
+def commit(edits: list[Edit], changed: Iterable[Visit]) -> None:
     """Make all the edits, or, if anything at all interrupts them, none."""
     started = 0
     try:
@@ -27,7 +27,7 @@ def commit(graph: Graph, edits: list[Edit]) -> None:
                 edit.do()
             except Exception as error:
                 raise edit.visit.fault(f"cannot be changed in place: {summarize(error)}.", error)
-        for branch in graph.branches if edits else ():
+        for branch in changed:
             if isinstance(branch.kind, Edited):
                 branch.kind.tidy(branch.obj)
     except BaseException:

@@ -11,8 +11,9 @@ from functools import partial
 from types import GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from mldevices.adaptors.walk.kinds import Parts, Rebuilt, Rule
-from mldevices.adaptors.walk.paths import NO_STEP, Attr
+from mldevices.adaptors.walk.kinds import FINALIZED, Inert, Parts, Rebuilt, Rule
+from mldevices.adaptors.walk.paths import NO_STEP, Attr, Exposed, Hidden
+from mldevices.adaptors.walk.weak import has_finalizer
 from mldevices.catalog import RECORDS, adaptor
 
 Items = tuple[Sequence[Any], Sequence[Any]]
@@ -29,6 +30,8 @@ class Base(NamedTuple):
     # Given the new object, the keys and the items.
     fill: Callable[[Any, Sequence[Any], Sequence[Any]], Any] = lambda new, keys, items: None
     frozen: bool = False
+    # Given an object, a key and an item, if an item can be replaced.
+    assign: Callable[[Any, Any, Any], Any] | None = None
 
 
 def _blank(base: Any) -> Callable[[Any, Sequence[Any]], Any]:
@@ -96,11 +99,23 @@ def _fill_partial(new: Any, _: Sequence[Any], items: Sequence[Any]) -> None:
 BASES: dict[type, Base] = {
     object: Base(lambda obj: ((), ()), _blank(object)),
     SimpleNamespace: Base(lambda obj: ((), ()), _blank(SimpleNamespace)),
-    dict: Base(_keyed(dict), _blank(dict), _fill_dict),
-    defaultdict: Base(_keyed(dict), _new_defaultdict, _fill_dict),
-    OrderedDict: Base(_keyed(OrderedDict), _blank(OrderedDict), _fill_ordered),
-    list: Base(_listed(list), _blank(list), lambda new, _, items: list.extend(new, items)),
-    deque: Base(_listed(deque), _new_deque, lambda new, _, items: deque.extend(new, items)),
+    dict: Base(_keyed(dict), _blank(dict), _fill_dict, assign=dict.__setitem__),
+    defaultdict: Base(_keyed(dict), _new_defaultdict, _fill_dict, assign=dict.__setitem__),
+    OrderedDict: Base(
+        _keyed(OrderedDict), _blank(OrderedDict), _fill_ordered, assign=OrderedDict.__setitem__
+    ),
+    list: Base(
+        _listed(list),
+        _blank(list),
+        lambda new, _, items: list.extend(new, items),
+        assign=list.__setitem__,
+    ),
+    deque: Base(
+        _listed(deque),
+        _new_deque,
+        lambda new, _, items: deque.extend(new, items),
+        assign=deque.__setitem__,
+    ),
     set: Base(_listed(set), _blank(set), lambda new, _, items: set.update(new, items)),
     tuple: Base(_tuple_items, _new_tuple, frozen=True),
     frozenset: Base(
@@ -119,6 +134,13 @@ def _instance_dict(obj: Any) -> dict[Any, Any]:
     return found
 
 
+def _set(obj: Any, slot: Any, name: Any, value: Any) -> None:
+    if slot is None:
+        _instance_dict(obj)[name] = value
+    else:
+        slot.__set__(obj, value)
+
+
 class Structure(Rebuilt):
     """Objects of one class: a built-in base's items, then the `__dict__`, then the slots.
 
@@ -127,6 +149,8 @@ class Structure(Rebuilt):
 
     # Whether nothing has declared the class to be data.
     is_guess = False
+    # Whether a copy of it gets copies of all the containers in it, as a layer's state must.
+    owns_all = False
 
     def __init__(self, cls: type, base: type = object) -> None:
         self.base = BASES[base]
@@ -140,6 +164,26 @@ class Structure(Rebuilt):
             if isinstance(member, MemberDescriptorType) and member.__objclass__ is owner
         ]
         self.wraps = base is object and issubclass(cls, Mapping | Sequence)
+        self.forwards = hasattr(cls, "__getattr__") and hasattr(cls, "__getitem__")
+        self.properties = {
+            n for b in cls.__mro__ for n, v in vars(b).items() if type(v) is property
+        }
+        self.copies_itself = base is object and callable(getattr(cls, "__copy__", None))
+        frozen = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
+        self.is_mutable = not frozen and bool(base in (object, SimpleNamespace) or self.base.assign)
+        # The names of its classes from outside the standard library.
+        self.family = frozenset(
+            f"{b.__module__}.{b.__qualname__}"
+            for b in cls.__mro__
+            if str(b.__module__).partition(".")[0] not in sys.stdlib_module_names
+        )
+
+    def is_related(self, other: "Structure") -> bool:
+        """Return whether two classes have a base in common, as the layers of a model do."""
+        return self.family != other.family and not self.family.isdisjoint(other.family)
+
+    def why_left(self, obj: Any, in_object: bool) -> Inert | None:
+        return FINALIZED if has_finalizer(obj) else None
 
     def static(self, obj: Any) -> Collection[str]:
         """Return the attributes that are copied as they are, and not entered."""
@@ -160,7 +204,13 @@ class Structure(Rebuilt):
     def _step(self, name: Any, value: Any) -> Any:
         if self.wraps and isinstance(value, dict | list):
             return NO_STEP
-        return Attr(name) if isinstance(name, str) else name
+        if not isinstance(name, str):
+            return name
+        if name[:1] != "_":
+            return Attr(name)
+        return (
+            Hidden if self.forwards else Exposed if name.lstrip("_") in self.properties else Attr
+        )(name)
 
     def split(self, obj: Any) -> Parts:
         keys, children = self.base.items(obj)
@@ -180,6 +230,8 @@ class Structure(Rebuilt):
                 yield from adaptor(record.dict_keys[key]).dict_rules(obj)
 
     def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
+        if self.copies_itself and type(new := obj.__copy__()) is type(obj) and new is not obj:
+            return new
         return self.base.create(obj, fixed)
 
     def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[Any]) -> None:
@@ -188,14 +240,24 @@ class Structure(Rebuilt):
         if self.has_dict and _instance_dict(obj) is obj:  # A dict whose keys are its attributes.
             object.__setattr__(new, "__dict__", new)
         moved = dict(zip(entered, children[count:], strict=True))
+        # What the class's own `__copy__` has set, or left out, is as the class wants it.
+        own = {name for _, name, _ in self._attributes(new)} if self.copies_itself else None
         for i, (slot, name, old) in enumerate(attributes):
             value = moved.get(i, old)
+            if own and (value is old or name not in own):
+                continue
             if value is old and self._is_bookkeeping(str(name), old):
                 value = old.copy()
-            if slot is None:
-                _instance_dict(new)[name] = value
-            else:
-                slot.__set__(new, value)
+            _set(new, slot, name, value)
+
+    def assign(self, obj: Any, parts: Parts, position: int, value: Any) -> None:
+        """Replace one child of an object that `is_mutable`."""
+        count, attributes, entered = parts.notes
+        if position >= count:
+            slot, name, _ = attributes[entered[position - count]]
+            _set(obj, slot, name, value)
+        elif self.base.assign:
+            self.base.assign(obj, parts.keys[position], value)
 
     def _is_bookkeeping(self, name: str, value: Any) -> bool:
         """Return whether sharing an attribute would let a change to the result reach the input.
@@ -220,10 +282,26 @@ class Record(Structure):
     """A class whose whole state is an ordinary `__dict__`, such as most dataclasses."""
 
 
+class Attachments(Structure):
+    """The `__dict__` of an array."""
+
+    def split(self, obj: Any) -> Parts:
+        parts = super().split(obj)
+        return parts._replace(keys=[*map(Attr, parts.keys)])
+
+    def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[Any]) -> None:
+        """Take only what has changed, for the moved array to be updated with."""
+        new.update((key, child) for key, child in zip(obj, children) if child is not obj[key])
+
+
 def structure_for(cls: type, base: type, declared: bool = False) -> Structure:
     node = Structure(cls, base)
     intercepts = any("__getattribute__" in vars(b) for b in cls.__mro__[:-1])
-    simple = base is object and node.has_dict and not (node.slots or node.wraps or intercepts)
+    simple = (
+        base is object
+        and node.has_dict
+        and not (node.slots or node.wraps or node.copies_itself or intercepts)
+    )
     node = Record(cls) if simple else node
     node.is_guess = base is object and not declared
     return node

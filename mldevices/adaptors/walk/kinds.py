@@ -16,19 +16,32 @@ class Inert(Kind):
     """Left alone."""
 
     reason: str
+    # Whether it may hold arrays that the user expects to move.
+    hides: bool = False
+    # Why the object that holds it can't change place, worded to follow that object's path.
+    pins: str = ""
 
 
 NUMBER = Inert("a number; scalars=True moves numbers")
-LOADER = Inert("a loader or iterator; pipe it on its own to move its batches")
+LOADER = Inert("a loader or iterator; pipe it on its own to move its batches", hides=True)
 GENERATOR = Inert("a random generator, which stays as it was seeded")
-OPAQUE = Inert("a type whose state is hidden; register_node teaches the walk about it")
-RUNTIME = Inert("a runtime object")
+OPAQUE = Inert("a type whose state is hidden; register_node teaches the walk about it", hides=True)
+RUNTIME = Inert("a runtime object", hides=True)
+FINALIZED = Inert("an object with a finalizer, which a copy would run again or outlive", hides=True)
+A_DEVICE = Inert("a device")
 # A class that a user has derived from a thread, a queue or the like.
-BUILT_ON_RUNTIME = Inert(RUNTIME.reason)
+BUILT_ON_RUNTIME = Inert(RUNTIME.reason, hides=True)
 
 
 class Leaf(Kind):
     """An array of any sort."""
+
+    def library_of(self, x: Any) -> str:
+        raise NotImplementedError
+
+    def attachments(self, x: Any) -> dict[str, Any] | None:
+        """Return the `__dict__` of an array, if what is in it must go where the array goes."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -60,6 +73,8 @@ class Rule(NamedTuple):
     leader: Any = None
     # Whether it is only an input here, so that even a parameter must keep its graph.
     keeps_graph: bool = False
+    # Whether its owner has already moved it, as far as that wants it moved.
+    settled: bool = False
 
 
 NO_RULE = Rule()
@@ -81,6 +96,15 @@ class Node(Kind):
     def rules(self, obj: Any) -> Iterable[tuple[Any, Rule]]:
         return ()
 
+    def why_left(self, obj: Any, in_object: bool) -> Inert | None:
+        """Return a kind if this one is not to be entered. `in_object` is whether it is held by
+        anything but built-in containers."""
+        return None
+
+    def why_pinned(self, obj: Any) -> str:
+        """Return why it can't change place, if it can't, worded to follow its path."""
+        return ""
+
 
 class Rebuilt(Node):
     """A container that a move copies. That takes two steps, so that it can be in a cycle."""
@@ -100,18 +124,23 @@ Slot = tuple[Any, Any, Any]
 class Edited(Node):
     """A container that keeps its identity, as a model does."""
 
+    # Whether its slots must be set again even when an array in one was edited, not replaced.
+    holds_contents = False
+
     def slots(self, obj: Any) -> Iterable[Slot]:
         raise NotImplementedError
 
     def split(self, obj: Any) -> Parts:
         slots = list(self.slots(obj))
-        return Parts([slot[0] for slot in slots], [store[key] for _, store, key in slots])
+        return Parts([s[0] for s in slots], [store[key] for _, store, key in slots], notes=slots)
 
     def tidy(self, obj: Any) -> None:
-        """Finish off, after a move has changed something."""
+        """Finish off, after a move has changed something in it."""
 
-    def remember(self, obj: Any, path: Path, functions: Sequence[Any]) -> None:
-        """Note that the user's `functions` were asked about this container, found at `path`."""
+    def remember(
+        self, obj: Any, path: Path, functions: Sequence[Any], rules: dict[Path, Rule]
+    ) -> None:
+        """Note a move: its path then, the user's functions, and what restrained its arrays."""
 
 
 class Follower(Edited):
@@ -120,6 +149,6 @@ class Follower(Edited):
     It is entered last, so that those arrays get their usual paths.
     """
 
-    def recall(self, functions: Sequence[Any]) -> dict[int, Path]:
-        """Return, by id, the paths under which the user's `functions` know its arrays."""
+    def recall(self, functions: Sequence[Any]) -> dict[int, tuple[Path | None, Rule]]:
+        """Return, by id, the paths under which `functions` know its arrays, and their rules."""
         raise NotImplementedError

@@ -14,6 +14,18 @@ class Attr(str):
     __slots__ = ()
 
 
+class Hidden(Attr):
+    """A private attribute that users reach through its owner. It prints as nothing."""
+
+    __slots__ = ()
+
+
+class Exposed(Attr):
+    """A private attribute that a property of the same name gives. It prints as that."""
+
+    __slots__ = ()
+
+
 class Steps(tuple[Any, ...]):
     """Several steps of a path, or none, between a container and one child."""
 
@@ -30,8 +42,10 @@ def steps(key: Any) -> Sequence[Any]:
 
 
 def _format_step(key: Any) -> str:
-    if type(key) is not Attr:
+    if not isinstance(key, Attr):
         return f"[{quote(key)}]"
+    if type(key) is not Attr:
+        return "" if type(key) is Hidden else f".{printable(key.lstrip('_'))}"
     return f"[{key}]" if key.isdigit() else f".{printable(key)}"
 
 

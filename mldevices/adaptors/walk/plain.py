@@ -1,17 +1,21 @@
 """The quick walk, which takes only plain trees and keeps no paths."""
 
 from collections.abc import Callable
+from itertools import combinations
 from typing import Any, NamedTuple
+from weakref import getweakrefcount
 
 from mldevices.adaptors.walk.collect import ATOMS
 from mldevices.adaptors.walk.containers import DICT_KEYS, Record, Structure
-from mldevices.adaptors.walk.kinds import Inert, Leaf
+from mldevices.adaptors.walk.kinds import A_DEVICE, Inert, Leaf
 from mldevices.adaptors.walk.registry import REGISTERED, Kinds
 
 _LEVELS = range(64)
 _FEW = 8
 _DICT_KEYS = tuple(DICT_KEYS)
 _blank, _assign = object.__new__, object.__setattr__
+# Attributes that may record a place or a dtype in any form, text included.
+RECORD_NAMES = frozenset(("device", "_device", "dtype", "_dtype"))
 BUILT_IN = frozenset((dict, list, tuple))
 
 
@@ -85,9 +89,9 @@ def gather(root: Any) -> Tree | None:
                     values = x
                 elif cls in ATOMS or type(kind := kinds[cls]) is Inert:
                     continue
-                elif type(kind) is Record:
+                elif type(kind) is Record and not getweakrefcount(x):  # One may be a finalizer.
                     values = x.__dict__.values()
-                elif type(kind) is Structure:
+                elif type(kind) is Structure and not getweakrefcount(x):
                     values = () if id(x) in containers else kind.split(x).children
                 elif isinstance(kind, Leaf):
                     arrays[cls] = [x]
@@ -100,7 +104,7 @@ def gather(root: Any) -> Tree | None:
                     containers[identity] = x
                     below.append(values)
         if not below:
-            return Tree(arrays, containers, flat, has_shared, kinds)
+            return None if kinds.fields else Tree(arrays, containers, flat, has_shared, kinds)
         level = below
     return None
 
@@ -115,6 +119,24 @@ def _is_flat(items: Any) -> bool:
         except TypeError:
             pass
     return ATOMS.issuperset(map(type, items))
+
+
+def needs_care(tree: Tree) -> bool:
+    """Return whether copying the tree's objects may take more than replacing their arrays."""
+    if len(tree.kinds) == len(tree.arrays):  # There are only built-in containers.
+        return False
+    kinds = [kind for kind in tree.kinds.values() if isinstance(kind, Structure)]
+    if kinds and A_DEVICE in tree.kinds.values():
+        return True
+    if any(a.is_related(b) for a, b in combinations(kinds, 2)):
+        return True
+    for x in tree.containers.values() if kinds else ():
+        if (cls := type(x)) not in BUILT_IN:
+            kind: Any = tree.kinds[cls]
+            names = x.__dict__ if type(kind) is Record else kind.split(x).keys
+            if not RECORD_NAMES.isdisjoint(names):
+                return True
+    return False
 
 
 def can_copy_all(tree: Tree) -> bool:

@@ -1,14 +1,15 @@
 """Step three of a move: copy the containers above changed leaves, and list the edits to others."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from operator import setitem
 from typing import Any, cast
 
+from mldevices.adaptors.walk.builtin_nodes import Cell, Frozen, Function
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit
 from mldevices.adaptors.walk.commit import Edit
-from mldevices.adaptors.walk.containers import Record
-from mldevices.adaptors.walk.kinds import Edited, Rebuilt, Slot
+from mldevices.adaptors.walk.containers import Attachments, Record, Structure
+from mldevices.adaptors.walk.kinds import Edited, Rebuilt
 from mldevices.adaptors.walk.registry import Registered
 from mldevices.errors import DeviceError, LeafError, summarize
 
@@ -18,8 +19,9 @@ def rebuild(graph: Graph, made: dict[Visit, Any], edits: list[Edit], also: Itera
 
     The containers in `also` are rebuilt even if nothing in them changed.
     """
-    owners = _owners(graph)
+    owners = _kept_by_models(graph, made)
     dirty = above(graph, made, also, owners)
+    dirty = above(graph, (), dirty | _parts_of_copies(graph, dirty), owners)
     for branch in graph.branches:
         if branch not in dirty or branch in owners or not isinstance(branch.kind, Rebuilt):
             continue
@@ -31,38 +33,91 @@ def rebuild(graph: Graph, made: dict[Visit, Any], edits: list[Edit], also: Itera
             branch.kind.fill(made[branch], branch.obj, branch.parts, _children(branch, made))
         except Exception as error:
             raise _blame(branch, error)
+    for leaf, branch in graph.attachments.items():
+        if leaf in made and branch in made and type(made[leaf]) is type(leaf.obj):
+            vars(made[leaf]).update(made[branch])
     for branch in graph.branches:
         if isinstance(branch.kind, Edited) or branch in owners:
-            changed = [(position, child) for position, child in branch.edges if child in made]
-            slots = _slots(branch) if changed else []
-            for position, child in changed:
-                assign = partial(setitem, *slots[position][1:])
-                edits.append(Edit(partial(assign, made[child]), partial(assign, child.obj), child))
+            edits += _edits(branch, made)
+        if isinstance(branch.kind, Edited) and branch.kind.holds_contents:
+            _set_again(branch, made, edits)
     return _children(graph.top, made)[0]
 
 
-def _slots(branch: Branch) -> list[Slot]:
-    if isinstance(branch.kind, Edited):
-        return list(branch.kind.slots(branch.obj))
-    return [(name, vars(branch.obj), name) for name in vars(branch.obj)]
+def _set_again(branch: Branch, made: dict[Visit, Any], edits: list[Edit]) -> None:
+    """Put the branch's arrays back in their slots, after the edits to them or their undoing."""
+    kept = [
+        (branch.parts.notes[i][1:], child.obj)
+        for i, child in branch.edges
+        if not (child in made or isinstance(child, Branch))
+    ]
+
+    def again() -> None:
+        for (store, key), array in kept:
+            store[key] = array
+
+    edits.insert(0, Edit(lambda: None, again, branch))
+    edits.append(Edit(again, lambda: None, branch))
 
 
-def _owners(graph: Graph) -> set[Branch]:
-    """Return the plain objects on a cycle from a model back to itself, which are edited too.
+def _edits(branch: Branch, made: dict[Visit, Any]) -> Iterator[Edit]:
+    kind = branch.kind
+    for position, child in branch.edges:
+        if child not in made:
+            continue
+        assign: Callable[[Any], Any]
+        if isinstance(kind, Structure):
+            assign = partial(kind.assign, branch.obj, branch.parts, position)
+        else:
+            assign = partial(setitem, *branch.parts.notes[position][1:])
+        yield Edit(partial(assign, made[child]), partial(assign, child.obj), child)
 
-    A model's trainer is one. If it were copied, the model would lose touch with the real one.
+
+def _kept_by_models(graph: Graph, made: dict[Visit, Any]) -> set[Branch]:
+    """Return the lists, dicts and plain objects that a model holds, which are edited with it.
+
+    A hook or a trainer may hold them too, and would lose touch with a copy.
     """
-    models: dict[Branch | None, Branch | None] = {}
+    pending = [branch for branch in graph.branches if isinstance(branch.kind, Edited)]
+    seen, kept = set(pending), set()
+    while pending:
+        for held in pending.pop().held():
+            child = held if held in made else graph.attachments.get(held, held)
+            if not isinstance(child, Branch) or child in seen:
+                continue
+            kind = child.kind
+            # The insides of anything else are its own business, and are copied with it.
+            if isinstance(kind, Structure) and type(kind) in (Structure, Record, Attachments):
+                if kind.is_mutable:
+                    kept.add(child)
+                elif type(child.obj) not in (tuple, partial):
+                    continue
+            elif not isinstance(kind, Cell | Frozen | Function):
+                continue
+            seen.add(child)
+            pending.append(child)
+    return kept
+
+
+def _parts_of_copies(graph: Graph, dirty: set[Visit]) -> set[Visit]:
+    """Return what a copied object must not share with its source, such as a model's dropout."""
+    parts: set[Visit] = set()
+    # For each container: the nearest object above it that is copied.
+    copied: dict[Visit | None, Structure] = {}
     for branch in reversed(graph.branches):
-        models[branch] = branch if isinstance(branch.kind, Edited) else models.get(branch.parent)
-    on_cycle = set()
-    for branch in graph.branches:
-        model = models[branch]
-        if model is not None and any(child is model for _, child in branch.edges):
-            while branch is not model and branch not in on_cycle and branch.parent:
-                on_cycle.add(branch)
-                branch = branch.parent
-    return {branch for branch in on_cycle if type(branch.kind) is Record}
+        kind, owner = branch.kind, copied.get(branch.parent)
+        if not isinstance(kind, Structure):
+            continue
+        if owner and owner.owns_all:
+            if kind.owns_all or type(branch.obj) in (dict, list) or owner.is_related(kind):
+                parts.add(branch)
+        elif owner and owner.is_related(kind):
+            parts.add(branch)
+        if kind.family and (branch in dirty or branch in parts):
+            copied[branch] = kind
+        elif owner and (not kind.family or kind.family == owner.family):
+            copied[branch] = owner
+    return parts
 
 
 def above(

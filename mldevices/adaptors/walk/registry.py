@@ -2,23 +2,31 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
-from mldevices.adaptors.walk.classify import Verdict, classify, declared
+from mldevices.adaptors.walk.classify import Verdict, classify, declared, fields_of
+from mldevices.adaptors.walk.fields import NO_FIELDS, Fields
 from mldevices.adaptors.walk.kinds import Custom, Inert, Kind, Parts, Rebuilt
 from mldevices.errors import DeviceError, quote
 
 REGISTERED: dict[type, Kind] = {}
+_FIELDS: dict[type, Fields] = {}
 _verdicts: weakref.WeakKeyDictionary[type, Verdict] = weakref.WeakKeyDictionary()
 
 
-def kind_of(cls: type) -> Kind:
+def verdict_on(cls: type) -> Verdict:
     verdicts = _verdicts  # Another thread may register a type meanwhile, and start anew.
     if (verdict := verdicts.get(cls)) is None:
-        verdict = verdicts[cls] = classify(cls, REGISTERED)
+        verdict = classify(cls, REGISTERED)._replace(fields=fields_of(cls, _FIELDS))
+        verdicts[cls] = verdict
     if verdict.tentative and (kind := declared(cls, verdict.builtin)):
-        verdict = verdicts[cls] = Verdict(kind)
-    return verdict.kind
+        verdict = verdicts[cls] = Verdict(kind, fields=verdict.fields)
+    return verdict
+
+
+def kind_of(cls: type) -> Kind:
+    return verdict_on(cls).kind
 
 
 def forget() -> None:
@@ -29,16 +37,26 @@ def forget() -> None:
 class Kinds(dict[type, Kind]):
     """`kind_of` for the length of one walk, at the speed of a dict."""
 
+    # Those of the classes met that have any.
+    fields: Mapping[type, Fields] = MappingProxyType({})
+
     def __missing__(self, cls: type) -> Kind:
-        kind = self[cls] = kind_of(cls)
-        return kind
+        verdict = verdict_on(cls)
+        if any(verdict.fields):
+            self.fields = {**self.fields, cls: verdict.fields}
+        self[cls] = verdict.kind
+        return verdict.kind
 
 
-def _register(cls: Any, kind: Kind, **functions: Any) -> None:
+def _check_class(cls: Any) -> None:
     if not isinstance(cls, type):
         raise DeviceError(f"{quote(cls)} is not a class. Pass the class, not an instance.")
     if cls in (object, dict, list, tuple, str, bytes, int, float, bool, type(None)):
         raise DeviceError(f"{cls.__name__} can't be registered. Register a subclass, or use skip=.")
+
+
+def _register(cls: Any, kind: Kind, **functions: Any) -> None:
+    _check_class(cls)
     if functions and issubclass(cls, str):
         raise DeviceError(f"{cls.__name__} is text, which a move always leaves alone.")
     for name, function in functions.items():
@@ -114,3 +132,36 @@ def register_leaf(cls: type, move: Callable[[Any, Any], Any] | None = None) -> N
         _register(cls, Inert("registered with register_leaf"))
     else:
         _register(cls, Custom(move), move=move)
+
+
+def register_fields(
+    cls: type, keep_dtype: str | Iterable[str] = (), keep_on_host: str | Iterable[str] = ()
+) -> None:
+    """Name the attributes of ``cls`` and its subclasses that are never cast, or never moved.
+
+    A name covers all that its attribute holds, and adds to those that were given before.
+
+    >>> import numpy as np
+    >>> from mldevices import cpu_device
+    >>> class Scan:
+    ...     def __init__(self):
+    ...         self.voxels, self.affine = np.ones(2), np.eye(4)
+    >>> register_fields(Scan, keep_dtype=["affine"])
+    >>> scan = Scan() | cpu_device(dtype="float16")
+    >>> scan.voxels.dtype.name, scan.affine.dtype.name
+    ('float16', 'float64')
+    """
+    _check_class(cls)
+    given = Fields(_names("keep_dtype", keep_dtype), _names("keep_on_host", keep_on_host))
+    _FIELDS[cls] = _FIELDS.get(cls, NO_FIELDS).merged(given)
+    forget()
+
+
+def _names(argument: str, given: Any) -> tuple[str, ...]:
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(name, str) and name and "." not in name for name in names):
+        raise DeviceError(
+            f"{argument}={quote(given)} is not valid. Pass names of attributes, such as "
+            "['affine']; for a deeper one, register the class that holds it."
+        )
+    return names

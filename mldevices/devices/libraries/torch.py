@@ -84,6 +84,9 @@ class TorchDriver(Driver):
             return self.lib.device("cpu")
         return self.lib.device(detail or _TYPES[backend], index)
 
+    def spell(self, place: Place) -> str:
+        return str(self.native(place))
+
     def _call(self, place: Place, function: str, *args: Any) -> Any:
         """Call `torch.cuda.<function>` or its like, if that kind of device has it."""
         found = getattr(getattr(self.lib, self.native(place).type, None), function, None)

@@ -23,7 +23,7 @@ from mldevices.adaptors.transfer.mover import (
     Views,
     grouped,
 )
-from mldevices.adaptors.walk.kinds import GENERATOR
+from mldevices.adaptors.walk.kinds import A_DEVICE, GENERATOR
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.places import Place, Target
 from mldevices.devices.libraries.cupy import DRIVER
@@ -153,6 +153,6 @@ def _as_caller(gpu: int, stream: Any) -> Iterator[None]:
 
 
 MOVER = CuPyMover(DRIVER)
-KINDS = {cupy.ndarray: Dense(MOVER), cupy.random.RandomState: GENERATOR}
+KINDS = {cupy.ndarray: Dense(MOVER), cupy.cuda.Device: A_DEVICE, cupy.random.RandomState: GENERATOR}
 with suppress(ImportError, AttributeError):  # These load cuRAND, which may be missing.
     KINDS |= dict.fromkeys((cupy.random.BitGenerator, cupy.random.Generator), GENERATOR)

@@ -24,7 +24,7 @@ from mldevices.adaptors.transfer.mover import (
     Threaded,
     grouped,
 )
-from mldevices.adaptors.walk.kinds import RUNTIME
+from mldevices.adaptors.walk.kinds import A_DEVICE, RUNTIME
 from mldevices.devices.hardware.places import NOWHERE, Place, Target
 from mldevices.devices.libraries.jax import DRIVER
 from mldevices.errors import DeviceError, LeafError
@@ -193,6 +193,11 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
                 _check_divides(x.shape, native)
         return uploads.upload(hosts, staged, _as_sharding(native))
 
+    def largest(self, x: Any) -> float:
+        if isinstance(x, Tracer):  # Under `jit` it has no values yet.
+            x = x.to_concrete_value()
+        return 0 if x is None else super().largest(x)
+
     def copy(self, x: Any) -> Any:
         return x  # Nothing can write to it.
 
@@ -239,5 +244,6 @@ _DENSE = Dense(MOVER)
 KINDS = {
     jax.Array: _DENSE,
     Tracer: _DENSE,
+    jax.Device: A_DEVICE,
     **dict.fromkeys((jax.sharding.Sharding, jax.sharding.Mesh, jax.ShapeDtypeStruct), RUNTIME),
 }

@@ -13,6 +13,13 @@ from mldevices.adaptors.walk.registry import Registered
 class PyTree(Structure):
     """Entered by its attributes, so that no `__init__` runs. Its static fields stay static."""
 
+    owns_all = True  # As in `jax.tree.map`.
+
+    def _is_bookkeeping(self, name: str, value: Any) -> bool:
+        return (type(value) is dict and name.startswith("_")) or super()._is_bookkeeping(
+            name, value
+        )
+
     def static(self, obj: Any) -> Collection[str]:
         keyed, tree = jax.tree_util.tree_flatten_with_path(obj, is_leaf=lambda x: x is not obj)
         _, aux = tree.node_data()

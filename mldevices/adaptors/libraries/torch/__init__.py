@@ -2,16 +2,21 @@
 
 import torch
 
-from mldevices.adaptors.libraries.torch import containers, training
+from mldevices.adaptors.libraries.torch import containers, programs, training
 from mldevices.adaptors.libraries.torch.parameters import DENSE
 from mldevices.adaptors.libraries.torch.tensors import MOVER
-from mldevices.adaptors.walk.kinds import GENERATOR, LOADER, Inert
+from mldevices.adaptors.walk.kinds import A_DEVICE, GENERATOR, LOADER, RUNTIME, Inert
 
 __all__ = ["KINDS", "MOVER"]
 
 KINDS = {
     torch.Tensor: DENSE,
     torch.nn.Module: training.ModuleNode(),
+    torch.jit.ScriptModule: programs.ScriptNode(),
+    "ExportedProgram": programs.Exported(),
+    torch.fx.Graph: RUNTIME,
+    torch.utils.data.Dataset: containers.DatasetNode,
+    torch.device: A_DEVICE,
     torch.optim.Optimizer: training.OptimizerNode(),
     torch.optim.lr_scheduler.LRScheduler: training.SchedulerNode(),
     torch.amp.GradScaler: training.ScalerNode(),
@@ -23,5 +28,5 @@ KINDS = {
     torch.utils.data.dataloader._BaseDataLoaderIter: LOADER,
     torch.utils.data.Sampler: Inert("a sampler, which works on the host"),
     torch.Generator: GENERATOR,
-    **dict.fromkeys((torch.Size, torch.dtype, torch.device), Inert("not an array")),
+    **dict.fromkeys((torch.Size, torch.dtype), Inert("not an array")),
 }

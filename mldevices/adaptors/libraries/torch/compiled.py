@@ -16,13 +16,14 @@ from mldevices.adaptors.libraries.torch.tensors import DTYPES, MOVER
 from mldevices.adaptors.libraries.torch.training import ModuleNode
 from mldevices.adaptors.transfer.policy import cast_dtype
 from mldevices.adaptors.walk.containers import DICT_KEYS, Record, Structure
-from mldevices.adaptors.walk.kinds import Inert
-from mldevices.adaptors.walk.registry import kind_of
+from mldevices.adaptors.walk.kinds import A_DEVICE, Inert
+from mldevices.adaptors.walk.plain import RECORD_NAMES
+from mldevices.adaptors.walk.registry import verdict_on
 from mldevices.devices.hardware.places import NOWHERE, Place
 from mldevices.devices.libraries.torch import DRIVER
 from mldevices.devices.values import Device, device_at
 
-_DICT_KEYS = tuple(DICT_KEYS)
+_DICT_KEYS, _RECORD_NAMES = tuple(DICT_KEYS), tuple(RECORD_NAMES)
 _MAX_DEPTH = 16  # A cycle would be traced for ever.
 
 
@@ -44,10 +45,14 @@ def _may_break() -> bool:
 
 @torch.compiler.assume_constant_result
 def _form(cls: type) -> str:
-    kind = kind_of(cls)
+    kind, _, _, fields = verdict_on(cls)
+    if any(fields):
+        return ""
     named = type(kind) is Structure and issubclass(cls, tuple) and not kind.has_dict
     if named or cls in (dict, list):
         return "items"
+    if kind is A_DEVICE:
+        return "device"
     forms = {Record: "record", Inert: "inert", ModuleNode: "module", type(DENSE): "tensor"}
     return forms.get(type(kind), "")
 
@@ -66,7 +71,7 @@ def _tensors(x: Any, querying: bool, depth: int = 0) -> list[Any] | None:
     if not torch.compiler.is_dynamo_compiling() or depth > _MAX_DEPTH:
         return None
     form = _form(type(x))
-    if form in ("tensor", "inert"):
+    if form in ("tensor", "inert", "device"):
         return [x] if form == "tensor" else []
     if form == "module":
         return ([*x.parameters(), *x.buffers()] or None) if querying else None
@@ -115,6 +120,24 @@ def _shares_memory(x: Any, others: list[Any]) -> bool:
     return x._base is not None and _position(x._base, bases) >= 0
 
 
+@torch.compiler.assume_constant_result
+def _are_related(first: type, second: type) -> bool:
+    a, b = verdict_on(first).kind, verdict_on(second).kind
+    return isinstance(a, Structure) and isinstance(b, Structure) and a.is_related(b)
+
+
+def _needs_care(x: Any, above: list[type]) -> bool:
+    """Return whether copying `x` may take more than replacing its tensors."""
+    if _form(type(x)) == "record":
+        for name, value in x.__dict__.items():
+            if name in _RECORD_NAMES or _form(type(value)) == "device":
+                return True
+        if not _tensors(x, False) and any([_are_related(cls, type(x)) for cls in above]):
+            return True
+        above = [*above, type(x)]
+    return any([_needs_care(child, above) for child in _children(x) or []])
+
+
 def _replace(x: Any, old: list[Any], new: list[Any], copied: list[Any]) -> Any:
     """Return `x` with `new` for `old`. `copied` gets the outline of each container that changes."""
     if _form(type(x)) == "tensor":
@@ -143,7 +166,13 @@ def _eagerly(function: Callable[..., Any], *args: Any) -> Any:
 
 def move(x: Any, dev: Device, walk: Callable[[Device, Any], Any], may_be_loader: Any) -> Any:
     policy = dev.adaptor
-    asks = policy.skip or policy.scalars or callable(policy.dtype) or callable(dev._place.detail)
+    asks = (
+        policy.strict
+        or policy.skip
+        or policy.scalars
+        or callable(policy.dtype)
+        or callable(dev._place.detail)
+    )
     found = None if asks or policy.library not in (None, "torch") else _tensors(x, False)
     if found is None or _untraced(may_be_loader, type(x)):
         return _eagerly(walk, dev, x)
@@ -159,6 +188,8 @@ def move(x: Any, dev: Device, walk: Callable[[Device, Any], Any], may_be_loader:
                 old.append(tensor)
                 arrivals.append(arrival)
     if len(old) > 1 and _may_break() and any([_shares_memory(t, old) for t in old]):
+        return _eagerly(walk, dev, x)
+    if old and _needs_care(x, []):
         return _eagerly(walk, dev, x)
     copied: list[Any] = []
     moved = _replace(x, old, [t.to(*arrival) for t, arrival in zip(old, arrivals)], copied)

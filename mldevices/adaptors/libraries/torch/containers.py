@@ -7,7 +7,9 @@ from typing import Any
 from torch.nn import Parameter
 
 from mldevices.adaptors.walk.containers import Structure
-from mldevices.adaptors.walk.kinds import Parts, Rule
+from mldevices.adaptors.walk.kinds import Inert, Parts, Rule
+
+_DATA_SET = Inert("a data set; pipe it on its own, or pipe its loader", hides=True)
 
 
 class PackedSequenceNode(Structure):
@@ -30,3 +32,14 @@ class DistributionNode(Structure):
         super().fill(new, obj, parts, children)
         if isinstance(vars(new).get("_inv"), weakref.ref):
             new._inv = None  # It leads to the inverse of the old transform.
+
+
+class DatasetNode(Structure):
+    """A data set moves when it is asked to, but not as part of a model or another object."""
+
+    is_guess = True
+
+    def why_left(self, obj: Any, in_object: bool) -> Inert | None:
+        if hasattr(obj, "__del__"):
+            return _DATA_SET
+        return _DATA_SET if in_object else super().why_left(obj, in_object)

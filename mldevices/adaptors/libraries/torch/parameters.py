@@ -15,6 +15,7 @@ from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.walk.commit import Edit
 from mldevices.adaptors.walk.kinds import Kind
+from mldevices.errors import LeafError, raise_if_interrupt
 
 _SPARSE_LAYOUTS = frozenset(LAYOUTS.values())
 
@@ -26,11 +27,19 @@ class TensorKind(Dense):
         if x.layout in _SPARSE_LAYOUTS:
             return SPARSE
         if type(x) is not torch.Tensor:
-            return TAGGED if vars(x) and not is_wrapper(x) else self
+            forgets = type(x).__torch_function__ is torch._C._disabled_torch_function_impl
+            return TAGGED if (vars(x) or forgets) and not is_wrapper(x) else self
+        if _is_freed(x):
+            return FREED
         base = x._base if x.grad_fn else None
         if base is None or not base.is_leaf or (base.dtype, base.layout) != (x.dtype, x.layout):
             return self
         return VIEW_OF_TRAINABLE if MOVER.layout(x) else self
+
+    def attachments(self, x: Any) -> dict[str, Any] | None:
+        # On a plain tensor or parameter, attributes are other code's notes.
+        is_subclass = type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter
+        return vars(x) if is_subclass and not is_wrapper(x) else None
 
     def are_plain(self, xs: Sequence[Any]) -> bool:
         # A view of a parameter is special only beside a model, which no plain tree holds.
@@ -43,6 +52,23 @@ class _Special(Array):
 
     def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
         return MOVER.summary(x.data)
+
+
+def _is_freed(x: Any) -> bool:
+    try:
+        return not x.untyped_storage().nbytes() and x.numel() > 0 and not x._is_zerotensor()
+    except RuntimeError as error:  # It has no storage of its own.
+        raise_if_interrupt(error)
+        return False
+
+
+class Freed(_Special):
+    """Sharded training frees the memory under a tensor. To read it would crash the process."""
+
+    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        if plan.route(MOVER, x, request).idle:
+            return None
+        raise LeafError("is a tensor whose memory was freed. Leave it out with skip=.")
 
 
 class Trainable(_Special):
@@ -100,6 +126,8 @@ class Tagged(_Special):
 
         def finish() -> Any:
             result = moved() if moved else x
+            if type(result) is torch.Tensor:
+                result = result.as_subclass(type(x))
             if type(result) is type(x):
                 result.__dict__.update(x.__dict__ | result.__dict__)
             return result
@@ -140,6 +168,11 @@ def _assign(x: Any, data: Any) -> Any:
     return x
 
 
+def assign(x: Any, data: Any, grad: Any) -> Any:
+    """Give `x` other contents, and keep its identity."""
+    return _restore(_assign(x, data), {}, grad)
+
+
 def _restore(x: Any, settings: dict[str, Any], grad: Any) -> Any:
     for name, value in settings.items():
         setattr(x, name, value)
@@ -162,5 +195,5 @@ def _swap(x: Any, fresh: Any) -> None:
             setattr(x, name, registered)  # Assigning them registers them with the new contents.
 
 
-DENSE = TensorKind(MOVER)
+DENSE, FREED = TensorKind(MOVER), Freed()
 TRAINABLE, VIEW_OF_TRAINABLE, TAGGED = Trainable(), ViewOfTrainable(), Tagged()

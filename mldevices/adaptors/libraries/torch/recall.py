@@ -1,19 +1,27 @@
-"""The paths that the user's functions know a model's parameters by, for its optimizer's move.
+"""What an optimizer's move must know of its model's: the parameters' paths, and their rules.
 
 The model is what is held, weakly: a weak reference to a tensor would make `swap_tensors` fail.
 """
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mldevices.adaptors.walk.collect import Graph
+from mldevices.adaptors.walk.kinds import NO_RULE, Rule
 from mldevices.adaptors.walk.paths import Path
 
-# For each model: each function that was asked about it, with the model's own path.
-_asked = WeakIdKeyDictionary()
+
+class _Move(NamedTuple):
+    # Each function that was asked about the model, with the model's own path then.
+    asked: list[tuple[Callable[[], Any], Path]]
+    # The parameters that its last move could not cast or place, by their paths in it.
+    rules: dict[Path, Rule]
+
+
+_moves = WeakIdKeyDictionary()
 
 
 def _reference(function: Any) -> Callable[[], Any]:
@@ -27,15 +35,22 @@ def _is_among(reference: Callable[[], Any], functions: Sequence[Any]) -> bool:
     return any(reference() is function for function in functions)
 
 
-def remember(model: Any, path: Path, functions: Sequence[Any]) -> None:
-    earlier = [pair for pair in _asked.pop(model, ()) if not _is_among(pair[0], (None, *functions))]
-    _asked[model] = earlier + [(_reference(function), path) for function in functions]
+def remember(model: Any, path: Path, functions: Sequence[Any], rules: dict[Path, Rule]) -> None:
+    earlier = _moves.pop(model, _Move([], {})).asked
+    asked = [pair for pair in earlier if not _is_among(pair[0], (None, *functions))]
+    asked += [(_reference(function), path) for function in functions]
+    if asked or rules:
+        _moves[model] = _Move(asked, rules)
 
 
-def paths(functions: Sequence[Any]) -> dict[int, Path]:
+def known(functions: Sequence[Any]) -> dict[int, tuple[Path | None, Rule]]:
     found = {}
-    for model, pairs in list(_asked.items()):
-        starts = [path for reference, path in pairs if _is_among(reference, functions)]
-        for visit in Graph(model).leaves if starts else ():
-            found[id(visit.obj)] = (*starts[-1], *visit.path())
+    for model, (asked, rules) in list(_moves.items()):
+        starts = [path for reference, path in asked if _is_among(reference, functions)]
+        for visit in Graph(model).leaves if starts or rules else ():
+            path = visit.path()
+            found[id(visit.obj)] = (
+                (*starts[-1], *path) if starts else None,
+                rules.get(path, NO_RULE),
+            )
     return found

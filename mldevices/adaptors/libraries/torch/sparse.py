@@ -13,7 +13,7 @@ from mldevices.adaptors.libraries.torch.tensors import MOVER
 from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.wrappers import Origin, SparseArray
 from mldevices.devices.hardware.places import Place
-from mldevices.errors import raise_if_interrupt
+from mldevices.errors import LeafError, raise_if_interrupt
 
 LAYOUTS = {name: getattr(torch, f"sparse_{name}") for name in ("coo", "csr", "csc", "bsr", "bsc")}
 _FORMATS = {layout: name for name, layout in LAYOUTS.items()}
@@ -74,6 +74,11 @@ class TorchSparse(Sparse):
         if route.dst is not MOVER or not _has_layout(
             MOVER.native(request.target), _FORMATS[x.layout]
         ):
+            if request.owned and route.dst is MOVER and not route.idle:
+                raise LeafError(
+                    f"is a model's sparse tensor, and torch has no {x.layout} on {request.target}. "
+                    "Make it dense, or leave it where it is with skip=."
+                )
             return super().plan(x, request, plan)
         moved = plan.add_dense(MOVER, x, request)  # `Tensor.to` keeps the autograd graph.
         return moved and (lambda: self.remember(moved(), self.origin(x)))

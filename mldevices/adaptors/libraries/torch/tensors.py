@@ -115,10 +115,23 @@ class TorchMover(Mover, Lending, Random, Threaded, Views):
         shape = () if x.is_nested else tuple(x.shape)
         return self.dtype(x), shape, x.numel() * x.element_size()
 
+    def native_dtype(self, name: str) -> Any:
+        return DTYPES[name]
+
+    def largest(self, x: Any) -> float:
+        x = x.detach()
+        if x.is_nested or x.layout != torch.strided:
+            x = x._values() if x.is_sparse else x.values()
+        if x.is_meta or not x.numel():
+            return 0
+        x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+        return float((x.float() if x.itemsize < 2 else x).nan_to_num(0, 0, 0).abs().max())
+
     def move(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
         first, place = xs[0], target.place
         if dtype in _CASTS and (place == NOWHERE or place == self.place(first)):
-            return list(map(_CASTS[dtype], xs))
+            # A subclass may give `to` a meaning that it doesn't give `half`.
+            return [_CASTS[dtype](x) if type(x) is Tensor else x.to(DTYPES[dtype]) for x in xs]
         device = first.device if place == NOWHERE else self.native(target)
         return _send(xs, device, DTYPES[dtype] if dtype else first.dtype)
 
@@ -173,7 +186,8 @@ class TorchMover(Mover, Lending, Random, Threaded, Views):
 
     def may_overlap(self, xs: Sequence[Any]) -> bool:
         try:
-            return len({x.untyped_storage().data_ptr() for x in xs}) < len(xs)
+            storages = {x.untyped_storage().data_ptr() for x in xs}
+            return len(storages) < len(xs) or 0 in storages
         except RuntimeError as error:
             raise_if_interrupt(error)
             return True  # A sparse or wrapped tensor has no storage, and needs a closer look.

@@ -5,9 +5,12 @@ from typing import Any
 
 import torch
 
-from mldevices.adaptors.libraries.torch import recall
+from mldevices.adaptors.libraries.torch import own_way, recall
+from mldevices.adaptors.own_ways import SelfMoving, Turn
 from mldevices.adaptors.walk.kinds import Edited, Follower, Parts, Rule, Slot
 from mldevices.adaptors.walk.paths import Attr, Path, Steps
+from mldevices.adaptors.walk.registry import verdict_on
+from mldevices.errors import warn
 
 _REGISTERS = ("_parameters", "_buffers", "_modules")
 # Hooks are among these. A copy of one would write to a copy of the user's dict.
@@ -21,7 +24,7 @@ class _Edited(Edited):
     library = "torch"
 
 
-class ModuleNode(_Edited):
+class ModuleNode(_Edited, SelfMoving):
     def slots(self, obj: Any) -> Iterator[Slot]:
         state = vars(obj)
         for register in _REGISTERS:
@@ -33,19 +36,41 @@ class ModuleNode(_Edited):
         named = dict([*obj.named_parameters(), *obj.named_buffers()])
         if not named:
             return self.split(obj)
+        on_host = tuple(
+            f"{prefix}.{name}.".lstrip(".")
+            for prefix, module in obj.named_modules()
+            for name in verdict_on(type(module)).fields.keep_on_host
+        )
+        named = {name: x for name, x in named.items() if not f"{name}.".startswith(on_host)}
         return Parts([Steps(map(Attr, name.split("."))) for name in named], list(named.values()))
 
-    def remember(self, obj: Any, path: Path, functions: Sequence[Any]) -> None:
-        recall.remember(obj, path, functions)
+    def remember(
+        self, obj: Any, path: Path, functions: Sequence[Any], rules: dict[Path, Rule]
+    ) -> None:
+        recall.remember(obj, path, functions, rules)
+
+    def has_own_way(self, obj: Any) -> bool:
+        return own_way.has_own_way(obj)
+
+    def members(self, obj: Any) -> list[Any]:
+        return list(obj.modules())
+
+    def move_itself(self, obj: Any, turn: Turn) -> None:
+        own_way.run(obj, turn)
 
     def tidy(self, obj: Any) -> None:
         if isinstance(obj, torch.nn.RNNBase):
             obj.flatten_parameters()  # cuDNN wants the weights in one block.
+        if isinstance(obj, torch.nn.parallel.DistributedDataParallel):
+            warn(
+                "A DistributedDataParallel was moved or cast, and no longer averages gradients. "
+                "To train it, wrap its .module again."
+            )
 
 
 class OptimizerNode(_Edited, Follower):
-    def recall(self, functions: Sequence[Any]) -> dict[int, Path]:
-        return recall.paths(functions)
+    def recall(self, functions: Sequence[Any]) -> dict[int, tuple[Path | None, Rule]]:
+        return recall.known(functions)
 
     def slots(self, obj: Any) -> Iterator[Slot]:
         attributes = vars(obj)

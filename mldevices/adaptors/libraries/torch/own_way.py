@@ -1,0 +1,220 @@
+"""Running a module's own `_apply` and `to`, with the move's options and a way back."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from mldevices.adaptors.arrays.plan import Array, Request
+from mldevices.adaptors.libraries.torch import parameters
+from mldevices.adaptors.libraries.torch.tensors import DTYPES, MOVER, is_wrapper
+from mldevices.adaptors.own_ways import Turn
+from mldevices.adaptors.transfer.policy import cast_dtype
+from mldevices.adaptors.walk.classify import package_module
+from mldevices.adaptors.walk.kinds import Rule
+from mldevices.devices.hardware import detection
+from mldevices.devices.hardware.places import NOWHERE
+from mldevices.errors import DeviceError, raise_if_interrupt, summarize, warn
+
+Module, Tensor = torch.nn.Module, torch.Tensor
+# The ordinary move does all that these classes' methods do.
+_UNDERSTOOD = (Module, torch.nn.RNNBase)
+
+
+def _overrides(module: Any, name: str) -> list[Any]:
+    """Return the definitions of a method that do more than the ordinary move."""
+    return [
+        vars(base)[name]
+        for base in type(module).__mro__
+        if name in vars(base) and base not in _UNDERSTOOD
+        if base.__name__ not in getattr(package_module(base), "PLAIN_TO", ())
+    ]
+
+
+def _has_own_to(x: Any) -> bool:
+    return type(x).to is not Tensor.to
+
+
+def has_own_way(module: Any) -> bool:
+    held = vars(module).get("_parameters", {})
+    return (
+        bool(type(module)._apply is not Module._apply and _overrides(module, "_apply"))
+        or bool(type(module).to is not Module.to and _overrides(module, "to"))
+        or any(p is not None and _has_own_to(p) for p in held.values())
+    )
+
+
+def _tensors(module: Any) -> list[Any]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def _arrival(x: Any, request: Request | None) -> tuple[Any, Any]:
+    """Return the device and dtype that `request` asks for `x`."""
+    if request is None:
+        return x.device, x.dtype
+    stays = request.target.place == NOWHERE or detection.why_not("torch", request.target.place)
+    dtype = DTYPES[cast_dtype(MOVER.dtype(x), request.dtype)]
+    return x.device if stays else MOVER.native(request.target), dtype
+
+
+class _Converter:
+    """The function that `_apply` is given."""
+
+    def __init__(self, root: Any, turn: Turn) -> None:
+        self._turn = turn
+        self._owners = {id(p.grad): p for p in root.parameters() if p.grad is not None}
+        # A tensor that the walk has not seen is treated as the module's first float is.
+        floats = (x for x in _tensors(root) if x.is_floating_point())
+        self.usual = turn.request(next(floats, None))
+
+    def __call__(self, x: Any) -> Any:
+        turn = self._turn
+        if id(x) not in turn.converted:
+            owner = self._owners.get(id(x), x)
+            known = turn.knows(owner)
+            request = turn.request(owner) if known else self.usual
+            new = x if request is None else self._convert(x, request, owner if known else None)
+            turn.converted[id(x)] = x, new
+        return turn.converted[id(x)][1]
+
+    def _convert(self, x: Any, request: Request, known_as: Any) -> Any:
+        if _has_own_to(x) and request.target.library in (None, "torch"):
+            device, dtype = _arrival(x, request)
+            new = x.to(device, None if dtype == x.dtype else dtype)
+            if new is x or is_wrapper(new) or not isinstance(x, torch.nn.Parameter):
+                return new
+            vars(x).update(vars(new))  # `_apply` keeps the parameter, and takes only the values.
+            return new.as_subclass(Tensor)
+        values = x.data if isinstance(x, torch.nn.Parameter) else x
+        kind = parameters.DENSE.refine(values)
+        assert isinstance(kind, Array)
+        new = self._turn.convert(kind, values, request._replace(owned=True), known_as)
+        return x if new is values else new
+
+
+def run(root: Any, turn: Turn) -> None:
+    modules, convert = list(root.modules()), _Converter(root, turn)
+    held = [(m, name, p) for m in modules for name, p in m._parameters.items() if p is not None]
+    asked = {id(p): _arrival(p, turn.request(p)) for _, _, p in held}
+    before = {id(m): dict(vars(m)) for m in modules}
+    _keep_for_undoing(modules, turn)
+
+    if not (_try_to if turn.is_nested else _call_to)(root, convert.usual, convert):
+        root._apply(convert)
+    _restore_identities(held, turn)
+    for module in modules[1:]:
+        first = next(iter(_tensors(module)), None)
+        if first is None or (first.device, first.dtype) == _arrival(first, convert.usual):
+            _try_to(module, convert.usual, lambda x: x)
+
+    for module in modules:
+        for value in _managed(module, before[id(module)]):
+            turn.settled[id(value)] = Rule(settled=True), value
+    for _, _, p in held:
+        device, dtype = asked[id(p)]
+        stay = "" if p.device == device else "its module keeps it there"
+        turn.settled[id(p)] = Rule(stay, exact=p.dtype != dtype, settled=True), p
+
+
+def _managed(module: Any, before: dict[str, Any]) -> Iterator[Any]:
+    """Yield the module's tensors, and the attributes that its overrides name or have set."""
+    yield from (x for store in (module._parameters, module._buffers) for _, x in store.items())
+    methods = map(inspect.unwrap, _overrides(module, "_apply") + _overrides(module, "to"))
+    named = {name for f in methods if hasattr(f, "__code__") for name in f.__code__.co_names}
+    for name, value in vars(module).items():
+        if value is not before.get(name) or (name in named and name != "_modules"):
+            yield value
+
+
+def _call_to(module: Any, request: Request | None, convert: Callable[[Any], Any]) -> bool:
+    """Call the module's own `to`, if it has one that takes the request. Return whether it did."""
+    if request is None or not _overrides(module, "to"):
+        return False
+    probe = torch.empty(0, dtype=torch.float32, device="cpu")
+    device, dtype = _arrival(probe, request)
+    placed = request.target.place != NOWHERE
+    casts = request.dtype not in (None, "preserve")
+    calls = [((device,) if placed else (), {"dtype": dtype} if casts else {}), ((device,), {})]
+    for args, kwargs in calls[: 1 + placed] if placed or casts else ():
+        try:
+            inspect.signature(module.to, follow_wrapped=False).bind(*args, **kwargs)
+        except TypeError:
+            continue
+        passed = probe.to(*args, **kwargs)
+        with _converting(module, convert, probe, passed):
+            result = module.to(*args, **kwargs)
+        return result is None or result is module
+    return False
+
+
+def _try_to(module: Any, request: Request | None, convert: Callable[[Any], Any]) -> bool:
+    """Call a submodule's `to`. torch's own move doesn't, so one that fails mustn't stop ours."""
+    try:
+        return _call_to(module, request, convert)
+    except DeviceError:
+        raise
+    except Exception as error:
+        raise_if_interrupt(error)
+        warn(f"{type(module).__name__}.to failed, so it was moved without: {summarize(error)}")
+        return False
+
+
+@contextmanager
+def _converting(root: Any, convert: Any, probe: Any, passed: Any) -> Iterator[None]:
+    """Have `convert` stand in for torch's own function, where a `to` passes its arguments on."""
+    depth = 0
+
+    def apply(module: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal depth
+        if not depth and (got := fn(probe)).dtype == passed.dtype and got.device == passed.device:
+            fn = convert
+        depth += 1
+        try:
+            return type(module)._apply(module, fn, *args, **kwargs)
+        finally:
+            depth -= 1
+
+    with ExitStack() as stack:
+        for module in root.modules():
+            if "_apply" not in vars(module):
+                stack.callback(vars(module).pop, "_apply", None)
+                vars(module)["_apply"] = partial(apply, module)
+        yield
+
+
+def _restore_identities(held: list[tuple[Any, str, Any]], turn: Turn) -> None:
+    """Undo torch's replacing of parameters, which it does for some devices."""
+    for module, name, old in held:
+        new: Any = module._parameters[name] if name in module._parameters else None  # noqa: SIM401
+        stand_in = type(new) is torch.nn.Parameter and new is not old
+        if stand_in and new.shape == old.shape and not is_wrapper(old):
+            parameters.assign(old, new.data, None if new.grad is None else new.grad.to(new.dtype))
+            module._parameters[name], turn.stand_ins[id(new)] = old, (new, old)
+
+
+def _keep_for_undoing(modules: list[Any], turn: Turn) -> None:
+    for module in modules:
+        for store in (vars(module), *vars(module).values()):
+            if isinstance(store, dict):
+                turn.on_failure(_refill, store, dict(store))
+        for _, p in module._parameters.items():
+            if p is not None:
+                grad = p.grad
+                turn.on_failure(_refill, vars(p), dict(vars(p)))
+                turn.on_failure(_put_back, p, p.data, grad, None if grad is None else grad.data)
+
+
+def _refill(store: dict[Any, Any], content: dict[Any, Any]) -> None:
+    if list(store) != list(content) or any(store[key] is not content[key] for key in content):
+        store.clear()
+        store.update(content)
+
+
+def _put_back(p: Any, data: Any, grad: Any, grad_data: Any) -> None:
+    if grad is not None and (grad.device, grad.dtype) != (grad_data.device, grad_data.dtype):
+        parameters.assign(grad, grad_data, None)
+    if (p.device, p.dtype) != (data.device, data.dtype):
+        parameters.assign(p, data, grad)

@@ -1,0 +1,94 @@
+"""TorchScript modules and exported programs, which keep tensors and devices in their graphs."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from mldevices.adaptors.arrays.plan import Array, Plan, Request, Result
+from mldevices.adaptors.libraries.torch.tensors import MOVER
+from mldevices.adaptors.libraries.torch.training import ModuleNode
+from mldevices.adaptors.transfer.mover import Mover
+from mldevices.adaptors.walk.kinds import OPAQUE, Kind, Slot
+from mldevices.adaptors.walk.paths import Attr, Steps
+from mldevices.errors import LeafError
+
+
+class _Attribute:
+    """The tensors in one attribute of a scripted module, whose lists are copied on each read."""
+
+    def __init__(self, module: Any, name: str) -> None:
+        self._module, self._name = module, name
+
+    def flatten(self) -> Any:
+        return torch.utils._pytree.tree_flatten(self._module.getattr(self._name))
+
+    def __getitem__(self, index: int) -> Any:
+        return self.flatten()[0][index]
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        leaves, spec = self.flatten()
+        leaves[index] = value
+        self._module.setattr(self._name, torch.utils._pytree.tree_unflatten(leaves, spec))
+
+
+class ScriptNode(ModuleNode):
+    holds_contents = True  # Its C++ side doesn't see a tensor's contents being swapped.
+
+    def slots(self, obj: Any) -> Iterator[Slot]:
+        yield from super().slots(obj)
+        if (module := vars(obj).get("_c")) is None:
+            return
+        # torch has no public list of a scripted module's attributes.
+        for name, _ in torch._C._jit_debug_module_iterators(module)["named_attributes"]:
+            if name not in obj._parameters and name not in obj._buffers:
+                store = _Attribute(module, name)
+                for i, leaf in enumerate(leaves := store.flatten()[0]):
+                    if isinstance(leaf, torch.Tensor):
+                        yield Attr(name) if len(leaves) == 1 else Steps((Attr(name), i)), store, i
+
+    def why_pinned(self, obj: Any) -> str:
+        module = vars(obj).get("_c")
+        graph = obj.inlined_graph if module is not None and module._has_method("forward") else None
+        for node in graph.findAllNodes("prim::Constant") if graph else ():
+            if node.hasAttribute("value") and node.kindOf("value") == "t" and node.t("value").dim():
+                return (
+                    "has a tensor as a constant in its graph, which would be left behind. Trace it "
+                    "on the new device, or open its file with torch.jit.load(map_location=)."
+                )
+        return ""
+
+
+def _tensors(program: Any) -> list[Any]:
+    values = (*program.state_dict.values(), *program.constants.values())
+    return [x for x in values if isinstance(x, torch.Tensor)]
+
+
+class Exported(Array):
+    """An `ExportedProgram`, which moves whole, by torch's own pass."""
+
+    def refine(self, x: Any, owned: bool = False) -> Kind:
+        return self if _tensors(x) else OPAQUE
+
+    def carrier(self, x: Any) -> tuple[Mover, Any]:
+        return MOVER, _tensors(x)[0]
+
+    def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
+        return "program", (), sum(t.nbytes for t in _tensors(x))
+
+    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        from torch.export.passes import move_to_device_pass
+
+        routes = [plan.route(MOVER, t, request._replace(copy=False)) for t in _tensors(x)]
+        if any(route.cast or route.dst is not MOVER for route in routes):
+            raise LeafError(
+                "is an exported program, whose graph fixes its dtypes and its library. Change the "
+                "model and export it again, or leave it out with skip=."
+            )
+        if plan.dry:
+            for t in _tensors(x):
+                plan.add_dense(MOVER, t, request)
+        if all(route.idle for route in routes):
+            return None
+        return lambda: move_to_device_pass(copy.deepcopy(x), MOVER.native(request.target))

@@ -1,0 +1,73 @@
+"""What a move would do to each leaf, worked out without doing it."""
+
+import math
+from typing import Any, NamedTuple
+
+from mldevices.adaptors import own_ways, records
+from mldevices.adaptors.arrays.plan import Array, Plan
+from mldevices.adaptors.requests import Requests
+from mldevices.adaptors.transfer import host, views
+from mldevices.adaptors.transfer.routes import Route
+from mldevices.adaptors.walk.collect import Visit, below
+from mldevices.adaptors.walk.kinds import NUMBER, Custom
+from mldevices.devices.hardware.places import HOST
+from mldevices.devices.values import Device
+from mldevices.errors import DeviceError
+
+
+class Step(NamedTuple):
+    """What a move would do to one leaf, and the bytes that it would need on the device."""
+
+    path: str
+    action: str
+    bytes: int
+
+
+def steps(x: Any, dev: Device) -> list[Step]:
+    requests, plan = Requests(x, dev), Plan(dry=True)
+    graph, actions = requests.graph, {}
+    for visit in graph.leaves:
+        if isinstance(visit.kind, Custom):
+            actions[visit] = "moved by its registered function"
+        elif isinstance(visit.kind, Array) or visit.kind is NUMBER:
+            try:
+                requests.plan_leaf(plan, visit)
+            except DeviceError as error:
+                actions[visit] = f"fails: {str(error).removeprefix(visit.name()).lstrip(': ')}"
+            else:
+                actions[visit] = "" if requests.choice(visit).dev else visit.rule.stay or "skipped"
+    sizes: dict[Visit, int] = {}
+    theirs, changes = below(own_ways.find(graph)), []
+    for route, jobs in plan.jobs.all():
+        sources = [job.source for job in jobs]
+        changes.append((records.change_by(route, sources[0]), [job.token for job in jobs]))
+        shared = views.derived(sources, route.src, route.dst)
+        for i, job in enumerate(jobs):
+            size = 0 if i in shared else _bytes(route, job.source)
+            sizes[job.token] = sizes.get(job.token, 0) + size
+            if not actions[job.token]:
+                caveat = ", unless its module decides otherwise" if job.token in theirs else ""
+                actions[job.token] = (_action(route) or "copy") + caveat
+    found = [Step(v.name(), action or "nothing", sizes.get(v, 0)) for v, action in actions.items()]
+    try:
+        list(records.follow(graph, records.spread(graph, changes), dev))
+    except DeviceError as error:
+        found.append(Step("x", f"fails: {error}", 0))
+    return found
+
+
+def _action(route: Route) -> str:
+    parts = (
+        route.leaving and f"move to {route.dst.driver.brief(route.target.place)}",
+        route.src is not route.dst and f"convert to {route.dst.name}",
+        route.cast and f"cast to {route.cast}",
+    )
+    return ", ".join(part for part in parts if part)
+
+
+def _bytes(route: Route, x: Any) -> int:
+    _, shape, size = route.src.summary(x)
+    if route.cast:
+        return int(math.prod(shape) * host.itemsize(route.cast))
+    shares = route.target.place == HOST and route.src.wraps_numpy and route.dst.wraps_numpy
+    return 0 if shares and not (route.leaving or route.copy) else size

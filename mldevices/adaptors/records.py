@@ -1,0 +1,139 @@
+"""Attributes that record where an object's arrays are, or their dtype. They follow a move."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from mldevices.adaptors.transfer.mover import Mover, mover_for
+from mldevices.adaptors.transfer.routes import Route
+from mldevices.adaptors.walk.collect import Branch, Graph, Visit
+from mldevices.adaptors.walk.fields import NO_FIELDS
+from mldevices.adaptors.walk.kinds import A_DEVICE, Inert
+from mldevices.adaptors.walk.paths import Attr
+from mldevices.adaptors.walk.plain import RECORD_NAMES
+from mldevices.devices.dtypes import FLOATS, spell
+from mldevices.devices.hardware import detection
+from mldevices.devices.hardware.driver import driver_for
+from mldevices.devices.hardware.places import NOWHERE, Place, Target
+from mldevices.devices.named import parse_target
+from mldevices.devices.options import options_of
+from mldevices.devices.values import Device, device_at
+from mldevices.errors import DeviceError, LeafError
+
+# A device under such a name is where something else is meant to be.
+_ELSEWHERE = re.compile("cpu|host|offload|stor")
+
+
+class Change(NamedTuple):
+    """What happens to some arrays."""
+
+    place: Place
+    dtype: str
+    mover: Mover
+    target: Target
+    result: str
+
+
+def change_by(route: Route, x: Any) -> Change:
+    place = route.src.place(x)
+    target = Target(place) if route.target.place == NOWHERE else route.target
+    return Change(place, route.dtype, route.dst, target, route.result or route.dtype)
+
+
+def spread(
+    graph: Graph, changes: Iterable[tuple[Change, list[Visit]]]
+) -> dict[Visit, list[Change]]:
+    """Return, for each container, what happens to the arrays below it."""
+    parents: dict[Visit, list[Branch]] = {}
+    for branch in graph.branches:
+        for child in branch.held():
+            parents.setdefault(child, []).append(branch)
+    found: dict[Visit, list[Change]] = {}
+    for change, visits in changes:
+        seen, pending = set(visits), list(visits)
+        while pending:
+            visit = pending.pop()
+            if isinstance(visit, Branch):
+                found.setdefault(visit, []).append(change)
+            fresh = [parent for parent in parents.get(visit, ()) if parent not in seen]
+            seen.update(fresh)
+            pending += dict.fromkeys(fresh)
+    return found
+
+
+def follow(
+    graph: Graph, below: dict[Visit, list[Change]], dev: Device
+) -> Iterator[tuple[Visit, Any]]:
+    """Add each record that changes to the graph, and yield it with its new value.
+
+    Raise for an object that is tied to its place.
+    """
+    for branch in graph.branches:
+        changes = below.get(branch, [])
+        always = graph.kinds.fields.get(type(branch.obj), NO_FIELDS).follow
+        if not (changes or always):
+            continue
+        leaving = any(change.place != change.target.place for change in changes)
+        if leaving and (reason := branch.kind.why_pinned(branch.obj)):
+            raise branch.blame(LeafError(reason))
+        for position, (key, value) in enumerate(zip(branch.parts.keys, branch.parts.children)):
+            if not isinstance(key, Attr) or type(kind := graph.kinds[type(value)]) is not Inert:
+                continue
+            if leaving and kind.pins:
+                raise branch.blame(LeafError(kind.pins))
+            if key in RECORD_NAMES or (kind is A_DEVICE and not _ELSEWHERE.search(key)):
+                seen = _forced(branch, value, changes, dev) if key in always else changes
+                new = (_new_dtype if "dtype" in key else _new_place)(value, seen)
+                if new is not None:
+                    visit = Visit(value, kind, branch, key)
+                    branch.edges.append((position, visit))
+                    yield visit, new
+
+
+def _forced(branch: Branch, value: Any, changes: list[Change], dev: Device) -> list[Change]:
+    """Return a change that starts from whatever `value` names."""
+    library, policy = branch.library, dev.adaptor.dtype
+    if library is None or callable(policy) or detection.why_not(library, dev._place):
+        return changes
+    place, dtype = _place_of(value) or NOWHERE, spell(value)
+    target = Target(place) if dev._place == NOWHERE else dev._target
+    return [Change(place, dtype, mover_for(library), target, policy if policy in FLOATS else dtype)]
+
+
+def _place_of(value: Any) -> Place | None:
+    if isinstance(value, Device):
+        return value._place
+    with suppress(DeviceError):
+        place, handle, library = parse_target(value)
+        if library:
+            return driver_for(library).identify(place, handle)
+        return place._replace(index=max(place.index, 0))
+    return None
+
+
+def _new_place(value: Any, changes: list[Change]) -> Any:
+    place = _place_of(value)
+    ends = {c.target.place: c for c in changes if c.place == place != c.target.place}
+    if len(ends) != 1:
+        return None
+    (change,) = ends.values()
+    mover, target = change.mover, change.target
+    if isinstance(value, Device):
+        options = options_of(value.adaptor) | {"library": value.adaptor.library and mover.name}
+        return device_at(target.place, options, _bridge=mover.name, _handle=target.handle)
+    return mover.driver.spell(target.place) if isinstance(value, str) else mover.native(target)
+
+
+def _new_dtype(value: Any, changes: list[Change]) -> Any:
+    name = spell(value)
+    ends = {(c.mover, c.result) for c in changes if c.dtype == name}
+    if len(ends) != 1:
+        return None
+    ((mover, result),) = ends
+    new = result if isinstance(value, str) else mover.native_dtype(result)
+    return (
+        None
+        if result == name and type(new).__module__ in (type(value).__module__, "numpy.dtypes")
+        else new
+    )

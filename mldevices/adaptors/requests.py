@@ -1,0 +1,112 @@
+"""What a move asks of each leaf, and the plan that comes of it."""
+
+import traceback
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mldevices.adaptors.arrays.plan import Array, Plan, Request, Result
+from mldevices.adaptors.choices import Choice, chooser, functions_of, name_followers
+from mldevices.adaptors.transfer.mover import mover_for
+from mldevices.adaptors.transfer.policy import destination
+from mldevices.adaptors.walk.collect import ATOMS, TEXT, Branch, Graph, Visit
+from mldevices.adaptors.walk.kinds import NUMBER, Custom, Inert
+from mldevices.devices.hardware import detection
+from mldevices.devices.hardware.places import NOWHERE, Target
+from mldevices.devices.values import Device
+from mldevices.errors import DeviceError, LeafError, raise_if_interrupt, summarize
+
+_COPY_ONLY = Request(Target(NOWHERE), copy=True)
+
+
+class Requests:
+    """A structure, as one move sees it. A `snapshot` also copies what doesn't change."""
+
+    def __init__(self, x: Any, dev: Device, snapshot: bool = False) -> None:
+        policy, functions = dev.adaptor, functions_of(dev)
+        self.dev, self._snapshot = dev, snapshot
+        self.graph = Graph(
+            x,
+            keep=partial(_is_wanted, dev) if policy.scalars or policy.strict else None,
+            choose=chooser(dev) if functions else None,
+            bulk=TEXT if policy.scalars else ATOMS,
+        )
+        self._owned = self.graph.owned()
+        self.usual = Choice(dev, None if callable(policy.dtype) else policy.dtype)
+        name_followers(self.graph, functions)
+
+    def choice(self, visit: Visit) -> Choice:
+        """Return where a leaf is to go, given all that is known of it."""
+        rule = visit.rule
+        leader = visit if rule.leader is None else self.graph.visits.get(id(rule.leader), visit)
+        dev, dtype = leader.choice or self.usual
+        if rule.stay or leader.rule.stay:
+            return Choice(None)
+        return Choice(dev, None if rule.exact or leader.rule.exact else dtype)
+
+    def plan_leaf(self, plan: Plan, visit: Visit) -> Result | None:
+        x, kind, owned = visit.obj, visit.kind, visit in self._owned
+        dev, dtype = self.choice(visit)
+        copy = self._snapshot and not owned
+        if visit.rule.settled or (isinstance(kind, Inert) and kind is not NUMBER):
+            return None
+        if dev is not None:
+            if isinstance(kind, Custom):
+                return partial(kind.move, x, dev)
+            request = Request(dev._target, dtype, copy, owned, visit.rule.keeps_graph)
+        elif copy and isinstance(kind, Array):
+            request = _COPY_ONLY
+        else:
+            return None
+        plan.visit = visit
+        try:
+            if not isinstance(kind, Array):
+                return plan.add(_scalar_array(x), request)
+            kind = kind.refine(x, request.owned)
+            if not isinstance(kind, Array):
+                return plan.add_dense(mover_for("numpy"), x, request) if request.copy else None
+            if visit.library:
+                request = tied_to(visit.library, kind, x, request)
+            return kind.plan(x, request, plan)
+        except Exception as error:
+            raise blame(visit, error)
+
+
+def _is_wanted(dev: Device, obj: Any, kind: Inert, parent: Branch) -> bool:
+    """Return whether a number is to become an array, or `strict` must look into an object."""
+    if kind is not NUMBER:
+        return kind.hides and dev.adaptor.strict
+    wanted = dev.adaptor.scalars
+    if isinstance(wanted, bool) or parent.library:
+        return wanted is True and not parent.library
+    return bool in wanted if type(obj) is bool else isinstance(obj, wanted)
+
+
+def _scalar_array(number: Any) -> Any:
+    array = np.array(number)
+    if array.dtype.hasobject:
+        raise LeafError("is too large for a 64-bit integer. Leave it out with skip=.")
+    return array
+
+
+def tied_to(library: str, kind: Array, x: Any, request: Request) -> Request:
+    """Keep the arrays of a model or a distribution in the one library that it works with."""
+    src, target = kind.carrier(x)[0], request.target
+    if src.name != library:
+        usable = target.bridge and not detection.why_not(library, target.place)
+        return request._replace(target=target._replace(bridge=library)) if usable else request
+    if (dst := destination(src, target)) is not src:
+        raise LeafError(
+            f"belongs to an object that only works with {library} arrays, so it can't become "
+            f"a {dst.name} array. Move its arrays on their own, such as model.state_dict()."
+        )
+    return request
+
+
+def blame(visit: Visit, error: Exception) -> BaseException:
+    if isinstance(error, DeviceError):
+        return visit.blame(error)
+    raise_if_interrupt(error)
+    traceback.clear_frames(error.__traceback__)
+    return visit.fault(f"could not be moved: {summarize(error)}. Leave it out with skip=.", error)
