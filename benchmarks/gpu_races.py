@@ -114,7 +114,7 @@ def loop_races(dev: Device) -> Iterator[Race]:
         pinned = [(x.pin_memory(), y.pin_memory()) for x, y in batches if gpu.type == "cuda"]
         for memory, data in (("pageable", batches), ("pinned", pinned or batches)):
             feeds = {"`loader \\| dev`": lambda b: iter(b) | dev}
-            feeds["`prefetch=0`"] = lambda b: DeviceIterator(dev, b, 0)
+            feeds["`prefetch=2`"] = lambda b: DeviceIterator(dev, b, 2)
             for label, feed in feeds.items():
                 yield _race(
                     dev,

@@ -33,6 +33,8 @@ class Record(NamedTuple):
     kinds: Mapping[str, str] = _NONE
     # For a module whose objects hold arrays that only work where they are: what those are.
     left_alone: Mapping[str, str] = _NONE
+    # For a module: its classes that are sources of batches, though they may look like data.
+    loaders: Mapping[str, tuple[str, ...]] = _NONE
     # Our module whose `node_for` reads the package's registry of container types.
     pytrees: str = ""
     # For a key that shows a plain dict to be the package's: our module with its `dict_rules`.
@@ -141,6 +143,8 @@ RECORDS = [
     ),
     Record("anndata", kinds={"anndata": "packages.anndata"}, left_alone={"anndata": _HOST_ONLY}),
     Record("lightning_fabric", kinds={"lightning_fabric": "packages.lightning"}),
+    Record("datasets", loaders={"datasets.iterable_dataset": ("IterableDataset",)}),
+    Record("grain", loaders={"grain._src.python.dataset.dataset": ("IterDataset", "MapDataset")}),
     *_known("accelerate", "diffusers", "lightning", "monai", "optax", "transformers"),
     *_left_alone(_HOST_ONLY, "astropy"),
     *_left_alone("a data frame", "pandas", "polars", "pyarrow", "dask", "cudf"),

@@ -13,6 +13,7 @@ from mldevices.adaptors.walk.commit import commit
 from mldevices.adaptors.walk.kinds import Custom
 from mldevices.adaptors.walk.rebuild import above, rebuild
 from mldevices.devices.values import Device
+from mldevices.errors import warn
 
 _REFILLABLE = (dict, list, tuple, set, deque, OrderedDict, defaultdict)
 
@@ -30,6 +31,7 @@ def move_generally(x: Any, dev: Device, snapshot: bool = False) -> Any:
         from mldevices.adaptors.strict import check_nothing_is_left
 
         check_nothing_is_left(requests.graph, dev)
+    _warn_of_loaders(requests.graph, dev)
     if not (branches := own_ways.find(requests.graph)):
         return _move(x, requests, snapshot, {}, [])
     with ExitStack() as undoing:
@@ -41,6 +43,16 @@ def move_generally(x: Any, dev: Device, snapshot: bool = False) -> Any:
         moved = _move(x, requests, snapshot, own_ways.settle(requests.graph, turn), changes)
         undoing.pop_all()
     return moved
+
+
+def _warn_of_loaders(graph: Graph, dev: Device) -> None:
+    skip = dev.adaptor.skip
+    for visit in graph.loaders:
+        if not (skip and skip(visit.path(), visit.obj)):
+            return warn(
+                f"{visit.name()} ({type(visit.obj).__name__}) is a loader, and is left as it is. "
+                "To move its batches, pipe it on its own: loader = loader | dev."
+            )
 
 
 def _move(

@@ -12,6 +12,7 @@ from mldevices.adaptors.transfer.mover import Resident
 from mldevices.adaptors.transfer.policy import cast_dtype
 from mldevices.adaptors.transfer.routes import find_route
 from mldevices.adaptors.walk import plain
+from mldevices.adaptors.walk.kinds import LOADER
 from mldevices.adaptors.walk.plain import holds_only
 from mldevices.devices.hardware.places import Place
 from mldevices.devices.values import Device
@@ -42,6 +43,8 @@ def move(root: Any, dev: Device, snapshot: bool = False) -> Any:
     try:
         tree = plain.gather(root)
         if tree is None or (snapshot and not plain.can_copy_all(tree)):
+            return DECLINED
+        if len(tree.kinds) > len(tree.arrays) and LOADER in tree.kinds.values():
             return DECLINED
         for cls, xs in tree.arrays.items():
             kind = tree.kinds[cls]

@@ -4,10 +4,11 @@ import weakref
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
-from mldevices.devices.hardware.places import HOST, NOWHERE
 from mldevices.devices.selection import as_device
-from mldevices.errors import DeviceError, quote
-from mldevices.loaders.prefetch import END, Feed, PrefetchingFeed, allows_threads, wait_until_free
+from mldevices.errors import DeviceError, quote, warn
+from mldevices.loaders import loop
+from mldevices.loaders.feed import Feed
+from mldevices.loaders.prefetch import allows_threads
 
 T = TypeVar("T")
 
@@ -15,9 +16,9 @@ T = TypeVar("T")
 class DeviceIterator(Generic[T]):
     """A loader whose batches are on ``dev``. It is what ``loader | dev`` gives.
 
-    A thread keeps ``prefetch`` batches ready: by default 2 on an accelerator and none on the
-    CPU. ``len``, repeated epochs and the loader's own attributes work as before. Leaving a
-    ``with`` block calls `close`.
+    The loader runs on your thread, when a batch is asked for. With ``prefetch``, another thread
+    keeps that many batches ready. ``len``, repeated epochs and the loader's own attributes work
+    as before. Leaving a ``with`` block calls `close`.
 
     >>> import numpy as np
     >>> from mldevices import cpu_device
@@ -30,15 +31,14 @@ class DeviceIterator(Generic[T]):
         self._dev = as_device(dev)
         if not isinstance(iterable, Iterable) and not hasattr(type(iterable), "__getitem__"):
             raise DeviceError(f"{quote(iterable)} is not iterable. Pass a loader or a generator.")
-        if prefetch is None:
-            prefetch = 0 if self._dev._place in (HOST, NOWHERE) else 2
+        prefetch = 0 if prefetch is None else prefetch
         if isinstance(prefetch, bool) or not hasattr(prefetch, "__index__") or prefetch < 0:
             raise DeviceError(f"prefetch={quote(prefetch)} is not a whole number from 0.")
         self._iterable, self._prefetch = iterable, int(prefetch)
-        self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
-        # An iterator has one pass, so batches fetched ahead of a `break` wait for the next loop.
-        self._only_feed: Feed | None = None
-        self._cursor: Iterator[T] | None = None
+        self._loops: list[weakref.ref[loop.Loop]] = []
+        # The last loop's iterator, if a later loop may get the same one, and its feed.
+        self._last: tuple[Any, Feed] | None = None
+        self._cursor: loop.Loop | None = None
 
     @property
     def prefetch(self) -> int:
@@ -46,20 +46,28 @@ class DeviceIterator(Generic[T]):
         return self._prefetch if self._prefetch and allows_threads(self._dev) else 0
 
     def __iter__(self) -> Iterator[T]:
-        if self._only_feed is not None and not self._only_feed.is_spent():
-            return _drain(self._only_feed, resumable=True)
-        wait_until_free(self._iterable)
-        dev, source, depth = self._dev, iter(self._iterable), self.prefetch
-        feed = PrefetchingFeed(dev, source, depth, self._iterable) if depth else Feed(dev, source)
-        self._feeds.add(feed)
-        if source is self._iterable and not _rewinds(source):
-            self._only_feed = feed
-        return _drain(feed, resumable=feed is self._only_feed)
+        return self._note(loop.begin(self._dev, self._iterable, self.prefetch, self._last))
 
     def __next__(self) -> T:
         if self._cursor is None:
-            self._cursor = iter(self)
-        return next(self._cursor)
+            start = loop.join if isinstance(self._iterable, Iterator) else loop.begin
+            self._cursor = self._note(start(self._dev, self._iterable, self.prefetch, self._last))
+            try:
+                return self._cursor.__next__()  # type: ignore[no-any-return]
+            except AttributeError as error:  # Some iterators are set up by their `__iter__`.
+                if start is loop.begin or error.obj is not self._iterable:
+                    raise
+            self._cursor = iter(self)  # type: ignore[assignment]
+        # Unlike `next`, this can't be interrupted with the batch in hand.
+        return self._cursor.__next__()  # type: ignore[no-any-return, union-attr]
+
+    def _note(self, new: loop.Loop) -> loop.Loop:
+        self._last = new._work.source if new._work.kept else None, new._feed
+        self._loops = [*(ref for ref in self._loops if ref()), weakref.ref(new)]
+        return new
+
+    def _feed(self) -> Feed | None:
+        return self._last[1] if self._last else loop.feed_of(self._iterable)
 
     def __len__(self) -> int:
         return len(self._iterable)  # type: ignore[arg-type]
@@ -68,9 +76,9 @@ class DeviceIterator(Generic[T]):
         return True
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_iterable":
+        if name.startswith("__") or name in ("_iterable", "_last"):
             raise AttributeError(name)
-        return getattr(self._iterable, name)
+        return loop.attribute(self._iterable, name, self._feed())
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("_"):
@@ -85,6 +93,11 @@ class DeviceIterator(Generic[T]):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._last and self._last[0] is not None and (count := self._last[1].waiting()):
+            warn(
+                f"The loader is {count} prefetched batches ahead of you, and a copy of it lacks "
+                "them. Save its state_dict(), or pass prefetch=0."
+            )
         return DeviceIterator, (self._dev, self._iterable, self._prefetch)
 
     def __repr__(self) -> str:
@@ -92,28 +105,13 @@ class DeviceIterator(Generic[T]):
 
     def close(self) -> None:
         """End every loop over this iterator, stop its threads and drop prefetched batches."""
-        for feed in list(self._feeds):
-            feed.close()
-        self._cursor = self._only_feed = None
+        for ref in self._loops:
+            if open_loop := ref():
+                open_loop.close()
+        if feed := self._feed():
+            feed.abandon()
+        self._cursor = None
         if isinstance(self._iterable, Generator) and not getattr(
             self._iterable, "gi_running", True
         ):
             self._iterable.close()
-
-
-def _rewinds(source: Any) -> bool:
-    """Return whether `__iter__` does more than return the iterator, as one that resets does."""
-    code = getattr(type(source).__iter__, "__code__", None)
-    return code is not None and bool(code.co_names)
-
-
-def _drain(feed: Feed, resumable: bool) -> Iterator[Any]:
-    # Python closes this generator when a loop ends in any way, which stops the thread.
-    try:
-        while (box := [feed.take()])[0] is not END:
-            yield box.pop()  # A variable would keep the batch after the caller dropped it.
-    finally:
-        if resumable:
-            feed.pause()
-        else:
-            feed.close()

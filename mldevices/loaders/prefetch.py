@@ -1,19 +1,19 @@
-"""One pass over a loader, fetched ahead on a thread."""
+"""The thread that fetches and moves batches ahead of the caller."""
 
 import atexit
 import contextvars
+import ctypes
 import os
 import threading
 import time
-import weakref
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cache
-from typing import Any, NamedTuple
+from queue import Empty, SimpleQueue
+from typing import Any
 
+from mldevices import interrupts
 from mldevices.adaptors.arrays.plan import Array
-from mldevices.adaptors.move import move
 from mldevices.adaptors.transfer import staging
 from mldevices.adaptors.transfer.mover import Threaded, mover_for
 from mldevices.adaptors.walk import plain
@@ -22,146 +22,82 @@ from mldevices.catalog import LIBRARIES
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
 from mldevices.devices.values import Device
-from mldevices.errors import DeviceError
 
-END: Any = object()
-# A loader may block for ever, so nothing waits longer than this for its thread.
+# A loader may block for ever, so a loop that ends waits no longer than this for its thread.
 _PATIENCE = 0.5
+# How long the interpreter waits on exit for a thread that is still computing.
+_PATIENCE_AT_EXIT = 30
+_running: set["Worker"] = set()
 
 
-class _Fetched(NamedTuple):
-    batch: Any = END
-    arrays: dict[Threaded, list[Any]] = {}  # noqa: RUF012 - never written to
-    error: BaseException | None = None
+class Bell:
+    """Wakes a thread to look again. Unlike a `Condition`, it is left sound by Ctrl-C."""
+
+    def __init__(self) -> None:
+        self._rings: SimpleQueue[None] = SimpleQueue()
+
+    def ring(self) -> None:
+        if self._rings.empty():
+            self._rings.put(None)
+
+    def wait(self, timeout: float | None = None) -> None:
+        with suppress(Empty):
+            self._rings.get(timeout=timeout)
 
 
-class Feed:
-    """Gives each batch on the device, and `END` from then on."""
+class Worker:
+    """Calls `step` on a thread, in the caller's modes, for as long as it is `wanted`."""
 
-    def __init__(self, dev: Device, source: Iterator[Any]) -> None:
-        self._dev = dev
-        self._source: Iterator[Any] = source
-
-    def take(self) -> Any:
-        batch = next(self._source, END)
-        return END if batch is END else move(batch, self._dev)
-
-    def is_spent(self) -> bool:
-        """Return whether nothing is left that a new feed on the same iterator would miss."""
-        return True
-
-    def pause(self) -> None:
-        """Stop working ahead, and keep what has been fetched."""
-
-    def close(self) -> None:
-        self._source = iter(())
-
-
-class PrefetchingFeed(Feed):
-    def __init__(self, dev: Device, source: Iterator[Any], depth: int, loader: Any) -> None:
-        super().__init__(dev, source)
-        self._loader = loader
-        self._depth = depth
-        self._ready: deque[_Fetched] = deque()
-        self._changed = threading.Condition()
+    def __init__(self, dev: Device, loader: Any, kept: bool) -> None:
+        self.wanted, self.bell, self.pid = True, Bell(), os.getpid()
+        self._dev, self._loader, self._kept = dev, id(loader), kept
         self._thread: threading.Thread | None = None
-        self._wanted = self._ended = False
-        self._pid = os.getpid()
-        _feeds[id(self)] = self
 
-    def take(self) -> Any:
-        if self._pid != os.getpid():
-            raise DeviceError("This loader was being iterated when the process forked. Start anew.")
-        with self._changed:
-            self._wanted = True
-            if self._thread is None and not self._ended:
-                self._start()
-            self._changed.wait_for(lambda: self._ready or self._ended)
-            if not self._ready:
-                return END
-            fetched = self._ready.popleft()
-            self._changed.notify_all()
-        if fetched.error is not None:
-            try:
-                raise fetched.error
-            finally:
-                del fetched  # Or the traceback would hold the error in a cycle.
-        for mover, arrays in fetched.arrays.items():
-            mover.claim(arrays)
-        return fetched.batch
-
-    def _start(self) -> None:
+    def start(self, step: Callable[["Worker"], None], fail: Callable[[Exception], None]) -> None:
         contexts = []
         for name in filter(detection.is_imported, LIBRARIES):
             # A library that is too old for us must not stop those who don't use it.
             with suppress(ImportError, AttributeError):
                 if isinstance(mover := mover_for(name), Threaded):
                     contexts.append(mover.prefetching(self._dev._target))
-        run = contextvars.copy_context().run
-        thread = threading.Thread(
-            None, run, "mldevices-prefetch", (self._work, contexts), daemon=True
-        )
+        run, args = contextvars.copy_context().run, (self._work, contexts, step, fail)
+        thread = threading.Thread(None, run, "mldevices-prefetch", args, daemon=True)
         _stop_at_exit()
-        thread.start()
-        self._thread = thread
+        with interrupts.held():
+            thread.start()
+            self._thread = thread
 
-    def _work(self, contexts: list[AbstractContextManager[Any]]) -> None:
+    def _work(
+        self,
+        contexts: list[AbstractContextManager[Any]],
+        step: Callable[["Worker"], None],
+        fail: Callable[[Exception], None],
+    ) -> None:
         staging.thread.prefetching = True
+        _running.add(self)
         try:
             with ExitStack() as stack:
                 for context in contexts:
                     stack.enter_context(context)
-                while self._wait_for_room():
-                    self._deliver(self._fetch())
-        except BaseException as error:
-            self._deliver(_Fetched(error=error))
+                while self.wanted:
+                    step(self)
+        except Exception as error:
+            fail(error)
+        except SystemExit:
+            pass
+        finally:
+            self.wanted = False
+            _running.discard(self)
 
-    def _wait_for_room(self) -> bool:
-        with self._changed:
-            self._changed.wait_for(
-                lambda: self._ended or not self._wanted or len(self._ready) < self._depth
-            )
-            if not self._wanted:
-                self._thread = None  # The next `take` starts another.
-            return self._wanted and not self._ended
+    def stop(self) -> None:
+        self.wanted = False
+        self.bell.ring()
 
-    def _fetch(self) -> _Fetched:
-        batch = next(self._source, END)
-        if batch is END:
-            return _Fetched()
-        # The loader runs on while the caller still uses this batch, and may refill it.
-        batch = move(batch, self._dev, snapshot=True)
-        arrays = _arrays_in(batch)
-        for mover, members in arrays.items():
-            mover.publish(members)
-        return _Fetched(batch, arrays)
-
-    def _deliver(self, fetched: _Fetched) -> None:
-        with self._changed:
-            if not self._ended:
-                self._ready.append(fetched)
-                self._ended = fetched.batch is END
-            self._changed.notify_all()
-
-    def _signal_stop(self) -> threading.Thread | None:
-        if self._pid != os.getpid():
-            return None
-        with self._changed:
-            self._wanted = False
-            self._changed.notify_all()
-            return self._thread
-
-    def is_spent(self) -> bool:
-        return self._ended and not self._ready
-
-    def pause(self) -> None:
-        _join([self._signal_stop()])
-
-    def close(self) -> None:
-        self._ended = True
-        self.pause()
-        self._ready.clear()
-        super().close()
+    def join(self, patient: bool) -> None:
+        """Wait for it to end. Unless `patient`, don't wait long for a loader that blocks."""
+        if self.pid == os.getpid() and self._thread not in (None, threading.current_thread()):
+            assert self._thread
+            self._thread.join(None if patient else _PATIENCE)
 
 
 def allows_threads(dev: Device) -> bool:
@@ -170,7 +106,8 @@ def allows_threads(dev: Device) -> bool:
     return all(driver_for(name).allows_threads(dev._target) for name in names)
 
 
-def _arrays_in(batch: Any) -> dict[Threaded, list[Any]]:
+def arrays_in(batch: Any) -> dict[Threaded, list[Any]]:
+    """Return the arrays that need care when they pass from one thread to another."""
     arrays: dict[Threaded, list[Any]] = {}
     tree = plain.gather(batch)
     if tree:
@@ -184,27 +121,12 @@ def _arrays_in(batch: Any) -> dict[Threaded, list[Any]]:
     return arrays
 
 
-def _join(threads: list[threading.Thread | None]) -> None:
-    deadline = time.monotonic() + _PATIENCE
-    for thread in threads:
-        if thread is not None and thread is not threading.current_thread():
-            thread.join(max(deadline - time.monotonic(), 0))
-
-
-_feeds: weakref.WeakValueDictionary[int, PrefetchingFeed] = weakref.WeakValueDictionary()
-
-
-def _live_feeds() -> list[PrefetchingFeed]:
-    # `valuerefs` is a snapshot, which other threads can't disturb.
-    return [feed for ref in _feeds.valuerefs() if (feed := ref()) is not None]
-
-
 def wait_until_free(loader: Any) -> None:
-    """Wait for a thread that a loop has left inside `loader`, before the loader restarts."""
-    for feed in _live_feeds():
-        if feed._loader is loader and not feed._wanted and feed._pid == os.getpid():
-            if thread := feed._thread:
-                thread.join()
+    """Wait for the threads that would be disturbed by `iter(loader)`."""
+    for worker in list(_running):
+        if worker._loader == id(loader) and (worker._kept or not worker.wanted):
+            worker.stop()
+            worker.join(patient=True)
 
 
 @cache
@@ -214,4 +136,19 @@ def _stop_at_exit() -> None:
 
 def _stop_all() -> None:
     """A thread that is inside a library's C++ code when Python shuts down aborts the process."""
-    _join([feed._signal_stop() for feed in _live_feeds()])
+    workers = [worker for worker in list(_running) if worker.pid == os.getpid()]
+    for worker in workers:
+        worker.stop()
+    threads = [worker._thread for worker in workers if worker._thread]
+    start = time.monotonic()
+    for thread in threads:
+        thread.join(max(start + _PATIENCE - time.monotonic(), 0))
+    for thread in filter(threading.Thread.is_alive, threads):
+        # This ends it when it next runs Python code. One that uses no CPU is blocked, and is left.
+        ident = ctypes.c_ulong(thread.ident or 0)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
+        while thread.is_alive() and time.monotonic() < start + _PATIENCE_AT_EXIT:
+            used = time.process_time()
+            thread.join(0.1)
+            if time.process_time() - used < 0.002:
+                break

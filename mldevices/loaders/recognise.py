@@ -1,18 +1,19 @@
 """Telling a source of batches from a batch that happens to be iterable."""
 
-import dis
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from mldevices.adaptors.walk.containers import Structure
 from mldevices.adaptors.walk.kinds import BUILT_ON_RUNTIME, FINALIZED, LOADER, OPAQUE, Leaf
 from mldevices.adaptors.walk.registry import kind_of
+from mldevices.loaders.bytecode import only_unpacks
 from mldevices.loaders.iterator import DeviceIterator
+from mldevices.loaders.loop import Loop
 
 
 def is_loader(x: Any) -> bool:
     """Return whether `x | dev` iterates over `x`."""
-    return may_be_loader(type(x)) and not _only_unpacks(x)
+    return may_be_loader(type(x)) and not only_unpacks(x)
 
 
 def may_be_loader(cls: type) -> bool:
@@ -24,7 +25,7 @@ def may_be_loader(cls: type) -> bool:
     # Users build loaders on threads and queues.
     if kind in (BUILT_ON_RUNTIME, FINALIZED) or (isinstance(kind, Structure) and kind.is_guess):
         return hasattr(cls, "__iter__") and _looks_like_loader(cls)
-    return kind is LOADER or issubclass(cls, DeviceIterator)
+    return kind is LOADER or issubclass(cls, DeviceIterator | Loop)
 
 
 def _looks_like_loader(cls: type) -> bool:
@@ -35,17 +36,3 @@ def _looks_like_loader(cls: type) -> bool:
         return True
     record = {"__getitem__", "__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields_set__"}
     return not names & record
-
-
-def _only_unpacks(obj: Any) -> bool:
-    """Return whether an iterable just lists its own attributes, as for ``x, y = batch``."""
-    code = getattr(getattr(type(obj), "__iter__", None), "__code__", None)
-    if code is None or hasattr(type(obj), "__next__"):
-        return False
-    state = getattr(obj, "__dict__", {})
-    names = set(code.co_names) - {"iter", "list", "tuple", "values"}
-    fields = set(state) if names and names <= {"vars", "__dict__"} else names
-    has_loop = any(step.opname == "FOR_ITER" for step in dis.get_instructions(code))
-    if has_loop or len(fields) < 2 or not fields <= set(state):
-        return False
-    return any(hasattr(state[name], "dtype") for name in fields)

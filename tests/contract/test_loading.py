@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import HOME, computing_on, library_of, need, read
+from support import computing_on, library_of, need, read
 
 import mldevices as md
 
@@ -26,7 +26,7 @@ class Refilling:
 def test_batches_arrive_in_order(dev, prefetch):
     batches = ({"x": np.full(3, i, "float32")} for i in range(7))
     loader = md.DeviceIterator(dev, batches, prefetch)
-    wanted = (0 if dev == HOME else 2) if prefetch is None else prefetch
+    wanted = prefetch or 0
     assert loader.prefetch == wanted or (need("torch").mps.is_available() and not loader.prefetch)
     out = list(loader)
     assert [read(b["x"])[0] for b in out] == list(range(7))

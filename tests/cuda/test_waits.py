@@ -49,7 +49,7 @@ def test_a_download_waits_once(gpu, walk, library, dtype):
     assert all(map(np.array_equal, out, six()))
 
 
-@pytest.mark.parametrize("prefetch", [None, 0])
+@pytest.mark.parametrize("prefetch", [None, 2])
 @pytest.mark.parametrize("pinned", [False, True])
 def test_a_loaders_batch_is_an_upload(gpu, prefetch, pinned):
     batches = [[gpu.host(a + i, pinned) for a in six()] for i in range(5)]

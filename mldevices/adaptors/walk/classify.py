@@ -18,6 +18,7 @@ from mldevices.adaptors.walk.kinds import (
     BUILT_ON_RUNTIME,
     FINALIZED,
     GENERATOR,
+    LOADER,
     NUMBER,
     OPAQUE,
     RUNTIME,
@@ -41,6 +42,7 @@ _RUNTIME_PACKAGES = frozenset(
 )
 _KNOWN = {module: ours for record in RECORDS for module, ours in record.kinds.items()}
 _LEFT_ALONE = {module: what for record in RECORDS for module, what in record.left_alone.items()}
+_LOADERS = {(m, n) for record in RECORDS for m, names in record.loaders.items() for n in names}
 # A package comes before those that it builds on.
 _REGISTRIES = [(record.module, record.pytrees) for record in reversed(RECORDS) if record.pytrees]
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -69,6 +71,8 @@ def package_module(cls: type) -> Any:
 
 
 def _cataloged(base: type, cls: type) -> Kind | None:
+    if (_module_of(base), base.__name__) in _LOADERS:
+        return LOADER
     kinds = getattr(package_module(base), "KINDS", {})
     # A package's module lists classes by name, as it doesn't import the package.
     kind = kinds.get(base) or kinds.get(base.__name__)

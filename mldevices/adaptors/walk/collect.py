@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from mldevices.adaptors.walk.containers import Attachments, Structure
 from mldevices.adaptors.walk.kinds import (
+    LOADER,
     NO_RULE,
     NUMBER,
     RUNTIME,
@@ -121,6 +125,11 @@ class Graph:
     leaf's path, and its answer is stored on the visit.
     """
 
+    # Parents and children refer to each other, which would keep every array of the structure
+    # until the garbage collector ran. This parts them with no Python code: Ctrl-C is lost in that.
+    __del__ = property(attrgetter("_unlink"))
+    _unlink: Callable[[], Any] = tuple
+
     def __init__(
         self,
         root: Any,
@@ -139,11 +148,15 @@ class Graph:
         self.kinds = Kinds()
         # For an array, the visit to its attributes.
         self.attachments: dict[Visit, Branch] = {}
+        # The loaders that only built-in containers hold.
+        self.loaders: list[Visit] = []
         self._followers: list[Branch] = []
         self._path: list[Any] = []
 
         self.top = Branch(None, Node(), None, NO_STEP)
         self.top.parts = Parts([NO_STEP], [root])
+        self._edges = [self.top.edges]
+        self._unlink = partial(deque, map(list.clear, self._edges), 0)
         self._walk(self.top)
         self.branches.pop()
         for branch in self._followers:
@@ -157,7 +170,7 @@ class Graph:
         for branch in self.branches:
             if isinstance(branch.kind, Weak):
                 if target := self.visits.get(id(branch.kind.target(branch.obj))):
-                    branch.parts, branch.edges = Parts([NO_STEP], [target.obj], 1), [(0, target)]
+                    branch.parts, branch.edges[:] = Parts([NO_STEP], [target.obj], 1), [(0, target)]
 
     def _hand_down_rules(self) -> None:
         """Give each leaf what any container above it knows, by whichever path."""
@@ -180,13 +193,6 @@ class Graph:
                             stay=old.stay or found.stay, exact=old.exact or found.exact
                         )
 
-    def __del__(self) -> None:
-        # Parents and children refer to each other, which would keep every array of the
-        # structure, on its device, until the garbage collector next ran.
-        for visit in (self.top, *self.visits.values(), *self.attachments.values()):
-            if type(visit) is Branch:
-                visit.edges = []
-
     def _walk(self, start: Branch) -> None:
         stack = [(start, self._scan(start))]
         while stack:
@@ -208,6 +214,7 @@ class Graph:
 
     def _enter(self, branch: Branch) -> None:
         node = branch.kind
+        self._edges.append(branch.edges)
         branch.library = node.library or branch.library
         try:
             branch.parts = (node.split_to_locate if self._locating else node.split)(branch.obj)
@@ -228,6 +235,8 @@ class Graph:
                 outside = parent.attached and isinstance(kind, Edited)
                 kind = RUNTIME if outside else kind.why_left(obj, parent.in_object) or kind
             if isinstance(kind, Inert):
+                if kind is LOADER and not parent.in_object:
+                    self.loaders.append(Visit(obj, kind, parent, keys[position]))
                 # Equal numbers may be one object by chance, so they are never shared.
                 if keep and keep(obj, kind, parent):
                     edges.append((position, self._leaf(obj, kind, parent, keys[position])))
