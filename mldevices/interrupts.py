@@ -1,30 +1,53 @@
-"""Ctrl-C, where it must not be delivered at once."""
+"""Ctrl-C, where it must wait, and in finalizers, where Python would ignore it."""
 
 import _thread
 import signal
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
+
+# The signals whose handlers commonly raise: Ctrl-C, a scheduler's notice, and timeouts.
+_RAISING = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, n)]
 
 
 @contextmanager
 def held() -> Iterator[None]:
-    """Deliver Ctrl-C only after the block."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+    """Deliver Ctrl-C, and signals like it, only after the block."""
+    if threading.current_thread() is not threading.main_thread():
         yield
         return
-    calls: list[Any] = []
+    calls: list[tuple[int, Any]] = []
+    handlers = {n: handler for n in _RAISING if callable(handler := signal.getsignal(n))}
+
+    def note(number: int, frame: Any) -> None:
+        if holding:
+            calls.append((number, frame))
+        else:  # An interrupt kept the handler from being put back.
+            handlers[number](number, frame)
+
+    holding = True
     try:
-        signal.signal(signal.SIGINT, lambda *call: calls.append(call))
+        for number in handlers:
+            signal.signal(number, note)
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if calls:
-            handler(*calls[0])
+        try:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        finally:
+            holding = False
+        for number, frame in calls:
+            handlers[number](number, frame)
+
+
+def keep_weakly(table: dict[int, Any], x: Any) -> None:
+    """Have `table[id(x)]` refer to `x` while it lives. No Python runs when it dies."""
+    table[id(x)] = weakref.ref(x, partial(table.pop, id(x)))
 
 
 def send_again() -> None:
-    """Repeat a Ctrl-C that landed in a finalizer, where Python would ignore it."""
+    """Repeat a Ctrl-C that landed in a finalizer."""
     _thread.start_new_thread(_thread.interrupt_main, ())

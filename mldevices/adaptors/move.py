@@ -69,6 +69,8 @@ def _move(
         for visit in graph.leaves:
             if visit not in made and (result := requests.plan_leaf(plan, visit)):
                 results[visit] = result
+        for message, visit in plan.warnings.items():
+            warn(f"{visit.name()} {message}")
         for route, jobs in plan.jobs.all():
             changes.append((records.change_by(route, jobs[0].source), [job.token for job in jobs]))
         below = records.spread(graph, changes) if changes else {}

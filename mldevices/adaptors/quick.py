@@ -7,7 +7,7 @@ and whatever it can't prove plain. The general move then starts afresh. Both tak
 from typing import Any
 
 from mldevices.adaptors.arrays.plan import Dense
-from mldevices.adaptors.transfer import pending, views
+from mldevices.adaptors.transfer import host, pending, views
 from mldevices.adaptors.transfer.mover import Resident
 from mldevices.adaptors.transfer.policy import cast_dtype
 from mldevices.adaptors.transfer.routes import find_route
@@ -82,7 +82,10 @@ def _transfer(
         return None
     work = []
     for group in mover.groups(xs).values():
-        if settled and cast_dtype(dtype := mover.dtype(group[0]), policy) == dtype:
+        dtype = mover.dtype(group[0])
+        if dtype == "raw" and policy and host.has_lost_its_type(group[0].dtype):
+            return None
+        if settled and cast_dtype(dtype, policy) == dtype:
             continue
         route = find_route(mover, group[0], target, policy, copy)
         if route.idle:

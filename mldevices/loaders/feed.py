@@ -137,7 +137,7 @@ class Feed:
             self._worker, self.stopped_at = worker, None
             worker.start(partial(self._step, replace(work), savers), self._fail)
         except BaseException:
-            worker.wanted = False
+            worker.stop()
             raise
 
     def _step(self, work: Work, savers: list[tuple[Any, str]], worker: Worker) -> None:
@@ -154,7 +154,7 @@ class Feed:
                     worker.stop()
                 slot.done = True
                 return self._news.ring()
-        worker.bell.wait()
+        worker.bell.wait(0.5)
 
     def _fail(self, error: Exception) -> None:
         self._ahead.append(_Slot({}, done=True, error=error))

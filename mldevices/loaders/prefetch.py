@@ -6,6 +6,7 @@ import ctypes
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cache
@@ -28,6 +29,8 @@ _PATIENCE = 0.5
 # How long the interpreter waits on exit for a thread that is still computing.
 _PATIENCE_AT_EXIT = 30
 _running: set["Worker"] = set()
+# Freeing a thread runs a finalizer, which could swallow Ctrl-C. So it is done at a safe time.
+_threads: set[threading.Thread] = set()
 
 
 class Bell:
@@ -40,7 +43,8 @@ class Bell:
         if self._rings.empty():
             self._rings.put(None)
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(self, timeout: float) -> None:
+        """Wait for a ring, but not for ever: the ringer may have been interrupted."""
         with suppress(Empty):
             self._rings.get(timeout=timeout)
 
@@ -51,7 +55,7 @@ class Worker:
     def __init__(self, dev: Device, loader: Any, kept: bool) -> None:
         self.wanted, self.bell, self.pid = True, Bell(), os.getpid()
         self._dev, self._loader, self._kept = dev, id(loader), kept
-        self._thread: threading.Thread | None = None
+        self._thread: Callable[[], threading.Thread | None] = lambda: None
 
     def start(self, step: Callable[["Worker"], None], fail: Callable[[Exception], None]) -> None:
         contexts = []
@@ -65,7 +69,9 @@ class Worker:
         _stop_at_exit()
         with interrupts.held():
             thread.start()
-            self._thread = thread
+            self._thread = weakref.ref(thread)
+            _threads.difference_update([old for old in list(_threads) if not old.is_alive()])
+            _threads.add(thread)
 
     def _work(
         self,
@@ -95,9 +101,9 @@ class Worker:
 
     def join(self, patient: bool) -> None:
         """Wait for it to end. Unless `patient`, don't wait long for a loader that blocks."""
-        if self.pid == os.getpid() and self._thread not in (None, threading.current_thread()):
-            assert self._thread
-            self._thread.join(None if patient else _PATIENCE)
+        thread = self._thread()
+        if thread and self.pid == os.getpid() and thread is not threading.current_thread():
+            thread.join(None if patient else _PATIENCE)
 
 
 def allows_threads(dev: Device) -> bool:
@@ -139,7 +145,7 @@ def _stop_all() -> None:
     workers = [worker for worker in list(_running) if worker.pid == os.getpid()]
     for worker in workers:
         worker.stop()
-    threads = [worker._thread for worker in workers if worker._thread]
+    threads = [thread for worker in workers if (thread := worker._thread())]
     start = time.monotonic()
     for thread in threads:
         thread.join(max(start + _PATIENCE - time.monotonic(), 0))

@@ -242,3 +242,24 @@ def test_nothing_waits_for_the_garbage_collector(dev):
     finally:
         gc.enable()
     assert alive == [False, False]
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch", "jax"])
+def test_running_out_of_host_memory_is_told_as_that(library):
+    need(library)
+    endless = np.broadcast_to(np.float32(1), (1 << 48,))
+    if library == "torch":
+        endless = need("torch").ones(1).expand(1 << 48)
+    with pytest.raises(md.DeviceError, match="is out of memory"):
+        endless | HALF.with_options(library=library)
+
+
+def test_an_error_that_only_speaks_of_memory_is_not_told_as_running_out():
+    torch = need("torch")
+
+    class Picky(torch.Tensor):
+        def to(self, *args):
+            raise RuntimeError("this memory format can't be allocated")
+
+    with pytest.raises(md.DeviceError, match=r"could not be moved.*memory format"):
+        torch.ones(1).as_subclass(Picky) | HALF

@@ -145,3 +145,13 @@ def test_donating_the_source_does_not_delete_the_result():
 def test_a_fill_value_never_wraps(second):
     with pytest.raises(md.DeviceError, match="fill value"):
         np.ma.array([1], mask=[True], fill_value=2**40) | second | HOME
+
+
+def test_an_array_comes_back_from_pinned_host_memory(second):
+    for dev in (md.cpu_device(library="jax"), second):
+        pinned = jax.sharding.SingleDeviceSharding(dev.native("jax"), memory_kind="pinned_host")
+        parked = jax.device_put(A, pinned)
+        assert_same((parked | dev) + 1, A + 1)
+        assert (parked | dev).sharding.memory_kind == "device"
+        assert_same(parked | dev.with_options(dtype="float16"), A.astype("float16"))
+        assert_same(parked | HOME, A)

@@ -139,3 +139,14 @@ def test_ctrl_c_at_any_line_of_a_download_leaves_the_device_usable(opencl):
         """,
         timeout=60,
     )
+
+
+def test_a_released_buffer_of_the_pool_is_not_read(opencl):
+    gone = np.ones(1 << 20, "float32") | opencl
+    gone.base_data.release()
+    other = np.zeros(1 << 20, "float32") | opencl
+    with pytest.raises(md.DeviceError, match="released"):
+        gone | HOME
+    del gone
+    assert not (other | HOME).any()
+    assert (np.ones(1 << 20, "float32") | opencl | HOME).all()

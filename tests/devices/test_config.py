@@ -309,3 +309,16 @@ def test_rarer_ways_to_save_a_file(content, opencl):
     assert repr(md.gpu_device()) == "OpenCLDevice('opencl:1', dtype='float16')"
     md.set_gpu_backend("cpu")
     assert md.gpu_device(index=0).adaptor.dtype == "float16"
+
+
+@pytest.mark.parametrize("arrays", ["", "[[bin]]\n[z]\n[[bin]]\nb = '\xa0'\n"])
+def test_only_our_keys_bytes_change_and_no_file_is_left(arrays):
+    text = (
+        f'[project]\r\nname = "a\xa0b"\n{arrays}[tool.mldevices]\r\nindex = 0\n[y]\nc = "\xa0"\r\n'
+    )
+    path = write("pyproject.toml", text)
+    assert cli("config", "set", "--project", "index", "1").returncode == 0
+    assert path.read_bytes().decode() == text.replace("index = 0", "index = 1")
+    assert cli("config", "unset", "--project", "index").returncode == 0
+    assert path.read_bytes().decode() == text.replace("index = 0\n", "")
+    assert os.listdir() == ["pyproject.toml"]

@@ -7,6 +7,7 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 from support import ROOT, device_or_skip, need, python, succeed
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -120,3 +121,36 @@ def test_spawned_workers_use_a_device_and_forked_ones_get_an_error(opencl):
                     print(*pool.map_async(work, devices).get(100))
     """)
     assert printed == "float16 float16 float16\nfloat16 error error\n"
+
+
+FORKED = """
+    import os, signal, warnings, numpy as np
+    warnings.simplefilter("ignore")
+    {start}
+    for i in range(2):
+        if not os.fork():
+            signal.alarm(60)
+            import mldevices as md
+            try:
+                half = md.cpu_device(dtype=["float16", "bfloat16"][i], library="{library}")
+                print((x | half | md.cpu_device(library="numpy"))[0], flush=True)
+            except md.DeviceError as error:
+                print("spawn" in str(error) and "told", flush=True)
+            os._exit(0)
+        os.wait()
+"""
+
+
+@pytest.mark.parametrize(
+    ("library", "start", "printed"),
+    [
+        ("jax", "import jax; x = jax.numpy.ones(2**20).block_until_ready()", "told told"),
+        ("jax", "import jax; jax.devices(); x = np.ones(2**20)", "told told"),
+        ("jax", "import jax; jax.devices(); x = np.ones(2)", "1.0 1"),
+        ("jax", "import jax; x = np.ones(2**20)", "1.0 1"),
+        ("mlx", "import mlx.core as mx; x = mx.ones(2**20) * 1; mx.eval(x)", "1.0 1"),
+    ],
+)
+def test_a_child_never_waits_for_its_parents_threads(library, start, printed):
+    need(library)
+    assert python(FORKED.format(library=library, start=start)).split() == printed.split()

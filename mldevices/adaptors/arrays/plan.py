@@ -122,7 +122,12 @@ class Plan:
         self.edits: list[Edit] = []
         # Edits to results that depend on the other edits.
         self.last_edits: list[Edit] = []
+        # What the user is to be told, of the first leaf that it is true of.
+        self.warnings: dict[str, Visit] = {}
         self._kinds = Kinds()
+
+    def warn_once(self, message: str) -> None:
+        self.warnings.setdefault(message, self.visit)
 
     def route(self, mover: Mover, x: Any, request: Request) -> Route:
         return self.jobs.route(mover, x, request.target, request.dtype, request.copy)

@@ -2,13 +2,17 @@
 
 import contextlib
 import importlib.util
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from mldevices.adaptors.arrays import sparse_formats
 from mldevices.adaptors.arrays.composite import Composite
 from mldevices.adaptors.arrays.plan import Plan, Request, Result, keeping_class
+from mldevices.adaptors.transfer.routes import Route
 from mldevices.adaptors.wrappers import Origin, SparseArray
 from mldevices.catalog import LIBRARIES, adaptor
 from mldevices.devices.hardware.places import Place
@@ -36,6 +40,10 @@ class Sparse(Composite):
     def accepts(self, parts: SparseArray, dtype: str, place: Place) -> bool:
         """Return whether this library has a type for such values, in one of its `formats`."""
         raise NotImplementedError
+
+    def pack(self, parts: SparseArray, plan: Plan) -> SparseArray:
+        """Return the parts as `join` wants them, where that is best arranged before they travel."""
+        return parts
 
     def join(self, parts: SparseArray, origin: Origin) -> Any:
         raise NotImplementedError
@@ -65,16 +73,17 @@ class Sparse(Composite):
         parts = self.split(x, leaving=target is not self)
         if target and not target.accepts(parts, route.cast or route.dtype, request.target.place):
             target = None
-        if target and target is not self:
+        if route.narrows_integers and not (parts._order[1] or plan.dry):
+            _check_sums_fit(_fetched(parts, plan), route)
+        if target and target is not self and not plan.dry:
             wanted = sparse_formats.best_format(parts, origin, target.formats)
-            if wanted != parts.format and not plan.dry:
-                fetched = with_arrays(parts, plan.fetch([parts.data, *index_arrays(parts)]))
-                parts = sparse_formats.convert(fetched, wanted, origin.blocksize)
+            if wanted != parts.format:
+                parts = sparse_formats.convert(_fetched(parts, plan), wanted, origin.blocksize)
+            parts = target.pack(parts, plan)
         request = request.into(route.dst.name)._replace(owned=False)
         # Libraries sort indices in place, which would scramble an array that shared only them.
-        shared = not route.leaving
-        results = [plan.add(parts.data, request._replace(copy=shared))]
-        results += [plan.add(i, Request(request.target, copy=shared)) for i in index_arrays(parts)]
+        results = [plan.add(parts.data, request._replace(copy=True))]
+        results += [plan.add(i, Request(request.target, copy=True)) for i in index_arrays(parts)]
 
         def finish() -> Any:
             moved = with_arrays(parts, [result() for result in results])
@@ -85,9 +94,24 @@ class Sparse(Composite):
         return finish if isinstance(x, SparseArray) else keeping_class(x, self.notes(x), finish)
 
 
+def _fetched(parts: SparseArray, plan: Plan) -> SparseArray:
+    return with_arrays(parts, plan.fetch([parts.data, *index_arrays(parts)]))
+
+
+def _check_sums_fit(parts: SparseArray, route: Route) -> None:
+    """Entries of one cell add up, and may then overflow a type that holds each of them."""
+    if np.abs(parts.data, dtype=float).sum() < 2**31 - 1:
+        return
+    if sparse_formats.is_simple(parts):
+        parts = sparse_formats.convert(parts, "coo", ())
+    if parts.format == "coo" and all(axis.ndim == 1 for axis in parts.coords):
+        route.check_fits(sparse_formats.sums(parts))
+
+
 def _sparse_types(library: str) -> Sparse | None:
     known = library in LIBRARIES and LIBRARIES[library].sparse
-    return adaptor(known[1]).SPARSE if known and importlib.util.find_spec(known[0]) else None
+    present = known and (sys.modules.get(known[0]) or importlib.util.find_spec(known[0]))
+    return adaptor(known[1]).SPARSE if known and present else None
 
 
 def index_arrays(parts: SparseArray) -> Sequence[Any]:

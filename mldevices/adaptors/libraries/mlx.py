@@ -4,18 +4,23 @@ They live in memory that the CPU and GPU share, and record no device. So an arra
 being on MLX's default device, unless a move put it on the other one.
 """
 
+import os
 import weakref
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from mldevices import interrupts
 from mldevices.adaptors.arrays.plan import Dense
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.host import Shape
 from mldevices.adaptors.transfer.mover import Mover, Random, Sampler, Threaded
 from mldevices.adaptors.walk.kinds import A_DEVICE
+from mldevices.devices.hardware import forks
 from mldevices.devices.hardware.places import HOST, NOWHERE, Place, Target
 from mldevices.devices.libraries.mlx import DRIVER, METAL
 
@@ -24,9 +29,9 @@ _DTYPES = {
     for name in (host.STANDARD - {"complex128"}) | {"bfloat16"}
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-_placed: dict[Place, weakref.WeakValueDictionary[int, Any]] = {
-    place: weakref.WeakValueDictionary() for place in (HOST, METAL)
-}
+_placed: dict[Place, dict[int, weakref.ref[Any]]] = {HOST: {}, METAL: {}}
+# Streams for prefetching threads to share, by process and device: each has a thread for ever.
+_idle_streams: dict[tuple[int, str], list[Any]] = defaultdict(list)
 
 
 def _default_place() -> Place:
@@ -36,13 +41,45 @@ def _default_place() -> Place:
 
 def _mark(arrays: list[Any], target: Target) -> list[Any]:
     if target.place not in (NOWHERE, _default_place()):
-        _placed[target.place].update((id(x), x) for x in arrays)
+        for x in arrays:
+            interrupts.keep_weakly(_placed[target.place], x)
     return arrays
+
+
+@contextmanager
+def _spare_stream(device: Any) -> Iterator[Any]:
+    idle = _idle_streams[os.getpid(), str(device)]
+    try:
+        stream = idle.pop()
+    except IndexError:
+        stream = mx.new_thread_unsafe_stream(device)
+    try:
+        yield stream
+    finally:
+        idle.append(stream)
+
+
+@contextmanager
+def _prefetching() -> Iterator[None]:
+    with ExitStack() as stack:
+        for device in [mx.cpu, mx.gpu] if mx.metal.is_available() else [mx.cpu]:
+            mx.set_default_stream(stack.enter_context(_spare_stream(device)))
+        yield
+
+
+def _computed(xs: list[Any], operation: Callable[..., Any], dtype: Any, device: Any) -> list[Any]:
+    """Apply `operation` now. A lazy array can only be computed on the thread that made it."""
+    # A forked child lacks the thread behind its parent's stream.
+    with _spare_stream(device) if forks.is_forked() else nullcontext(device) as stream:
+        results = [operation(x, dtype, stream=stream) for x in xs]
+        with suppress(ValueError):  # Under `compile` or `vmap` there are no values yet.
+            mx.eval(results)
+    return results
 
 
 def _from_numpy(x: Any, dtype: Any) -> Any:
     if host.dtype_name(x.dtype) == "bfloat16":
-        return mx.array(x.view(np.uint16)).view(dtype)
+        return _computed([mx.array(x.view(np.uint16))], mx.view, dtype, mx.cpu)[0]
     return mx.array(x, dtype=dtype)  # Without `dtype=`, MLX would narrow float64 in silence.
 
 
@@ -103,13 +140,14 @@ class MLXMover(Mover, Random, Threaded):
             return _mark([mx.array(x) for x in xs], target)
         wide = mx.float64 in (xs[0].dtype, _DTYPES[dtype])
         stream = mx.cpu if wide else self.native(target)
-        return _mark([x.astype(_DTYPES[dtype], stream=stream) for x in xs], target)
+        return _mark(_computed(xs, mx.array.astype, _DTYPES[dtype], stream), target)
 
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:
         # MLX reuses a buffer that no array of its own refers to, so these are copies.
         dtype = host.numpy_dtype(self.dtype(xs[0]))
         if xs[0].dtype == mx.bfloat16:
-            xs = [x.astype(mx.float32) if dtype is None else x.view(mx.uint16) for x in xs]
+            how = (mx.array.astype, mx.float32) if dtype is None else (mx.view, mx.uint16)
+            xs = _computed(xs, *how, mx.default_device())
         mx.eval(xs)
         return [np.array(x) if dtype is None else np.array(x).view(dtype) for x in xs]
 
@@ -130,8 +168,11 @@ class MLXMover(Mover, Random, Threaded):
     def sampler(self, target: Target, seed: int) -> Sampler:
         return MLXSampler(target, self.native(target), seed)
 
+    def prefetching(self, target: Target) -> AbstractContextManager[Any]:
+        return _prefetching()
+
     def publish(self, xs: Sequence[Any]) -> None:
-        mx.eval(xs)  # A lazy array can only be computed on the thread that made it.
+        mx.eval(xs)
 
 
 MOVER = MLXMover(DRIVER)

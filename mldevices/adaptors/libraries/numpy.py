@@ -1,6 +1,7 @@
 """NumPy arrays."""
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -92,7 +93,7 @@ class NumPyMover(Mover, Random, Views):
         return len(owners) < len(xs)
 
     def layout(self, x: Any) -> Layout | None:
-        if type(x) is not np.ndarray or x.dtype.hasobject:
+        if type(x).astype is not np.ndarray.astype or x.dtype.hasobject:
             return None
         return Layout(0, x.ctypes.data, x.shape, x.strides, x.itemsize)
 
@@ -100,7 +101,7 @@ class NumPyMover(Mover, Random, Views):
         return True
 
     def view(self, base: Any, shape: Shape, strides: Shape, offset: int) -> Any:
-        size = base.itemsize
+        base, size = np.asarray(base), base.itemsize
         steps = tuple(step * size for step in strides)
         if not host.is_dense(base.shape, base.strides, size):  # It was not copied.
             return base.view() if (shape, steps) == (base.shape, base.strides) else base.T
@@ -118,9 +119,26 @@ class NumPyKind(Dense):
         return type(xs[0]) is np.ndarray
 
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        if request.dtype not in (None, "preserve") and host.has_lost_its_type(x.dtype):
+            likely = "bfloat16" if x.itemsize == 2 else "float8_e4m3fn"
+            plan.warn_once(
+                f"has the type V{x.itemsize}, so it stays raw bytes and is not cast. np.load gives "
+                f"that for a type of ml_dtypes. Name it first, as with .view(ml_dtypes.{likely})."
+            )
         moved = super().plan(x, request, plan)
+        if moved and type(x) is not np.ndarray:
+            moved = partial(_as_class_of, x, moved)
         notes = getattr(x, "__dict__", None)
         return keeping_class(x, notes, moved) if moved and notes else moved
+
+
+def _as_class_of(x: Any, result: Result) -> Any:
+    """Give a view of another array's result the class that its own cast would have had."""
+    new = result()
+    if type(new) is np.ndarray and new.base is not None and MOVER.layout(x):
+        new = new.view(type(x))
+        new.__array_finalize__(x)
+    return new
 
 
 def _bare(x: Any) -> Any:

@@ -1,8 +1,8 @@
 """SciPy's sparse arrays and matrices, which are the sparse types of NumPy."""
 
-import warnings
 from typing import Any
 
+import numpy as np
 import scipy.sparse
 
 from mldevices.adaptors.arrays import sparse_formats
@@ -25,9 +25,15 @@ class SciPySparse(SciPyLike):
         result = super().join(parts, origin)
         if origin.format not in VIA_COO and len(parts.shape) != 1:
             return result
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", scipy.sparse.SparseEfficiencyWarning)
+        if origin.format != "dia":
             return result.asformat(origin.format)
+        # `todia` would warn of many diagonals, though the user chose them.
+        coo = result.tocoo()
+        offsets, diagonal = np.unique(coo.col - coo.row, return_inverse=True)
+        data = np.zeros((len(offsets), coo.col.max(initial=-1) + 1), coo.dtype)
+        np.add.at(data, (diagonal, coo.col), coo.data)
+        cls = scipy.sparse.dia_matrix if origin.matrix else scipy.sparse.dia_array
+        return cls((data, offsets), shape=coo.shape)
 
 
 SPARSE = SciPySparse()

@@ -39,6 +39,11 @@ def dtype_name(dtype: Any) -> str:
     return "raw"
 
 
+def has_lost_its_type(dtype: Any) -> bool:
+    """Return whether a dtype is what a file of NumPy's makes of a small float type."""
+    return dtype.type is np.void and dtype.names is None and dtype.itemsize in (1, 2)
+
+
 def is_opaque(name: str) -> bool:
     """Return whether a library that lacks a dtype, such as "key<fry>", may hold its bytes."""
     return name == "raw" or "<" in name

@@ -106,7 +106,7 @@ class Jobs:
         if route.cast and (dtype := host.numpy_dtype(route.cast)):
             nbytes = math.prod(shape) * dtype.itemsize
         text = summarize(error)
-        if any(sign in text.lower() for sign in ("memory", "alloc", "resource", "buffer_size")):
+        if route.dst.driver.is_out_of_memory(error) or route.src.driver.is_out_of_memory(error):
             problem = (
                 f"needs {nbytes} bytes, and {route.target} is out of memory ({text}). Nothing was "
                 "moved. Free memory there, move less at once, or pass a smaller dtype such as "

@@ -41,6 +41,10 @@ class Route(NamedTuple):
         """Whether the device forces a cast that the user must be warned of."""
         return self.result != self.wanted and (is_float(self.dtype) or is_complex(self.dtype))
 
+    @property
+    def narrows_integers(self) -> bool:
+        return self.result != self.wanted and "int" in self.dtype
+
     def run(self, xs: list[Any]) -> list[Any]:
         """Return the result for each of `xs`, which is complete after `pending.finish`.
 
@@ -58,7 +62,7 @@ class Route(NamedTuple):
             xs = list(map(src.copy, xs))
             if src is dst and not cast:
                 return xs
-        if self.result != self.wanted and "int" in self.dtype:
+        if self.narrows_integers:
             return self._through_host(xs, checked=True)
         if src is dst:
             moved = src.move(xs, target, cast)
@@ -78,7 +82,7 @@ class Route(NamedTuple):
                 return dst.upload(filling, target, None)
         hosts = src.export(xs, self.leaving or self.copy)
         for array in hosts if checked else ():
-            self._check_fits(array)
+            self.check_fits(array)
         # Without ml_dtypes, `export` widens bfloat16, and this narrows it again.
         widened = self.dtype not in host.STANDARD and not host.numpy_holds(self.dtype)
         return dst.upload(hosts, target, cast or (self.dtype if widened else None))
@@ -103,7 +107,7 @@ class Route(NamedTuple):
             results.update(zip(rest, self._through_host([xs[i] for i in rest])))
         return [results[i] for i in range(len(xs))]
 
-    def _check_fits(self, array: Any) -> None:
+    def check_fits(self, array: Any) -> None:
         limits = np.iinfo(self.cast or self.dtype)
         for value in (int(array.min()), int(array.max())) if array.size else ():
             if not limits.min <= value <= limits.max:

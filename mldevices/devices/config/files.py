@@ -15,14 +15,12 @@ _SPACES = str.maketrans("\xa0\udca0", "  ")
 
 
 class Text(NamedTuple):
-    """A file's text with plain newlines, and what it takes to save it as it was."""
+    """A file's text with plain newlines, and what it takes to save the rest as it was."""
 
     text: str
     encoding: str = "utf-8"
-    newline: str = "\n"
-
-    def encode(self, text: str) -> bytes:
-        return text.replace("\n", self.newline).encode(self.encoding, "surrogateescape")
+    # The text as it was saved.
+    raw: str = ""
 
 
 def user_file() -> str:
@@ -44,11 +42,10 @@ def read_text(path: str) -> Text:
         raise DeviceError(f"{printable(path)} is over 1 MiB, the limit for a config file.")
     encoding = json.detect_encoding(data)
     try:
-        text = data.decode(encoding, "surrogateescape").translate(_SPACES)
+        raw = data.decode(encoding, "surrogateescape")
     except UnicodeError as error:
         raise DeviceError(f"{printable(path)} is not {encoding}. Save it as UTF-8.") from error
-    newline = re.search(r"\r\n|\r|\n", text)
-    return Text(re.sub(r"\r\n?", "\n", text), encoding, newline[0] if newline else "\n")
+    return Text(re.sub(r"\r\n?", "\n", raw.translate(_SPACES)), encoding, raw)
 
 
 def parse_toml(path: str, text: str) -> dict[str, Any]:

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,17 +48,30 @@ def _warn_if_overridden(key: str, path: str) -> None:
                 return
 
 
-def _edit(path: str, key: str, value: Any) -> None:
+@contextlib.contextmanager
+def _locked(path: str) -> Iterator[None]:
     import filelock
+
+    with filelock.FileLock(path, timeout=_LOCK_SECONDS):
+        try:
+            yield
+        finally:
+            # A writer that waits sees that the file is gone. On Windows, filelock removes it.
+            with contextlib.suppress(OSError):
+                os.remove(path)
+
+
+def _edit(path: str, key: str, value: Any) -> None:
     import tomlkit
 
     target = os.path.realpath(path)  # A link into someone's dotfiles stays a link.
     folder, name = os.path.split(target)
     os.makedirs(folder, exist_ok=True)
-    with filelock.FileLock(os.path.join(folder, f".{name}.lock"), timeout=_LOCK_SECONDS):
+    with _locked(os.path.join(folder, f".{name}.lock")):
         old = files.read_text(target) if os.path.exists(target) else files.Text("")
         files.parse_toml(path, old.text)
         document: Any = tomlkit.parse(old.text)
+        before = tomlkit.dumps(document)
         if os.path.basename(path) == files.PYPROJECT:
             table = document["tool"]["mldevices"]
         else:
@@ -67,7 +82,32 @@ def _edit(path: str, key: str, value: Any) -> None:
         else:
             table[written] = value
             _check_index_agrees(path, table)
-        _replace(target, old.encode(tomlkit.dumps(document)))
+        _replace(target, _spliced(old, before, tomlkit.dumps(document)))
+
+
+def _spliced(old: files.Text, before: str, after: str) -> bytes:
+    """Return the file with the change from `before` to `after`, and no other byte changed."""
+    start, end = _difference(before, after)
+    table = before[before.rfind("\n[", 0, start) + 1 : len(before) - end]
+    if before != old.text and old.text.count(table) == 1:  # tomlkit regroups arrays of tables.
+        changed = after[len(before) - end - len(table) : len(after) - end]
+        after = old.text.replace(table, changed)
+    start, end = _difference(old.text, after)
+    saved = re.findall(r"(?s)\r\n|.", old.raw)  # One for each character of the text.
+    newline = re.search(r"\r\n?|\n", old.raw)
+    changed = after[start : len(after) - end].replace("\n", newline[0] if newline else "\n")
+    whole = "".join([*saved[:start], changed, *saved[len(saved) - end :]])
+    return whole.encode(old.encoding, "surrogateescape")
+
+
+def _difference(a: str, b: str) -> tuple[int, int]:
+    """Return how many characters two texts share at their starts, and then at their ends."""
+
+    def shared(a: str, b: str) -> int:
+        return next((i for i, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
+
+    start = shared(a, b)
+    return start, shared(a[start:][::-1], b[start:][::-1])
 
 
 def _check_index_agrees(path: str, table: Any) -> None:

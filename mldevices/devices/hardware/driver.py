@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from mldevices.catalog import LIBRARIES
+from mldevices.devices.hardware import forks
 from mldevices.devices.hardware.places import Place, Target
 from mldevices.errors import DeviceError, raise_if_interrupt, summarize
 from mldevices.extensions import Extension, by_protocols
@@ -94,6 +95,9 @@ class Driver:
     def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
         return MemoryInfo(None, None)
 
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError)
+
     def synchronize(self, place: Place, handle: Any) -> None:
         """Wait for queued work."""
 
@@ -130,11 +134,7 @@ class Driver:
 
     def check_fork(self) -> None:
         if self._started_in is not None and self._started_in != os.getpid():
-            raise DeviceError(
-                f"{self.name} was started before this process forked, and can't work in the "
-                "child. Start workers with multiprocessing.get_context('spawn'), or let them "
-                "return host data and move it in the parent."
-            )
+            raise forks.refusal(self.name)
 
 
 def ask(driver: Driver, subject: str, question: Callable[[], T]) -> T:

@@ -34,6 +34,9 @@ class CuPyDriver(Driver):
     def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
         return MemoryInfo(*self.native(place).mem_info)
 
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError) or getattr(error, "status", None) == 2
+
     def synchronize(self, place: Place, handle: Any) -> None:
         self.native(place).synchronize()
 

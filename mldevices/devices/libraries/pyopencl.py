@@ -74,6 +74,15 @@ class PyOpenCLDriver(Driver):
         # OpenCL has no portable way to ask how much is free.
         return MemoryInfo(None, self.devices()[place.index].global_mem_size)
 
+    def is_out_of_memory(self, error: Exception) -> bool:
+        codes = self.lib.status_code
+        return isinstance(error, MemoryError) or getattr(error, "code", None) in (
+            codes.MEM_OBJECT_ALLOCATION_FAILURE,
+            codes.OUT_OF_RESOURCES,
+            codes.OUT_OF_HOST_MEMORY,
+            codes.INVALID_BUFFER_SIZE,
+        )
+
     def synchronize(self, place: Place, handle: Any) -> None:
         self.native(place, handle).finish()
 

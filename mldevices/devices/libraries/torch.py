@@ -101,6 +101,12 @@ class TorchDriver(Driver):
             return MemoryInfo(max(total - self.lib.mps.driver_allocated_memory(), 0), total)
         return MemoryInfo(*(self._call(place, "mem_get_info", place.index) or (None, None)))
 
+    def is_out_of_memory(self, error: Exception) -> bool:
+        if isinstance(error, MemoryError | self.lib.OutOfMemoryError):
+            return True
+        # CUDA's code is an attribute. The CPU's allocator gives its errno only in the text.
+        return getattr(error, "error_code", None) == 2 or "Error code 12 (" in str(error)
+
     def synchronize(self, place: Place, handle: Any) -> None:
         if place.backend == "metal":
             self.lib.mps.synchronize()

@@ -8,6 +8,8 @@ memory back until the caller's stream has caught up. Dropped memory is always th
 
 import threading
 from collections import defaultdict
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import cupy
@@ -33,10 +35,10 @@ class _Lease:
     """Owns an array's memory, and tells its arena just before the pool gets it back."""
 
     def __init__(self, memory: Any, arena: _Arena) -> None:
-        self._memory, self._arena = memory, arena
+        self._memory, self._tell = memory, partial(setattr, arena, "refilled", True)
 
-    def __del__(self) -> None:
-        self._arena.refilled = True
+    # A finalizer that is written in Python could swallow Ctrl-C.
+    __del__ = property(attrgetter("_tell"))
 
 
 # For each GPU and caller's stream.

@@ -150,6 +150,7 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
 
     def move(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any] | None:
         native = self.native(target)
+        DRIVER.check_threads()
         spans_processes = not getattr(native, "is_fully_addressable", True)
         if spans_processes and getattr(xs[0], "is_fully_addressable", False):
             if isinstance(xs[0].dtype, np.dtype):
@@ -160,8 +161,12 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
             return xs
         for x in xs:
             _check_divides(x.shape, native)
-        moved = list(jax.device_put(xs, native))
         source = _sharding(xs[0])
+        if isinstance(native, jax.Device) and source is not None:
+            # A bare device can't take an array out of pinned_host.
+            if source.memory_kind != (kind := native.default_memory().kind):
+                native = jax.sharding.SingleDeviceSharding(native, memory_kind=kind)
+        moved = list(jax.device_put(xs, native))
         # Where both have a device, they may share its buffer, and donating one deletes both.
         if source is not None and source.device_set & _as_sharding(native).device_set:
             return [x.copy() for x in moved]
@@ -221,6 +226,7 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
         return jax.random.wrap_key_data(words, impl=dtype.removeprefix("key<").removesuffix(">"))
 
     def sampler(self, target: Target, seed: int) -> Sampler:
+        DRIVER.check_threads()
         return JAXSampler(self.native(target), seed)
 
     def prefetching(self, target: Target) -> AbstractContextManager[Any]:

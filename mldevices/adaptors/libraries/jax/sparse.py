@@ -1,6 +1,7 @@
 """JAX's BCOO and BCSR."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jax.experimental.sparse import BCOO, BCSR
 
 from mldevices.adaptors.arrays import sparse_formats
+from mldevices.adaptors.arrays.plan import Plan, Request, Result
 from mldevices.adaptors.arrays.sparse import Sparse
 from mldevices.adaptors.libraries.jax import MOVER
 from mldevices.adaptors.wrappers import Origin, SparseArray
@@ -25,38 +27,72 @@ class JAXSparse(Sparse):
         return [x.data, x.indices] if isinstance(x, BCOO) else [x.data, x.indices, x.indptr]
 
     def split(self, x: Any, leaving: bool) -> SparseArray:
+        # Each operation in JAX would be compiled for this number of entries.
+        data, indices, *rest = [MOVER.export([a], leaving=False)[0] for a in self.arrays(x)]
         order = (x.indices_sorted, x.unique_indices)
-        arrays = self.arrays(x)
-        # JAX pads with entries that lie out of range, which other libraries would read.
-        unpad = leaving and x.n_batch == 0
-        if unpad:
-            arrays = MOVER.export(list(arrays), leaving=False)
         if isinstance(x, BCOO):
-            data, indices = arrays
-            if unpad:
-                real = (indices < np.array(x.shape[: x.n_sparse])).all(axis=1)
-                data, indices = data[real], indices[real]
             coords = tuple(indices[..., axis] for axis in range(x.n_sparse))
-            return SparseArray("coo", x.shape, data, coords=coords, _order=order)
-        data, indices, indptr = arrays
-        parts = SparseArray("csr", x.shape, data, indices, indptr, _order=order)
-        if unpad:
-            parts = SparseArray("csr", x.shape, data[: indptr[-1]], indices[: indptr[-1]], indptr)
-            if sparse_formats.is_simple(parts):
-                parts = sparse_formats.convert(parts, "csr", ())  # Sorted and unique.
-        return parts
+            parts = SparseArray("coo", x.shape, data, coords=coords, _order=order)
+            return parts if x.n_batch else _in_range(parts)
+        (indptr,) = rest
+        if x.n_batch:
+            whole = (indptr[..., -1] == x.nse).all()
+            sound = whole and sparse_formats.is_in_range(indices, x.shape[x.n_batch + 1])
+            order = order if sound else (False, False)
+            return SparseArray("csr", x.shape, data, indices, indptr, _order=order)
+        parts = SparseArray("csr", x.shape, data[: indptr[-1]], indices[: indptr[-1]], indptr)
+        if x.n_dense:
+            return parts
+        if sparse_formats.is_canonical(parts.indices, indptr, x.shape[1]):
+            return replace(parts, _order=(True, True))
+        entries = _in_range(sparse_formats.convert(parts, "coo", ()))
+        return sparse_formats.convert(entries, "csr", ())
 
     def accepts(self, parts: SparseArray, dtype: str, place: Place) -> bool:
         return parts.format in self.formats or sparse_formats.is_simple(parts)
+
+    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        route = plan.route(MOVER, x.data, request)
+        if route.idle or route.dst is not MOVER:
+            return super().plan(x, request, plan)
+        data, *index = self.arrays(x)
+        results = [plan.add(data, request), *(plan.add(i, Request(request.target)) for i in index)]
+
+        def finish() -> Any:
+            moved = type(x).tree_unflatten(x.tree_flatten()[1], [result() for result in results])
+            return self.remember(moved, self.origin(x))
+
+        return finish
+
+    def pack(self, parts: SparseArray, plan: Plan) -> SparseArray:
+        if parts.format != "coo":
+            return parts
+        if not parts.coords:
+            return replace(parts, coords=(np.empty((parts.data.shape[0], 0), np.int32),))
+        if isinstance(parts.coords[0], jax.core.Tracer):
+            return replace(parts, coords=(jnp.stack(parts.coords, axis=-1),))
+        return replace(parts, coords=(np.stack(plan.fetch(list(parts.coords)), axis=-1),))
 
     def join(self, parts: SparseArray, origin: Origin) -> Any:
         flags = dict(zip(("indices_sorted", "unique_indices"), parts._order, strict=True))
         if parts.format == "csr":
             return BCSR((parts.data, parts.indices, parts.indptr), shape=parts.shape, **flags)
-        indices = jnp.stack(parts.coords, axis=-1)
-        if not isinstance(parts.data, jax.core.Tracer):  # An empty stack forgets its device.
-            indices = jax.device_put(indices, parts.data.sharding)
-        return BCOO((parts.data, indices), shape=parts.shape, **flags)
+        return BCOO((parts.data, *parts.coords), shape=parts.shape, **flags)
+
+
+def _in_range(coo: SparseArray) -> SparseArray:
+    """Read indices as JAX does: negative ones count from the end, and any others are padding."""
+    if all(map(sparse_formats.is_in_range, coo.coords, coo.shape)):
+        return coo
+    axes = np.array(coo.coords, np.int64)
+    lengths = np.array(coo.shape[: len(axes)])[:, None]
+    wraps = axes < 0
+    axes += wraps * lengths
+    real = ((axes >= 0) & (axes < lengths)).all(axis=0)
+    index = coo.coords[0].dtype if max(coo.shape) <= np.iinfo(coo.coords[0].dtype).max else np.int64
+    coords = tuple(axis[real].astype(index) for axis in axes)
+    order = (False, False) if wraps.any() else coo._order
+    return replace(coo, data=coo.data[real], coords=coords, _order=order)
 
 
 SPARSE = JAXSparse()

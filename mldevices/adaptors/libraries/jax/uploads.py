@@ -11,18 +11,24 @@ from typing import Any
 import jax
 
 from mldevices.adaptors.transfer import host
+from mldevices.devices.libraries.jax import DRIVER
 
 _COUNT = range(16, 2049)
 _MAX_BYTES = 64 << 20
 _MAX_COMPILED = 8
 _SIGHTINGS = 3
+# XLA copies less than this on the caller's thread.
+_INLINE_BYTES = 100_000
 
 _recent: deque[int] = deque(maxlen=16)
 _compiled: dict[Any, Any] = {}
 
 
 def upload(hosts: list[Any], dtype: Any, sharding: Any) -> list[Any]:
-    if identity := _identity_for(hosts, dtype, sharding):
+    forked = DRIVER.has_lost_its_threads()
+    if forked and any(x.size * dtype.itemsize >= _INLINE_BYTES for x in hosts):
+        DRIVER.check_threads()
+    if not forked and (identity := _identity_for(hosts, dtype, sharding)):
         results = identity(*[host.densify(x, dtype) for x in hosts])
     else:
         # On the CPU, `device_put` keeps using NumPy's memory, even with `may_alias=False`.

@@ -1,23 +1,24 @@
 """Device memory: buffers that know when they are released, and a bounded pool of large ones."""
 
-import itertools
 import threading
 import time
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import pyopencl as cl
-from pyopencl.tools import ImmediateAllocator, MemoryPool
+from pyopencl.tools import ImmediateAllocator, MemoryPool, PooledBuffer
 
+from mldevices import interrupts
 from mldevices.devices.libraries.pyopencl import DRIVER
 from mldevices.errors import LeafError
 
 # From this size, a new buffer costs more in page faults than the copy into it.
 LARGE = 1 << 20
 _MAX_POOL = 1 << 30
-_serial = itertools.count()
-_released: set[int] = set()
+# By the id of each released buffer that is still referred to.
+_released: dict[int, Any] = {}
 
 
 class Buffer(cl.Buffer):
@@ -26,13 +27,27 @@ class Buffer(cl.Buffer):
     __slots__ = ("__weakref__",)
 
     def release(self) -> None:
-        _released.add(id(self))
-        weakref.finalize(self, _released.discard, id(self))
+        interrupts.keep_weakly(_released, self)
         super().release()
 
 
+class _Pooled(PooledBuffer):
+    """Once released, its memory is another array's. It can't have weak references."""
+
+    __slots__ = ()
+
+    def release(self) -> None:
+        self.__dict__["token"] = token = _Token()
+        _released[id(self)] = weakref.ref(token, partial(_released.pop, id(self)))
+        super().release()
+
+
+class _Token:
+    """Lives as long as the buffer that has it."""
+
+
 def check_alive(xs: Sequence[Any]) -> None:
-    if _released and not _released.isdisjoint(id(x.base_data) for x in xs):
+    if _released and not _released.keys().isdisjoint(id(x.base_data) for x in xs):
         raise LeafError("is an OpenCL array whose buffer was released. Make the array again.")
 
 
@@ -44,7 +59,7 @@ class Pool:
         self.limit = min(queue.device.global_mem_size // 4, _MAX_POOL)
         self._total = queue.device.global_mem_size
         # The live buffers that didn't fit under the limit.
-        self.unpooled: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
+        self.unpooled: dict[int, weakref.ref[Buffer]] = {}
         self._lock = threading.Lock()
         # For each buffer, the event list of its last array, which that array's views share.
         self._events: dict[int, list[Any]] = {}
@@ -52,7 +67,7 @@ class Pool:
     def make_room(self, nbytes: int) -> int:
         """Free the idle buffers if `nbytes` more would not fit. Return the bytes in use."""
         with self._lock:
-            alive = (ref() for ref in self.unpooled.valuerefs())
+            alive = (ref() for ref in list(self.unpooled.values()))
             used = sum(b.size for b in alive if b is not None and id(b) not in _released)
             if used + self.memory.managed_bytes + nbytes > self._total:
                 self._empty()
@@ -67,6 +82,7 @@ class Pool:
                 return None
             idle = memory.held_blocks
             buffer = memory.allocate(nbytes)
+            buffer.__class__ = _Pooled
             reused = memory.held_blocks < idle
             if memory.managed_bytes > self.limit:
                 self._empty()
@@ -124,5 +140,5 @@ def allocate(queue: Any, nbytes: int, events: list[Any]) -> Any:
         return pooled
     buffer = Buffer(queue.context, cl.mem_flags.READ_WRITE, nbytes)
     if pool:
-        pool.unpooled[next(_serial)] = buffer
+        interrupts.keep_weakly(pool.unpooled, buffer)
     return buffer

@@ -1,5 +1,6 @@
 """torch's sparse layouts."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from functools import cache
@@ -19,17 +20,23 @@ LAYOUTS = {name: getattr(torch, f"sparse_{name}") for name in ("coo", "csr", "cs
 _FORMATS = {layout: name for name, layout in LAYOUTS.items()}
 
 
+# torch says once that these layouts are in beta. `catch_warnings` is not safe beside threads.
+_QUIET: Any = ("ignore", re.compile("Sparse .* beta"), UserWarning, None, 0)
+
+
 @cache
 def _has_layout(device: Any, name: str) -> bool:
+    filters: Any = warnings.filters
+    filters.insert(0, _QUIET)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch says once that these layouts are in beta.
-            block = (1, 1) if name in ("bsr", "bsc") else None
-            probe = torch.ones(1, 1, device="cpu").to_sparse(layout=LAYOUTS[name], blocksize=block)
-            probe.to(device).cpu()
+        block = (1, 1) if name in ("bsr", "bsc") else None
+        probe = torch.ones(1, 1, device="cpu").to_sparse(layout=LAYOUTS[name], blocksize=block)
+        probe.to(device).cpu()
     except RuntimeError as error:
         raise_if_interrupt(error)
         return False
+    finally:
+        filters.remove(_QUIET)
     return True
 
 
@@ -85,7 +92,9 @@ class TorchSparse(Sparse):
 
     def join(self, parts: SparseArray, origin: Origin) -> Any:
         if parts.format == "coo":
-            indices = torch.stack([axis.long() for axis in parts.coords])
+            indices = parts.data.new_empty((len(parts.coords), len(parts.data)), dtype=torch.long)
+            for row, axis in zip(indices, parts.coords):
+                row.copy_(axis)
             return torch.sparse_coo_tensor(
                 indices,
                 parts.data,
@@ -93,9 +102,10 @@ class TorchSparse(Sparse):
                 is_coalesced=all(parts._order),
                 check_invariants=False,
             )
+        index = torch.int32 if parts.indptr.dtype == torch.int32 else torch.long
         return torch.sparse_compressed_tensor(
-            parts.indptr.contiguous(),
-            parts.indices.to(parts.indptr.dtype).contiguous(),
+            parts.indptr.to(index).contiguous(),
+            parts.indices.to(index).contiguous(),
             parts.data.contiguous(),
             parts.shape,
             layout=LAYOUTS[parts.format],

@@ -3,8 +3,10 @@
 import importlib.util
 import os
 import sys
+from functools import cache
 from typing import Any
 
+from mldevices.devices.hardware import forks
 from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe
 from mldevices.devices.hardware.places import HOST, Place
 from mldevices.devices.hardware.specs import parse_index
@@ -25,6 +27,11 @@ def _plugins() -> str:
     return " ".join(names).lower()
 
 
+@cache
+def _has_threads(pid: int) -> bool:
+    return forks.has_thread(b"tf_")
+
+
 class JAXDriver(Driver):
     def is_idle(self) -> bool:
         # JAX has no public way to ask this without starting.
@@ -32,6 +39,14 @@ class JAXDriver(Driver):
         if started := getattr(bridge, "backends_are_initialized", None):
             return not started()
         return self._started_in is None
+
+    def has_lost_its_threads(self) -> bool:
+        """Return whether the user started JAX before a fork. Then only small copies work."""
+        return forks.is_forked() and not self.is_idle() and not _has_threads(os.getpid())
+
+    def check_threads(self) -> None:
+        if self.has_lost_its_threads():
+            raise forks.refusal(self.name)
 
     def obstacle(self, backend: str) -> str | None:
         if backend in _GPUS and self.is_idle() and backend not in _plugins():
@@ -124,6 +139,11 @@ class JAXDriver(Driver):
             return MemoryInfo(None, None)
         total = sum(one["bytes_limit"] for one in stats)
         return MemoryInfo(total - sum(one["bytes_in_use"] for one in stats), total)
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        # Not all of XLA's errors have the code as an attribute, but their text starts with it.
+        code = getattr(error, "error_code_string", None) or str(error).partition(":")[0]
+        return isinstance(error, MemoryError) or code == "RESOURCE_EXHAUSTED"
 
     def synchronize(self, place: Place, handle: Any) -> None:
         # JAX has no barrier for a device, only for arrays.

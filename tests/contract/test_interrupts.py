@@ -1,0 +1,64 @@
+"""Ctrl-C at any moment: it is raised, nothing hangs and nothing is lost."""
+
+import gc
+import itertools
+import random
+import signal
+import threading
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+from support import HOME, read
+
+import mldevices as md
+
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+
+
+def interrupt(work, times):
+    """Repeat `work`, with a real signal at a seeded moment within about two of its calls."""
+    for _ in range(4):
+        start = time.perf_counter()
+        work()
+        span = 2 * (time.perf_counter() - start) + 2e-4
+    moments, before = random.Random(0), signal.signal(signal.SIGALRM, signal.default_int_handler)
+    gc.disable()  # JAX has a callback for each collection, in which Python ignores Ctrl-C.
+    try:
+        for _ in range(times):
+            deadline = time.monotonic() + 3
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-5, min(span, 0.01)))
+                while time.monotonic() < deadline:
+                    work()
+    finally:
+        gc.enable()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+
+
+def test_uploads_and_downloads(dev):
+    data = {"small": [np.full(3, i, "float32") for i in range(4)], "big": np.ones(1 << 19, "f4")}
+    half = dev.with_options(dtype="float16")
+    there = data | half
+    interrupt(partial(half, data), 250)
+    interrupt(partial(HOME.with_options(dtype="float32"), there), 250)
+    for tree in (data, there, data | half, there | HOME):
+        assert [read(x)[0] for x in tree["small"]] == [0, 1, 2, 3]
+        assert read(tree["big"]).all()
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_loading(dev, prefetch):
+    # The loader and the loop are all C, so that only our code could drop a batch.
+    source = map(np.array, map(np.float32, itertools.count()))
+    got = []
+    with md.DeviceIterator(dev.with_options(dtype="float32"), source, prefetch) as piped:
+        interrupt(lambda: got.extend(itertools.islice(piped, 3)), 250)
+        got.append(next(piped))
+    assert [read(x).item() for x in got] == list(range(len(got)))
+    for thread in threading.enumerate():
+        if thread.name.startswith("mldevices"):
+            thread.join(20)
+            assert not thread.is_alive()
