@@ -4,7 +4,7 @@ import _thread
 import signal
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -48,6 +48,21 @@ def keep_weakly(table: dict[int, Any], x: Any) -> None:
     table[id(x)] = weakref.ref(x, partial(table.pop, id(x)))
 
 
-def send_again() -> None:
-    """Repeat a Ctrl-C that landed in a finalizer."""
-    _thread.start_new_thread(_thread.interrupt_main, ())
+def finalizer(function: Callable[[], None]) -> object:
+    """Return an object that calls `function` when it dies, and passes on a Ctrl-C during it.
+
+    Unlike a `__del__`, a waiting generator is inside its `try` from the first instruction.
+    """
+
+    def wait() -> Iterator[None]:
+        try:
+            try:
+                yield
+            finally:
+                function()
+        except KeyboardInterrupt:
+            function()
+            _thread.start_new_thread(_thread.interrupt_main, ())
+
+    next(waiting := wait())
+    return waiting

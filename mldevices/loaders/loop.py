@@ -24,6 +24,7 @@ class Loop:
 
     def __init__(self, work: Work, feed: Feed) -> None:
         self._work, self._feed = work, feed
+        self._finalizer = interrupts.finalizer(partial(_leave, work, feed)) if work.depth else None
 
     def __iter__(self) -> Self:
         return self
@@ -39,22 +40,15 @@ class Loop:
     def close(self) -> None:
         """End this loop."""
         self._work.depth, self._work.source = 0, iter(())
-        self._leave()
-        self._feed = Feed()
-
-    def _leave(self) -> None:
-        if self._work.kept:
-            self._feed.pause()
-        else:
-            self._feed.abandon()
+        _leave(self._work, self._feed)
+        self._feed, self._finalizer = Feed(), None
 
 
-class _PrefetchingLoop(Loop):
-    def __del__(self) -> None:
-        try:
-            self._leave()
-        except KeyboardInterrupt:
-            interrupts.send_again()
+def _leave(work: Work, feed: Feed) -> None:
+    if work.kept:
+        feed.pause()
+    else:
+        feed.abandon()
 
 
 def attribute(owner: Any, name: str, feed: Feed | None) -> Any:
@@ -120,7 +114,7 @@ def _loop(work: Work, feed: Feed | None) -> Loop:
         with suppress(TypeError):  # Most built-in iterators have no weak references.
             key = id(work.source)
             _feeds[key] = weakref.ref(work.source, partial(_feeds.pop, key)), feed
-    return (_PrefetchingLoop if work.depth else Loop)(work, feed)
+    return Loop(work, feed)
 
 
 def _warn_if_lost(loader: Any, feed: Feed) -> None:
