@@ -17,7 +17,7 @@ def main() -> None:
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
     from benchmarks import harness, limits, races, report
 
-    groups = [*races.GROUPS, *limits.GROUPS]
+    groups = list(races.GROUPS | limits.GROUPS)
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of: {', '.join(groups)}")
     wanted = parser.parse_args().groups

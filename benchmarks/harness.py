@@ -10,6 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 _SAMPLE_SECONDS = 0.004
+Figure = dict[str, Any]
+
+
+def figure(what: str, value: float, unit: str, ceiling: float | None) -> Figure:
+    met = None if ceiling is None else value <= ceiling
+    return {"what": what, "value": value, "unit": unit, "ceiling": ceiling, "met": met}
 
 
 @dataclass(frozen=True)

@@ -14,15 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import workloads
+from benchmarks import sparse, workloads
+from benchmarks.harness import Figure, figure
 from mldevices import DeviceIterator, as_device, cpu_device, gpu_device, use_device
-
-Figure = dict[str, Any]
-
-
-def _figure(what: str, value: float, unit: str, ceiling: float | None) -> Figure:
-    met = None if ceiling is None else value <= ceiling
-    return {"what": what, "value": value, "unit": unit, "ceiling": ceiling, "met": met}
 
 
 def _imports() -> Iterator[Figure]:
@@ -36,13 +30,13 @@ def _imports() -> Iterator[Figure]:
         for _ in range(11)
     ]
     ours, _, first_name = (1e3 * statistics.median(times) for times in zip(*rounds))
-    yield _figure("`import mldevices`", ours, "ms", 15)
+    yield figure("`import mldevices`", ours, "ms", 15)
     share = statistics.median(a / b for a, b, _ in rounds)
-    yield _figure("`import mldevices`, against `import optree`", share, "x", 0.5)
-    yield _figure("`from mldevices import gpu_device`", first_name, "ms", None)
+    yield figure("`import mldevices`, against `import optree`", share, "x", 0.5)
+    yield figure("`from mldevices import gpu_device`", first_name, "ms", None)
     with use_device("cpu"):
         seconds = statistics.median(timeit.repeat(gpu_device, number=10_000, repeat=9))
-    yield _figure("A repeated `gpu_device()`", seconds * 100, "µs", 5)
+    yield figure("A repeated `gpu_device()`", seconds * 100, "µs", 5)
 
 
 def _peak(work: Callable[[], Any]) -> int:
@@ -75,14 +69,14 @@ def _scaling() -> Iterator[Figure]:
             paired = [[b / a for a, b in pairwise(costs)] for costs in samples]
             steps = [statistics.median(ratios) for ratios in zip(*paired)]
             what = f"Ten times the leaves, {name} walk: {label}, worst step"
-            yield _figure(what, max(steps), "x", 12) | {"steps": steps}
+            yield figure(what, max(steps), "x", 12) | {"steps": steps}
 
 
 def _memory() -> Iterator[Figure]:
     dev, big = as_device("opencl", dtype="float32"), workloads.big("float64")
     np.ones(1 << 20) | dev
     extra = _peak(lambda: big | dev) / 2**20
-    yield _figure("BIG float64 to OpenCL as float32: extra host memory", extra, "MiB", 4)
+    yield figure("BIG float64 to OpenCL as float32: extra host memory", extra, "MiB", 4)
 
 
 def _prefetching() -> Iterator[Figure]:
@@ -107,7 +101,13 @@ def _prefetching() -> Iterator[Figure]:
             for _ in range(rounds)
         ]
         what = f"200 batches ({name}) to OpenCL with prefetch={prefetch}, against computing alone"
-        yield _figure(what, statistics.median(ratios), "x", ceiling)
+        yield figure(what, statistics.median(ratios), "x", ceiling)
 
 
-GROUPS = {"import": _imports, "scaling": _scaling, "memory": _memory, "prefetch": _prefetching}
+GROUPS = {
+    "import": _imports,
+    "scaling": _scaling,
+    "memory": _memory,
+    "prefetch": _prefetching,
+    "sparse": sparse.figures,
+}

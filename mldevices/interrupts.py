@@ -1,7 +1,7 @@
 """Ctrl-C, where it must wait, and in finalizers, where Python would ignore it."""
 
+import _signal as signal  # type: ignore[import-not-found]  # Its wrapper is ten times slower.
 import _thread
-import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterator

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Self
 
 from mldevices import interrupts
+from mldevices.catalog import RECORDS
 from mldevices.devices.values import Device
 from mldevices.errors import quote, warn
 from mldevices.loaders import positions, rewinding
@@ -15,6 +16,8 @@ from mldevices.loaders.bytecode import only_returns_itself
 from mldevices.loaders.feed import Feed, Work
 from mldevices.loaders.prefetch import wait_until_free
 
+# The modules whose loaders are known to start afresh in each loop.
+_RESTARTING = {module for record in RECORDS for module in record.loaders}
 # By an iterator's id, while it lives: its feed, in case it is piped anew.
 _feeds: dict[int, tuple[weakref.ref[Any], Feed]] = {}
 
@@ -118,6 +121,8 @@ def _loop(work: Work, feed: Feed | None) -> Loop:
 
 
 def _warn_if_lost(loader: Any, feed: Feed) -> None:
+    if getattr(getattr(loader, "__iter__", None), "__module__", "") in _RESTARTING:
+        return
     if rewinding.went_on(feed.start or {}, rewinding.marks_of(loader)):
         warn(
             f"{feed.abandoned} prefetched batches of {quote(loader)} were dropped, as each loop "

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import HOME, read
+from support import HOME, need, read
 
 import mldevices as md
 
@@ -44,6 +44,9 @@ def test_uploads_and_downloads(dev):
     there = data | half
     interrupt(partial(half, data), 250)
     interrupt(partial(HOME.with_options(dtype="float32"), there), 250)
+    if str(dev).startswith("cuda") and dev.adaptor.library == "torch":
+        cuda = need("torch").cuda
+        assert cuda.current_stream(dev.index) == cuda.default_stream(dev.index)
     for tree in (data, there, data | half, there | HOME):
         assert [read(x)[0] for x in tree["small"]] == [0, 1, 2, 3]
         assert read(tree["big"]).all()

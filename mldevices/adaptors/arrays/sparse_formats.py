@@ -43,12 +43,12 @@ def convert(parts: SparseArray, wanted: str, block: tuple[int, ...]) -> SparseAr
     return coo if wanted == "coo" else _compress(coo, wanted, block if wanted in BLOCKED else ())
 
 
-def is_canonical(indices: Any, indptr: Any, width: int) -> bool:
-    """Return whether the indices of each row are in range, sorted and unique."""
+def is_rising(indices: Any, indptr: Any) -> bool:
+    """Return whether the indices of each row are sorted and unique."""
     rising = np.ones(len(indices) + 1, bool)
     np.greater(indices[1:], indices[:-1], out=rising[1:-1])
     rising[indptr] = True
-    return bool(rising.all()) and is_in_range(indices, width)
+    return bool(rising.all())
 
 
 def is_in_range(indices: Any, length: int) -> bool:

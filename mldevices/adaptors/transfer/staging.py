@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, Protocol, Self
 
+from mldevices import interrupts
 from mldevices.adaptors.transfer import host, packing, pending
 from mldevices.adaptors.transfer.ring import Ring
 
@@ -97,13 +98,14 @@ class Link(Runtime):
     def open(cls, gpu: int, up: bool) -> Iterator[Self]:
         """Yield this move's link, with its GPU and stream current. `pending.finish` ends it."""
         started, key = pending.thread.started, (cls, gpu, up)
-        # While it is in use, a move made by the user's own code must not finish it.
-        link: Any = started.pop(key, None) or cls(gpu, up)
-        try:
-            with link.active():
-                yield link
-        finally:
-            started[key] = link
+        with interrupts.held():  # Or Ctrl-C could leave the caller on our stream.
+            # While it is in use, a move made by the user's own code must not finish it.
+            link: Any = started.pop(key, None) or cls(gpu, up)
+            try:
+                with link.active():
+                    yield link
+            finally:
+                started[key] = link
 
     def finish(self) -> None:
         ring, self._ring = self._ring, None

@@ -11,7 +11,7 @@ from jax.experimental.sparse import BCOO, BCSR
 
 from mldevices.adaptors.arrays import sparse_formats
 from mldevices.adaptors.arrays.plan import Plan, Request, Result
-from mldevices.adaptors.arrays.sparse import Sparse
+from mldevices.adaptors.arrays.sparse import Sparse, index_arrays
 from mldevices.adaptors.libraries.jax import MOVER
 from mldevices.adaptors.wrappers import Origin, SparseArray
 from mldevices.devices.hardware.places import Place
@@ -43,7 +43,9 @@ class JAXSparse(Sparse):
         parts = SparseArray("csr", x.shape, data[: indptr[-1]], indices[: indptr[-1]], indptr)
         if x.n_dense:
             return parts
-        if sparse_formats.is_canonical(parts.indices, indptr, x.shape[1]):
+        if sparse_formats.is_in_range(parts.indices, x.shape[1]) and (
+            all(order) or sparse_formats.is_rising(parts.indices, indptr)
+        ):
             return replace(parts, _order=(True, True))
         entries = _in_range(sparse_formats.convert(parts, "coo", ()))
         return sparse_formats.convert(entries, "csr", ())
@@ -75,9 +77,11 @@ class JAXSparse(Sparse):
 
     def join(self, parts: SparseArray, origin: Origin) -> Any:
         flags = dict(zip(("indices_sorted", "unique_indices"), parts._order, strict=True))
-        if parts.format == "csr":
-            return BCSR((parts.data, parts.indices, parts.indptr), shape=parts.shape, **flags)
-        return BCOO((parts.data, *parts.coords), shape=parts.shape, **flags)
+        cls = BCSR if parts.format == "csr" else BCOO
+        # The constructors check each part again, which takes longer than a small upload.
+        return cls.tree_unflatten(
+            {"shape": tuple(parts.shape), **flags}, (parts.data, *index_arrays(parts))
+        )
 
 
 def _in_range(coo: SparseArray) -> SparseArray:
