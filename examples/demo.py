@@ -5,6 +5,7 @@ C. Kaynak (UCI Machine Learning Repository, 1998), as scikit-learn ships it.
 """
 
 import warnings
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -38,7 +39,7 @@ def main() -> None:
     digits = load_digits()
     # Whole numbers make the distances exact, so that the two answers can be compared.
     means = np.stack([digits.data[digits.target == d].mean(axis=0).round() for d in range(10)])
-    batch = {
+    batch: dict[str, Any] = {
         "source": "UCI handwritten digits",
         "digits": {"images": digits.data, "labels": digits.target},
         "model": (means, np.zeros(len(digits.data), "int32")),

@@ -1,18 +1,15 @@
 """A library function that serves callers in any array library, on any device."""
 
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 
-from mldevices import Device, cpu_device, get_device, gpu_device
-
-Array = TypeVar("Array")
+from mldevices import Device, cpu_device, get_device, gpu_device, like
 
 
-def taper(signal: Array) -> Array:
-    """Fade a signal in and out. The window lands beside it, in its library and dtype."""
-    dev = get_device(signal).with_options(dtype=signal.dtype)
-    return signal * (np.hanning(signal.shape[-1]) | dev)
+def taper(signal: Any) -> Any:
+    """Fade a signal in and out. The window lands beside it, in its library and precision."""
+    return signal * (np.hanning(signal.shape[-1]) | like(signal))
 
 
 def main(dev: Device) -> None:

@@ -32,7 +32,7 @@ def average_over_ranks(values: np.ndarray) -> np.ndarray:
         dist.init_process_group("gloo")
     shared = values | cpu_device(library="torch")
     dist.all_reduce(shared)
-    return shared.numpy() / WORLD
+    return np.asarray(shared / WORLD)
 
 
 def main() -> None:

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     )
     from mldevices.errors import DeviceError, DeviceWarning, MixedDevicesError
     from mldevices.loaders import DeviceIterator
-    from mldevices.queries import get_device, get_device_type
+    from mldevices.queries import get_device, get_device_type, like
     from mldevices.rng import DeviceRNG, default_device_rng
 
 _HOMES = {
@@ -57,7 +57,7 @@ _HOMES = {
     "OpenCLDevice ROCmDevice UnknownDevice XLADevice",
     "errors": "DeviceError DeviceWarning MixedDevicesError",
     "loaders": "DeviceIterator",
-    "queries": "get_device get_device_type",
+    "queries": "get_device get_device_type like",
     "rng": "DeviceRNG default_device_rng",
 }
 
@@ -91,6 +91,7 @@ __all__ = [
     "get_device",
     "get_device_type",
     "gpu_device",
+    "like",
     "loaded",
     "local_device",
     "register_fields",

@@ -70,7 +70,7 @@ RECORDS = [
     Record(
         "cupy",
         backends=("cuda", "rocm"),
-        install="pip install cupy-cuda13x, or the CuPy build for your GPU",
+        install="pip install cupy-cuda13x",
         sparse=("cupyx", "libraries.cupy.sparse"),
         kinds={"cupy": "libraries.cupy", "cupyx.scipy.sparse": "libraries.cupy.sparse"},
     ),
@@ -87,7 +87,7 @@ RECORDS = [
     ),
     Record(
         "jax",
-        backends=("cpu", "cuda", "rocm", "oneapi", "xla"),
+        backends=("cpu", "cuda", "rocm", "oneapi", "tpu", "xla"),
         install="pip install jax",
         greedy=True,
         sparse=("jax", "libraries.jax.sparse"),

@@ -6,6 +6,7 @@ from mldevices.adaptors import quick
 from mldevices.adaptors.libraries import compiler
 from mldevices.adaptors.move import move
 from mldevices.adaptors.walk.plain import BUILT_IN
+from mldevices.devices import call
 from mldevices.devices.options import Adaptor
 from mldevices.devices.values import Device, UnknownDevice
 from mldevices.loaders import DeviceIterator as DeviceIterator
@@ -23,3 +24,6 @@ def apply(dev: Device, x: Any) -> Any:
 
 def apply_policy(adaptor: Adaptor, x: Any) -> Any:
     return apply(UnknownDevice(adaptor=adaptor), x)
+
+
+call.apply = apply

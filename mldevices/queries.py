@@ -1,18 +1,25 @@
 """Where data is."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from mldevices.adaptors.arrays.plan import Array, Dense
 from mldevices.adaptors.libraries import compiler
-from mldevices.adaptors.transfer.mover import Resident
+from mldevices.adaptors.transfer.mover import UNCOMMITTED, Resident
 from mldevices.adaptors.walk import plain
 from mldevices.adaptors.walk.collect import Graph, Visit
+from mldevices.adaptors.walk.registry import kind_of
+from mldevices.devices.dtypes import FLOATS, PRECISIONS
 from mldevices.devices.hardware.places import NOWHERE, Place
+from mldevices.devices.named import cpu_device, device_like
 from mldevices.devices.values import Device, device_at
 from mldevices.errors import DeviceError, MixedDevicesError
 
+T = TypeVar("T")
 # The last answer, with the array type and the test that would show it to be right again.
 _guess: tuple[Resident, Device] | None = None
 
@@ -77,31 +84,80 @@ def _locate_quickly(x: Any) -> Device | None:
     return dev
 
 
-def _located(x: Any) -> Iterator[tuple[Visit, str, Place, Any]]:
+def _leaves(x: Any) -> Iterator[tuple[Visit, Array]]:
     for visit in Graph(x, locating=True).leaves:
         kind = visit.kind.refine(visit.obj) if isinstance(visit.kind, Array) else None
         if isinstance(kind, Array) and not visit.rule.stay:
-            try:
-                yield visit, *kind.locate(visit.obj)
-            except DeviceError as error:
-                raise visit.blame(error)
+            yield visit, kind
+
+
+def _asked(visit: Visit, question: Callable[[Any], T]) -> T:
+    try:
+        return question(visit.obj)
+    except DeviceError as error:
+        raise visit.blame(error)
+
+
+def _common_library(libraries: set[str]) -> str | None:
+    if len(libraries) > 1:
+        libraries.discard("numpy")  # The other library can take NumPy's data, not the reverse.
+    return libraries.pop() if len(libraries) == 1 else None
+
+
+def _mixed(first: Visit, place: Place, second: Visit, other: Place, hint: str = "") -> DeviceError:
+    return MixedDevicesError(
+        f"{first.name()} is on {place}, but {second.name()} is on {other}. "
+        f"{hint or 'Move them together with x | dev, or ask about one part of x.'}"
+    )
 
 
 def _locate(x: Any, identity: Callable[[Place], Any]) -> Device | None:
-    found = list(_located(x))
+    found = [(visit, kind, *_asked(visit, kind.locate)) for visit, kind in _leaves(x)]
     if not found:
         return None
-    libraries = {library for _, library, _, _ in found}
-    if len(libraries) > 1:
-        libraries.discard("numpy")  # The other library can take NumPy's data, not the reverse.
-    library = libraries.pop() if len(libraries) == 1 else None
-    if any(place == NOWHERE for _, _, place, _ in found):
+    library = _common_library({library for _, _, library, _, _ in found})
+    if any(place == NOWHERE for *_, place, _ in found):
         return _device(NOWHERE, library, None)
-    first, _, place, handle = found[0]
-    for visit, _, other, _ in found:
+    first, first_kind, _, place, handle = found[0]
+    for visit, kind, _, other, _ in found:
         if identity(other) != identity(place):
-            raise MixedDevicesError(
-                f"{first.name()} is on {place}, but {visit.name()} is on "
-                f"{other}. Move them together with x | dev, or ask about one part of x."
-            )
+            meshed = kind.likeness(visit.obj).place == first_kind.likeness(first.obj).place
+            hint = "They share a mesh: like(x) gives a device for data that is used with both."
+            raise _mixed(first, place, visit, other, hint if meshed else "")
     return _device(place, library, handle)
+
+
+def like(x: Any) -> Device:
+    """Return the device on which data can be used with ``x``: its place, library and precision.
+
+    Complex numbers count as their real type, and integers ask for no cast. Of several precisions,
+    that of the most elements wins. The device replicates if ``x`` is sharded, and leaves JAX's
+    arrays uncommitted if ``x`` is. With no arrays it is the CPU.
+
+    >>> import numpy as np
+    >>> np.hanning(3) | like(np.ones(3, "complex64"))
+    array([0., 1., 0.], dtype=float32)
+    """
+    if tracer := compiler():
+        return tracer.like(x, like)  # type: ignore[no-any-return]
+    if isinstance(kind := kind_of(type(x)), Dense):
+        with suppress(DeviceError):  # The walk names the leaf.
+            if (one := kind.likeness(x)).dtype != "object":
+                return device_like(*one)
+    found = [(visit, kind, _asked(visit, kind.likeness)) for visit, kind in _leaves(x)]
+    if not found:
+        return cpu_device()
+    library = _common_library({seen.library for *_, seen in found})
+    placed = [(visit, seen) for visit, _, seen in found if library in (None, seen.library)]
+    placed = [(visit, seen) for visit, seen in placed if seen.manner != UNCOMMITTED] or placed
+    # What is not placed yet, or has a manner, decides for the rest.
+    first, chosen = max(placed, key=lambda p: (p[1].place == NOWHERE, p[1].manner is not None))
+    for visit, seen in placed:
+        if chosen.place not in (NOWHERE, seen.place):
+            raise _mixed(first, chosen.place, visit, seen.place)
+    counts: Counter[str] = Counter()
+    for visit, kind, seen in found:
+        if precision := PRECISIONS.get(seen.dtype):
+            counts[precision] += math.prod(kind.summary(visit.obj)[1])
+    dtype = max(reversed(FLOATS), key=lambda name: counts.get(name, -1)) if counts else ""
+    return device_like(library, chosen.place, chosen.handle, chosen.manner, dtype)

@@ -1,5 +1,6 @@
 """Random numbers that are drawn on the device."""
 
+import hashlib
 import operator
 import os
 from collections.abc import Sequence
@@ -9,7 +10,9 @@ from typing import Any
 from mldevices.adaptors.transfer.mover import Random, mover_for
 from mldevices.devices.dtypes import FLOATS
 from mldevices.devices.hardware import detection
+from mldevices.devices.hardware.places import Target
 from mldevices.devices.selection import as_device
+from mldevices.devices.values import device_at
 from mldevices.errors import DeviceError, quote
 
 
@@ -29,7 +32,8 @@ class DeviceRNG:
     """A stream of random arrays on one device, as `default_device_rng` returns it.
 
     Floats have the device's ``dtype``, or else ``float32``. Integers are ``int64``, or ``int32``
-    where the library has no more.
+    where the library has no more. A move gives a generator on the new device, whose seed follows
+    from this one's seed and the number of its draws.
     """
 
     def __init__(self, dev: Any, seed: int | None = None) -> None:
@@ -49,7 +53,19 @@ class DeviceRNG:
             )
         self._bits = 64 if mover.holds("int64", dev._place) else 32
         seed = int.from_bytes(os.urandom(8)) if seed is None else seed
-        self._sampler = mover.sampler(dev._target, _whole("The seed", seed, 0, 2**64 - 1))
+        self._seed, self._draws = _whole("The seed", seed, 0, 2**64 - 1), 0
+        self._target = dev._target._replace(library=library)
+        self._sampler = mover.sampler(dev._target, self._seed)
+
+    def _moved(self, target: Target, floats: str) -> "DeviceRNG":
+        options = {"library": target.library, "dtype": floats}
+        dev = device_at(target.place, options, _bridge=target.library, _handle=target.handle)
+        history = hashlib.blake2b(f"{self._seed} {self._draws}".encode(), digest_size=8)
+        return DeviceRNG(dev, int.from_bytes(history.digest()) if self._draws else self._seed)
+
+    def _drawn(self, array: Any) -> Any:
+        self._draws += 1
+        return array
 
     @property
     def native(self) -> Any:
@@ -58,18 +74,18 @@ class DeviceRNG:
 
     def uniform(self, shape: int | Sequence[int] = ()) -> Any:
         """Draw floats from 0 up to, but not including, 1."""
-        return self._sampler.uniform(_shape(shape), self._floats)
+        return self._drawn(self._sampler.uniform(_shape(shape), self._floats))
 
     def normal(self, shape: int | Sequence[int] = ()) -> Any:
         """Draw floats with mean 0 and variance 1."""
-        return self._sampler.normal(_shape(shape), self._floats)
+        return self._drawn(self._sampler.normal(_shape(shape), self._floats))
 
     def integers(self, low: int, high: int, shape: int | Sequence[int] = ()) -> Any:
         """Draw integers from ``low`` up to, but not including, ``high``."""
         most = 2 ** (self._bits - 1) - 1
         low = _whole("low", low, -most - 1, most - 1)
         high = _whole("high", high, low + 1, most)
-        return self._sampler.integers(low, high, _shape(shape), f"int{self._bits}")
+        return self._drawn(self._sampler.integers(low, high, _shape(shape), f"int{self._bits}"))
 
 
 def default_device_rng(dev: Any, seed: int | None = None) -> DeviceRNG:

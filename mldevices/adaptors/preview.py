@@ -61,6 +61,7 @@ def _action(route: Route) -> str:
         route.leaving and f"move to {route.dst.driver.brief(route.target.place)}",
         route.src is not route.dst and f"convert to {route.dst.name}",
         route.cast and f"cast to {route.cast}",
+        route.reshapes and route.target.memory_format and f"make {route.target.memory_format}",
     )
     return ", ".join(part for part in parts if part)
 
@@ -70,4 +71,4 @@ def _bytes(route: Route, x: Any) -> int:
     if route.cast:
         return int(math.prod(shape) * host.itemsize(route.cast))
     shares = route.target.place == HOST and route.src.wraps_numpy and route.dst.wraps_numpy
-    return 0 if shares and not (route.leaving or route.copy) else size
+    return 0 if shares and not (route.leaving or route.copy or route.reshapes) else size

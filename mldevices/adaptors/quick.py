@@ -26,7 +26,9 @@ _guesses: dict[Place, tuple[str, Resident]] = {}
 def is_there(root: Any, dev: Device) -> bool:
     """Return True if one look shows that a small batch needs nothing."""
     policy = dev.adaptor
-    if policy.dtype or policy.scalars or policy.skip or not (guess := _guesses.get(dev._place)):
+    if policy.dtype or policy.scalars or policy.skip or policy.memory_format or dev._narrows:
+        return False
+    if not (guess := _guesses.get(dev._place)):
         return False
     library, (cls, test) = guess
     return policy.library in (None, library) and holds_only(root, cls, test)
@@ -35,7 +37,7 @@ def is_there(root: Any, dev: Device) -> bool:
 def move(root: Any, dev: Device, snapshot: bool = False) -> Any:
     """Return `root` on `dev`, or `DECLINED`."""
     policy = dev.adaptor
-    if policy.scalars or policy.skip or policy.strict:
+    if policy.scalars or policy.skip or policy.strict or dev._target.is_particular:
         return DECLINED
     if callable(policy.dtype) or callable(dev._place.detail):
         return DECLINED

@@ -92,7 +92,7 @@ def _scalar_array(number: Any) -> Any:
 
 def tied_to(library: str, kind: Array, x: Any, request: Request) -> Request:
     """Keep the arrays of a model or a distribution in the one library that it works with."""
-    src, target = kind.carrier(x)[0], request.target
+    src, target = mover_for(kind.library_of(x)), request.target
     if src.name != library:
         usable = target.bridge and not detection.why_not(library, target.place)
         return request._replace(target=target._replace(bridge=library)) if usable else request

@@ -6,8 +6,8 @@ from typing import Any
 
 from mldevices import __version__, extensions
 from mldevices.catalog import LIBRARIES
-from mldevices.devices import selection
-from mldevices.devices.hardware import detection
+from mldevices.devices import free, selection
+from mldevices.devices.hardware import claims, detection
 from mldevices.devices.hardware.driver import driver_for
 from mldevices.devices.hardware.places import Place
 from mldevices.devices.named import named_device
@@ -20,11 +20,11 @@ def gather(args: Namespace) -> dict[str, Any]:
     found: dict[str, Any] = {"version": __version__, "chosen": None}
     # First, as the survey imports every library, which a user's program would not.
     try:
-        choice = selection.choose(None, None, False, {})
+        choice = selection.choose(None, None, False, {}, claim=False)
         found["chosen"] = {
             "device": str(choice.device),
             "options": options_of(choice.device.adaptor),
-            "why": choice.why.partition("\n")[0].rstrip(":"),
+            "why": choice.why,
             "warning": choice.warning or None,
         }
     except DeviceError as error:
@@ -55,12 +55,11 @@ def _survey(backend: str, library: str) -> dict[str, Any]:
     probe = detection.probe(library, backend)
     devices, problem = [], probe.reason if not probe.automatic else None
     try:
-        for index in probe.indices:
-            dev = named_device(Place(backend, index), {"library": library})
-            driver = driver_for("numpy" if backend == "cpu" else library)
-            free, total = dev.memory_info()
-            name = driver.model(dev._place, dev._handle)
-            devices.append({"spec": str(dev), "name": name, "free": free, "total": total})
+        found = [named_device(Place(backend, i), {"library": library}) for i in probe.indices]
+        driver = driver_for("numpy" if backend == "cpu" else library)
+        for dev, key, memory in free.survey(found):
+            name, live = driver.model(dev._place, dev._handle), claims.look(key).live
+            devices.append({"spec": str(dev), "name": name, **memory._asdict(), "claims": live})
     except Exception as error:
         problem = summarize(error)
     return _entry(backend, library, devices, problem)
@@ -71,7 +70,10 @@ def _survey_plugin(library: str) -> dict[str, Any]:
         places = driver_for(library).places()
     except Exception as error:
         return _entry("plugin", library, [], summarize(error))
-    devices = [{"spec": str(place), "name": "", "free": None, "total": None} for place in places]
+    devices = [
+        {"spec": str(place), "name": "", "free": None, "total": None, "claims": 0}
+        for place in places
+    ]
     return _entry("plugin", library, devices, None if devices else "no device found")
 
 
@@ -91,6 +93,7 @@ def _details(entry: dict[str, Any]) -> list[str]:
         sizes = [
             f"{format_bytes(device[k])} {k}" for k in ("free", "total") if device[k] is not None
         ]
+        sizes += [f"claimed by {device['claims']}"] if device["claims"] else []
         lines.append(", ".join([f"{device['spec']} {device['name']}", *sizes]))
     return [*lines, entry["reason"]] if entry["reason"] else lines
 

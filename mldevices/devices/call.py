@@ -1,4 +1,4 @@
-"""``dev(x)``, the one call from this layer to those above it. Its first use binds the real one."""
+"""``dev(x)`` and its like: the only calls from this layer to those above it."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ if TYPE_CHECKING:
 
 
 def apply(dev: Any, x: Any) -> Any:
+    """Importing `dispatch` puts the real function in the place of this one."""
     from mldevices import dispatch
 
-    globals()["apply"] = dispatch.apply
     return dispatch.apply(dev, x)
 
 
@@ -19,3 +19,9 @@ def apply_policy(adaptor: Any, x: Any) -> Any:
     from mldevices import dispatch
 
     return dispatch.apply_policy(adaptor, x)
+
+
+def interop() -> Any:
+    from mldevices import interop
+
+    return interop

@@ -1,21 +1,21 @@
 """The default device of a user, of the process, and of a ``with`` block."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from mldevices.devices import selection
 from mldevices.devices.config.writer import store
 from mldevices.devices.values import Device
 
 
-def _default(source: str, spec: Any, options: dict[str, Any]) -> selection.Default:
+def _default(source: str, spec: Any, options: Mapping[str, Any]) -> selection.Default:
     # Without `ambient=False`, "auto" would mean the default that it replaces.
     return selection.Default(source, selection.resolve(spec, options, ambient=False), options)
 
 
-def set_device(spec: Any, **options: Any) -> Device | None:
+def set_device(spec: Any, **options: Unpack[selection.SpecOptions]) -> Device | None:
     """Make ``spec`` what `gpu_device` gives in this process, and return it. ``None`` undoes it.
 
     >>> from mldevices import gpu_device
@@ -30,7 +30,7 @@ def set_device(spec: Any, **options: Any) -> Device | None:
 
 
 @contextmanager
-def use_device(spec: Any, **options: Any) -> Iterator[Device]:
+def use_device(spec: Any, **options: Unpack[selection.SpecOptions]) -> Iterator[Device]:
     """Make ``spec`` what `gpu_device` gives inside a block, in this thread or task alone.
 
     >>> from mldevices import gpu_device

@@ -3,6 +3,10 @@
 from mldevices.errors import DeviceError, quote, unknown
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+# The float type that each of these computes in.
+PRECISIONS = dict(
+    zip(FLOATS, FLOATS), complex32="float16", complex64="float32", complex128="float64"
+)
 _SMALL_FLOATS = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 _SPELLINGS = {
     alias: name

@@ -47,7 +47,9 @@ def functional(backend: str | Device | type[Device]) -> bool:
     >>> functional("cpu")
     True
     """
-    return any(name == "cpu" or _indices(name, name == "xla") for name in _backends(backend))
+    return any(
+        name == "cpu" or _indices(name, name in ("xla", "tpu")) for name in _backends(backend)
+    )
 
 
 def _indices(backend: str, wanted: bool = False) -> tuple[int, ...]:
@@ -57,20 +59,36 @@ def _indices(backend: str, wanted: bool = False) -> tuple[int, ...]:
     return ()
 
 
-def available_devices() -> list[Device]:
-    """Return each working device once, the best first and the CPU last.
+def available_devices(backend: str | Device | type[Device] | None = None) -> list[Device]:
+    """Return each working device once, the best first and the CPU last; or those of ``backend``.
 
-    JAX's devices are listed only if JAX is imported.
+    JAX's devices are listed only if JAX is imported, or if you name ``"xla"`` or ``"tpu"``.
 
     >>> available_devices()[-1]
     CPUDevice('cpu')
     """
-    host = cpu_device()
-    devices = dict.fromkeys(
-        named_device(Place(backend, index), {})
-        for backend in (*detection.GPU_BACKENDS, "xla")
-        for index in _indices(backend)
-    )
+    if backend is None:
+        return _all_devices()
+    name, *others = _backends(backend)
+    if others:  # Any accelerator.
+        return _all_devices()[:-1]
+    if name == "cpu":
+        return [cpu_device()]
+    if name not in ("plugin", "unknown"):
+        return [named_device(Place(name, i), {}) for i in _indices(name, name in ("xla", "tpu"))]
+    named = parse_spec(backend).detail if isinstance(backend, str) and backend != name else None
+    return [d for d in _all_devices() if d.backend == name and named in (None, d._place.detail)]
+
+
+def _all_devices() -> list[Device]:
+    host, places = cpu_device(), []
+    for backend in (*detection.AUTOMATIC, "xla"):
+        if backend != "plugin":
+            places += [Place(backend, index) for index in _indices(backend)]
+        elif detection.is_imported("torch"):
+            indices = detection.probe("torch", backend).indices
+            places += [driver_for("torch").place_at(backend, index) for index in indices]
+    devices = dict.fromkeys(named_device(place, {}) for place in places)
     for plugin in extensions.plugins():
         with suppress(DeviceError):  # The `mldevices` command gives the reason.
             driver = driver_for(plugin.name)

@@ -1,13 +1,14 @@
 """One device for each process of a distributed job."""
 
 import os
-from typing import Any
+from typing import Any, Unpack
 
 from mldevices.catalog import LIBRARIES
 from mldevices.devices import selection
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
 from mldevices.devices.hardware.specs import parse_index
+from mldevices.devices.named import device_beside
 from mldevices.devices.options import options_of
 from mldevices.devices.values import Device
 from mldevices.errors import DeviceError, warn
@@ -35,7 +36,11 @@ def _local_rank() -> int | None:
     return None
 
 
-def local_device(**options: Any) -> Device:
+class _LocalOptions(selection.SpecOptions, total=False):
+    backend: Any
+
+
+def local_device(**options: Unpack[_LocalOptions]) -> Device:
     """Return this process's own accelerator, and make it the libraries' current device.
 
     It knows torchrun, Slurm, MPI, PALS, Flux and ``jax.distributed``. Outside a launcher it
@@ -49,13 +54,13 @@ def local_device(**options: Any) -> Device:
     specs = (driver_for(name).launched() for name in LIBRARIES if detection.is_imported(name))
     launched = next(filter(None, specs), None)
     backend = options.pop("backend", launched)
-    choice = selection.choose(None, backend, options.pop("force", False), options)
+    rank, force = _local_rank(), options.pop("force", False)
+    choice = selection.choose(None, backend, force, options, claim=rank is None)
     dev = selection.announce(choice)
-    rank = _local_rank()
     if rank is not None and not launched and len(choice.indices) > 1:
         # A launcher may show a process all devices or only its own, so the rank wraps.
         index = choice.indices[rank % len(choice.indices)]
-        dev = selection.device_beside(dev, index, options_of(dev.adaptor))
+        dev = device_beside(dev, index, options_of(dev.adaptor))
         if rank >= len(choice.indices) and not choice.quiet:
             warn(
                 f"Local rank {rank} shares {dev} with a lower rank, as only "

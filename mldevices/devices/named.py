@@ -1,14 +1,15 @@
 """Devices that are asked for by name. Configuration plays no part here."""
 
 from collections.abc import Mapping
-from functools import cache
-from typing import Any, cast
+from functools import cache, lru_cache
+from typing import Any, Unpack, cast
 
+from mldevices.devices.dtypes import PRECISIONS
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
 from mldevices.devices.hardware.places import Place
 from mldevices.devices.hardware.specs import ANY_INDEX, parse_native, parse_spec
-from mldevices.devices.options import make_adaptor
+from mldevices.devices.options import Options, make_adaptor
 from mldevices.devices.values import CPUDevice, Device, XLADevice, check_index, device_at
 from mldevices.errors import DeviceError, quote
 
@@ -18,7 +19,7 @@ def _plain_host() -> CPUDevice:
     return CPUDevice()
 
 
-def cpu_device(**options: Any) -> CPUDevice:
+def cpu_device(**options: Unpack[Options]) -> CPUDevice:
     """Return the host as a device.
 
     >>> import numpy as np
@@ -29,7 +30,7 @@ def cpu_device(**options: Any) -> CPUDevice:
     return _plain_host().with_options(**options) if options else _plain_host()
 
 
-def xla_device(target: Any = None, **options: Any) -> XLADevice:
+def xla_device(target: Any = None, **options: Unpack[Options]) -> XLADevice:
     """Return a JAX device. Arrays that are moved to it become JAX arrays.
 
     ``target`` is an index, a ``jax.Device``, a ``Sharding``, or a function
@@ -75,11 +76,26 @@ def named_device(
         place = place._replace(
             index=default_index(place.backend, indices_of(place.backend, wanted))
         )
+    if place.backend == "tpu":
+        place = driver_for(detection.first_library(place)).place_at("tpu", place.index)
     if place.backend == "xla":
         return _xla_device(place, handle, options)
     library = wanted or library or detection.first_library(place)
     detection.require(library, place)
     return device_at(place, options, _bridge=library, _handle=handle)
+
+
+def device_beside(dev: Device, index: int, options: Mapping[str, Any]) -> Device:
+    """Return another device of the same backend as `dev`."""
+    detail = dev._place.detail if dev.backend == "plugin" else None
+    return named_device(Place(dev.backend, index, detail), options, library=dev._bridge)
+
+
+@lru_cache(maxsize=128)
+def device_like(library: str | None, place: Place, handle: Any, manner: Any, dtype: str) -> Device:
+    """Return the device for data that is to be used with an array of this sort."""
+    options = {"library": library, "dtype": PRECISIONS.get(dtype)}
+    return device_at(place, options, _bridge=library, _handle=handle, _manner=manner, _narrows=True)
 
 
 def indices_of(backend: str, library: str | None) -> tuple[int, ...]:

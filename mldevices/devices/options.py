@@ -3,7 +3,8 @@
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import Any, TypedDict, TypeVar
 
 from mldevices import extensions
 from mldevices.catalog import LIBRARIES
@@ -12,7 +13,25 @@ from mldevices.devices.dtypes import parse_dtype
 from mldevices.errors import DeviceError, quote, unknown
 
 T = TypeVar("T")
-OPTIONS = ("dtype", "library", "scalars", "skip", "strict")
+OPTIONS = ("dtype", "library", "scalars", "skip", "strict", "memory_format")
+_FORMATS = {
+    "contiguous": "contiguous",
+    "channels_last": "channels_last",
+    "contiguous_format": "contiguous",
+    "channels_last_3d": "channels_last",
+    "preserve_format": None,
+}
+
+
+class Options(TypedDict, total=False):
+    """The options of a move, for type checkers."""
+
+    dtype: Any
+    library: str | ModuleType | None
+    scalars: bool | type | tuple[type, ...]
+    skip: Callable[[tuple[Any, ...], Any], object] | None
+    strict: bool
+    memory_format: Any
 
 
 def parse_library(name: object) -> str:
@@ -31,6 +50,13 @@ def parse_library(name: object) -> str:
             raise DeviceError(f"Cannot use {package}: {reason}")
     error = unknown("library", name, LIBRARIES)
     raise DeviceError(f"{error} Another array library must be imported first.")
+
+
+def _parse_format(value: object) -> str | None:
+    name = str(value).strip().lower().removeprefix("torch.")
+    if name not in _FORMATS:
+        raise unknown("memory_format", value, ("contiguous", "channels_last"))
+    return _FORMATS[name]
 
 
 def _parse_scalars(scalars: object) -> bool | tuple[type, ...]:
@@ -68,6 +94,7 @@ class Adaptor:
     scalars: bool | tuple[type, ...] = False
     skip: Callable[[tuple[Any, ...], Any], bool] | None = None
     strict: bool = False
+    memory_format: Any = None
     _device: Callable[[Any], Any] | None = field(
         default=None, init=False, compare=False, repr=False
     )
@@ -79,6 +106,8 @@ class Adaptor:
         if self.library is not None:
             object.__setattr__(self, "library", parse_library(self.library))
         object.__setattr__(self, "scalars", _parse_scalars(self.scalars))
+        if self.memory_format is not None:
+            object.__setattr__(self, "memory_format", _parse_format(self.memory_format))
         if not isinstance(self.strict, bool):
             raise DeviceError(f"strict={quote(self.strict)} is not valid. Pass True or False.")
         if self.skip is not None and not callable(self.skip):
@@ -94,7 +123,7 @@ class Adaptor:
     def __reduce__(self) -> tuple[Any, ...]:
         if self._device is not None:
             return getattr, (self._device, "adaptor")
-        return Adaptor, (self.dtype, self.library, self.scalars, self.skip, self.strict)
+        return Adaptor, tuple(getattr(self, name) for name in OPTIONS)
 
 
 def options_of(adaptor: Adaptor) -> dict[str, Any]:

@@ -5,25 +5,28 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from numbers import Integral
+from typing import Any, Literal, NamedTuple, Unpack
 
 from mldevices.catalog import LIBRARIES
+from mldevices.devices import automatic
 from mldevices.devices.config import settings
 from mldevices.devices.config.settings import Layer
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import ask, driver_for
 from mldevices.devices.hardware.places import HOST, Place
-from mldevices.devices.hardware.specs import ANY_INDEX
+from mldevices.devices.hardware.specs import ANY_INDEX, FREE
 from mldevices.devices.named import (
     cpu_device,
     default_index,
+    device_beside,
     host_options,
     indices_of,
     named_device,
     parse_target,
 )
-from mldevices.devices.options import make_adaptor, options_of
-from mldevices.devices.values import Device, UnknownDevice, check_index, device_at
+from mldevices.devices.options import Options, make_adaptor, options_of
+from mldevices.devices.values import Device, UnknownDevice, check_index
 from mldevices.errors import DeviceError, warn
 
 
@@ -36,7 +39,7 @@ class Default:
     options: Mapping[str, Any]
 
     def layer(self) -> Layer:
-        return Layer(self.source, _settings_of(self.device) | dict(self.options))
+        return Layer(self.source, _settings_of(self.device) | {**self.options, "min_memory": None})
 
 
 class Choice(NamedTuple):
@@ -57,13 +60,27 @@ _PLAIN = frozenset((type(None), bool, int, str, type))
 _warned: dict[str, object] = {}
 
 
+class ChoiceOptions(Options, total=False):
+    quiet: bool
+    min_memory: int | str | None
+
+
+class SpecOptions(ChoiceOptions, total=False):
+    force: bool
+
+
 def gpu_device(
-    index: int | None = None, *, backend: Any = None, force: bool = False, **options: Any
+    index: int | Literal["free"] | None = None,
+    *,
+    backend: Any = None,
+    force: bool = False,
+    **options: Unpack[ChoiceOptions],
 ) -> Device:
     """Return the best accelerator, or the configured device.
 
-    With no accelerator it returns the CPU, and warns once with each backend's reason;
-    ``force=True`` raises instead. A ``backend`` named here must work.
+    With no accelerator it returns the CPU, and warns once; ``force=True`` raises instead. A
+    ``backend`` named here must work. The index ``"free"`` claims the emptiest device that no
+    other process has claimed, among those with ``min_memory`` free, such as ``"8GiB"``.
 
     >>> gpu_device(backend="cpu", dtype="float32")
     CPUDevice('cpu', dtype='float32')
@@ -93,13 +110,21 @@ def _remembered(arguments: tuple[Any, ...], *situation: Any) -> Choice:
     return choice
 
 
-def as_device(spec: Any, **options: Any) -> Device:
+def as_device(spec: Any, **options: Unpack[SpecOptions]) -> Device:
     """Return the device that a spec, a library's device object or a `Device` names.
+
+    A number is that index of `gpu_device`, and ``None`` is ``"auto"``. It can be the ``type`` of
+    an ``argparse`` argument.
 
     >>> as_device(" CPU ", dtype="half")
     CPUDevice('cpu', dtype='float16')
     """
-    return resolve(spec, options, ambient=True)
+    try:
+        return resolve(spec, options, ambient=True)
+    except DeviceError as error:
+        from mldevices.devices.usage import SpecError
+
+        raise SpecError(*error.args) from error.__cause__
 
 
 def reset_gpu_device() -> None:
@@ -117,11 +142,23 @@ def resolve(spec: Any, options: Mapping[str, Any], *, ambient: bool) -> Device:
         return spec.with_options(**options) if options else spec
     if isinstance(spec, str) and spec == "unknown":
         return UnknownDevice(adaptor=make_adaptor(options))
+    if spec is None or isinstance(spec, Integral):
+        return announce(choose(spec, None, False, options, ambient=ambient))
     place, handle, library = parse_target(spec)
-    if place.backend != "auto":
+    if place.backend == "auto":
+        index = {ANY_INDEX: None, FREE: "free"}.get(place.index, place.index)
+        return announce(choose(index, None, False, options, ambient=ambient))
+    if place.index != FREE:
         return named_device(place, options, handle, library)
-    index = None if place.index == ANY_INDEX else place.index
-    return announce(choose(index, None, False, options, ambient=ambient))
+    rest = {key: value for key, value in options.items() if key != "min_memory"}
+    dev = named_device(place._replace(index=ANY_INDEX), rest)
+    return _freest(dev, indices_of(dev.backend, dev._bridge), options.get("min_memory"), True)
+
+
+def _freest(dev: Device, indices: tuple[int, ...], min_memory: Any, claim: bool) -> Device:
+    from mldevices.devices import free
+
+    return free.choose(dev, indices, min_memory, claim)
 
 
 def announce(choice: Choice) -> Device:
@@ -132,7 +169,12 @@ def announce(choice: Choice) -> Device:
 
 
 def choose(
-    index: int | None, backend: Any, force: bool, options: Mapping[str, Any], ambient: bool = True
+    index: Any,
+    backend: Any,
+    force: bool,
+    options: Mapping[str, Any],
+    ambient: bool = True,
+    claim: bool = True,
 ) -> Choice:
     """Decide what `gpu_device` gives, without warning."""
     defaults = (block_default.get(), process_default) if ambient else ()
@@ -141,29 +183,33 @@ def choose(
     layers = [arguments, *(default.layer() for default in defaults if default), *configured]
     given = {key: value for layer in reversed(layers) for key, value in layer.values.items()}
     force, quiet = given.pop("force", False), given.pop("quiet", False)
+    min_memory = given.pop("min_memory", None)
     options = {key: value for key, value in given.items() if key not in ("backend", "index")}
     library = make_adaptor(options).library
 
     chooser = next((layer for layer in layers if "backend" in layer.values), None)
     target = given.get("backend", Place("auto"))
     index = _index_for(target, chooser, layers)
-    failure = ""
+    failure, choice = "", None
     if chooser and target.backend != "auto":
         source = chooser.name("backend")
         if target.backend == "cpu" and "force" in arguments.values and chooser is not arguments:
             raise DeviceError(f"force=True asks for an accelerator, but {source} chose the CPU.")
         try:
-            return _named(target, index, options, source)._replace(quiet=quiet)
+            choice = _named(target, None if index == "free" else index, options, source)
         except DeviceError as error:
             if chooser not in configured:
                 raise
             failure = f"{source} asks for {target.backend}. {error}"
             if force or target.backend == "cpu" or indices_of(target.backend, library):
                 raise DeviceError(failure) from None
-        index = arguments.values.get("index")  # A configured index went with its backend.
-    choice = _automatic(index, force, options, library)
-    warning = f"{failure}\n{choice.warning or f'Using {choice.device}.'}" if failure else None
-    return choice._replace(warning="" if quiet else warning or choice.warning, quiet=quiet)
+            if index != "free":  # A configured index went with its backend.
+                index = arguments.values.get("index")
+    choice = choice or _automatic(None if index == "free" else index, force, options, library)
+    if index == "free":
+        choice = choice._replace(device=_freest(choice.device, choice.indices, min_memory, claim))
+    warning = f"{failure}\nUsing {choice.device}. {automatic.ADVICE}" if failure else choice.warning
+    return choice._replace(warning="" if quiet else warning, quiet=quiet)
 
 
 def _settings_of(dev: Device) -> dict[str, Any]:
@@ -173,7 +219,7 @@ def _settings_of(dev: Device) -> dict[str, Any]:
     return given
 
 
-def _arguments(index: int | None, backend: Any, force: bool, options: Mapping[str, Any]) -> Layer:
+def _arguments(index: Any, backend: Any, force: bool, options: Mapping[str, Any]) -> Layer:
     values = dict(options)
     if isinstance(backend, type) and issubclass(backend, Device):
         backend = backend.backend
@@ -182,20 +228,23 @@ def _arguments(index: int | None, backend: Any, force: bool, options: Mapping[st
     elif backend is not None:
         values = _settings_of(as_device(backend)) | values
     if index is not None:
-        values["index"] = check_index(index)
+        is_free = isinstance(index, str) and index.strip().lower() == "free"
+        values["index"] = "free" if is_free else check_index(index)
+    if values.get("min_memory") is not None and values.setdefault("index", "free") != "free":
+        raise DeviceError('min_memory chooses among devices, so pass "free" as the index.')
     if force:
         values["force"] = True
     return Layer("the argument", values)
 
 
-def _index_for(target: Place | Device, chooser: Layer | None, layers: list[Layer]) -> int | None:
+def _index_for(target: Place | Device, chooser: Layer | None, layers: list[Layer]) -> Any:
     """Return the first index that was not meant for some other backend."""
     outranked = False
     for layer in layers:
         backend = layer.values.get("backend", target).backend
         foreign = outranked and (backend != target.backend or backend == "cpu")
         if "index" in layer.values and not foreign:
-            return int(layer.values["index"])
+            return layer.values["index"]
         outranked = outranked or layer is chooser
     return None
 
@@ -207,7 +256,7 @@ def _named(
         options = host_options(options)
     if isinstance(target, Place):
         dev = named_device(target._replace(index=ANY_INDEX if index is None else index), options)
-    elif index == target.index:
+    elif index in (None, target.index):
         dev = target.with_options(**options)
     else:
         dev = device_beside(target, index or 0, options)
@@ -215,28 +264,21 @@ def _named(
     return Choice(dev, f"chosen by {source}", indices=indices)
 
 
-def device_beside(dev: Device, index: int, options: Mapping[str, Any]) -> Device:
-    """Return another device of the same backend as `dev`."""
-    detail = dev._place.detail if dev.backend == "plugin" else None
-    return named_device(Place(dev.backend, index, detail), options, library=dev._bridge)
-
-
 def _automatic(
     index: int | None, force: bool, options: Mapping[str, Any], library: str | None
 ) -> Choice:
     if library and library not in LIBRARIES:
         return _best_of_extension(library, index, force, options)
-    found = _find_accelerator(library)
+    found = automatic.find(library)
     if isinstance(found, str):
-        if index:
-            raise DeviceError(f"Index {index} is out of range: no accelerator works.\n{found}")
-        if force:
-            raise DeviceError(f"No accelerator works, and force is set.\n{found}")
+        if index or force:
+            cause = f"index {index} is out of range" if index else "force is set"
+            raise DeviceError(f"No accelerator works, and {cause}.\n{found}\n{automatic.ADVICE}")
         return Choice(
             cpu_device(**host_options(options)),
-            f"chosen automatically, as no accelerator works:\n{found}",
+            "chosen automatically, as no accelerator works",
             f"No accelerator works, so the CPU is used.\n{found}\n"
-            "Set MLDEVICES_BACKEND=cpu or MLDEVICES_QUIET=1 to silence this.",
+            f"{automatic.ADVICE} Set MLDEVICES_BACKEND=cpu to silence this.",
         )
     backend, bridge, indices = found
     place = Place(backend, default_index(backend, indices) if index is None else index)
@@ -244,7 +286,8 @@ def _automatic(
         raise DeviceError(f"Cannot use {place}: {detection.out_of_range(place, indices)}.")
     detection.adopt(bridge)
     why = f"chosen automatically: the first backend that works, through {bridge}"
-    return Choice(device_at(place, options, _bridge=bridge), why, indices=indices)
+    place = driver_for(bridge).place_at(backend, place.index)
+    return Choice(named_device(place, options, library=bridge), why, indices=indices)
 
 
 def _best_of_extension(
@@ -258,34 +301,3 @@ def _best_of_extension(
         raise DeviceError(f"{library} has no accelerator, and force is set.")
     place = best if index is None else best._replace(index=index)
     return Choice(named_device(place, options), f"the best place of {library}")
-
-
-def _find_accelerator(library: str | None) -> tuple[str, str, tuple[int, ...]] | str:
-    """Return the best backend with its library and indices, or else each backend's reason."""
-    capable = [name for name in LIBRARIES if name != "numpy"]
-    users = [name for name in capable if detection.is_users(name)]
-    # Arrays of these libraries would be stranded by an accelerator that they can't reach.
-    stranded = [name for name in users if "cpu" in LIBRARIES[name].backends]
-    if library:
-        rounds, unasked = [[library]], f"not asked, as library={library!r}"
-    else:
-        rounds = [users] if stranded else [users, capable]
-        unasked = f"not asked, as the program uses {' and '.join(stranded)}; name the backend"
-    reasons = {}
-    for libraries in rounds:
-        for backend in detection.GPU_BACKENDS:
-            for name in detection.libraries_for(backend):
-                if name in libraries or not detection.is_installed(name):
-                    found = detection.probe(name, backend, wanted=name == library)
-                    if found.automatic:
-                        return backend, name, found.automatic
-                    reasons[backend, name] = found.reason
-    return "\n".join(
-        f"  {backend}: "
-        + "; ".join(
-            f"{name}: {reasons.get((backend, name), unasked)}"
-            for name, known in LIBRARIES.items()
-            if backend in known.backends
-        )
-        for backend in detection.GPU_BACKENDS
-    )

@@ -5,18 +5,32 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from types import ModuleType
-from typing import Any, ClassVar, Protocol, Self, TypeVar, overload
+from typing import Any, ClassVar, Protocol, Self, TypeVar, Unpack, overload
 
 from mldevices.devices import call, pipe
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import Driver, MemoryInfo, ask, driver_for
-from mldevices.devices.hardware.places import Place, Target
-from mldevices.devices.options import Adaptor, make_adaptor, options_of, parse_library
+from mldevices.devices.hardware.places import TORCH_TYPES, Place, Target
+from mldevices.devices.options import Adaptor, Options, make_adaptor, options_of, parse_library
 from mldevices.errors import DeviceError, quote
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 _PICKLE_FORMAT = 1
+_PRIVATE = ("_place", "_spec", "_bridge", "_handle", "_manner", "_narrows")
+
+
+class _Dataset(Protocol[T_co]):
+    def __getitem__(self, index: Any, /) -> T_co: ...
+
+
+class _TorchLoader(Protocol[T_co]):
+    """torch's `DataLoader`, whose iterator has no item type."""
+
+    @property
+    def dataset(self) -> _Dataset[T_co]: ...
+    @property
+    def collate_fn(self) -> Any: ...
 
 
 class _Loader(Protocol[T_co]):
@@ -52,6 +66,9 @@ class Device:
     _bridge: str | None = None
     # The user's own queue or sharding. It is neither compared nor pickled.
     _handle: Any = None
+    # What `like` has found. See `Target`.
+    _manner: Any = None
+    _narrows: bool = False
     _target: Target = field(init=False)
 
     # These make NumPy and pandas leave `x | dev` to `__ror__`.
@@ -67,18 +84,29 @@ class Device:
             object.__setattr__(self, "_place", Place(self.backend, self.index))
         if not self._spec:
             object.__setattr__(self, "_spec", str(self._place))
-        target = Target(self._place, self._handle, adaptor.library, self._bridge, self._spec)
+        where = (self._place, self._handle, adaptor.library, self._bridge, self._spec)
+        target = Target(*where, adaptor.memory_format, self._manner, self._narrows)
         object.__setattr__(self, "_target", target)
         pipe.make_way_for(Device)
 
     @overload
-    def __call__(self, x: Iterator[T] | _Loader[T]) -> call.DeviceIterator[T]: ...
+    def __call__(
+        self, x: _TorchLoader[T], **options: Unpack[Options]
+    ) -> call.DeviceIterator[T]: ...
     @overload
-    def __call__(self, x: T) -> T: ...
-    def __call__(self, x: Any) -> Any:
-        """Return ``x`` on this device."""
-        return call.apply(self, x)
+    def __call__(
+        self, x: Iterator[T] | _Loader[T], **options: Unpack[Options]
+    ) -> call.DeviceIterator[T]: ...
+    @overload
+    def __call__(self, x: T, _saved_at: str | None = None, **options: Unpack[Options]) -> T: ...
+    def __call__(self, x: Any, _saved_at: str | None = None, **options: Any) -> Any:
+        """Return ``x`` on this device, with ``options`` changed for this one move."""
+        if _saved_at is not None:
+            return call.interop().restore_storage(self, x, _saved_at)
+        return call.apply(self.with_options(**options) if options else self, x)
 
+    @overload
+    def __ror__(self, x: _TorchLoader[T]) -> call.DeviceIterator[T]: ...
     @overload
     def __ror__(self, x: Iterator[T] | _Loader[T]) -> call.DeviceIterator[T]: ...
     @overload
@@ -91,7 +119,11 @@ class Device:
         # Without this, `tensor | dev` reaches `__ror__` through a slow TypeError.
         if func.__name__ in ("__or__", "__ior__", "bitwise_or") and isinstance(args[1], Device):
             return call.apply(args[1], args[0])
-        return NotImplemented
+        return call.interop().call_torch(func, args, kwargs or {})
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        return call.interop().pydantic_schema(cls)
 
     def __eq__(self, other: object) -> bool:
         return self._place == other._place if isinstance(other, Device) else NotImplemented
@@ -123,7 +155,7 @@ class Device:
         }
         return restore_device, (_PICKLE_FORMAT, state)
 
-    def with_options(self, **options: Any) -> Self:
+    def with_options(self, **options: Unpack[Options]) -> Self:
         """Return the same place with some options changed.
 
         >>> from mldevices import cpu_device
@@ -133,7 +165,27 @@ class Device:
         adaptor = make_adaptor(options_of(self.adaptor) | options)
         if options.get("library") is not None and adaptor.library:
             detection.require(adaptor.library, self._place)
-        return replace(self, adaptor=adaptor)
+        private = {name: vars(self)[name] for name in _PRIVATE}
+        return type(self)(self.index, adaptor, **private)
+
+    @property
+    def type(self) -> str:
+        """torch's name for this kind of device, as ``autocast`` and ``GradScaler`` want it.
+
+        It is ``"cpu"`` for a place that torch can't reach, since tensors then stay on the host.
+        """
+        if self.backend == "plugin" and self._bridge in (None, "torch"):
+            return str(self._place.detail)
+        return TORCH_TYPES.get(self._place.backend, "cpu")
+
+    def supports(self, dtype: Any) -> bool:
+        """Return whether this device computes in ``dtype``, with its library or one in use.
+
+        >>> from mldevices import cpu_device
+        >>> cpu_device().supports("half")
+        True
+        """
+        return bool(call.interop().supports(self, dtype))
 
     def native(self, library: str | ModuleType | None = None) -> Any:
         """Return a library's own object for this place, such as a ``torch.device`` or a queue.
@@ -172,6 +224,10 @@ class Device:
 
     def _ask(self, driver: Driver, question: Callable[[Place, Any], T]) -> T:
         return ask(driver, str(self), lambda: question(self._place, self._handle))
+
+
+# Tools take a dataclass apart, as `asdict` and Hydra do. To them a device must be one value.
+del Device.__dataclass_fields__
 
 
 class CPUDevice(Device):

@@ -14,6 +14,9 @@ Gpu& gpu_of(void* handle) { return *static_cast<Gpu*>(handle); }
 
 constexpr int NVML_SUCCESS = 0, NVML_INVALID_ARGUMENT = 2;
 
+// Then CUDA lists the GPUs in the other order than NVML does.
+bool second_is_faster() { return getenv("STANDIN_SECOND_IS_FASTER"); }
+
 }  // namespace
 
 extern "C" {
@@ -48,6 +51,13 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice gpu, unsigned* flags, int* active) 
   LOCKED;
   *flags = 0;
   *active = machine().gpus[gpu].has_context;
+  return CUDA_SUCCESS;
+}
+
+#undef cuDeviceGetUuid
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice gpu) {
+  if (gpu >= GPUS) return CUDA_ERROR_INVALID_DEVICE;
+  for (char& byte : uuid->bytes) byte = second_is_faster() ? GPUS - 1 - gpu : gpu;
   return CUDA_SUCCESS;
 }
 
@@ -114,6 +124,25 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char* id, void** handle) {
   unsigned bus = GPUS;
   sscanf(id, "%*x:%x", &bus);
   return nvmlDeviceGetHandleByIndex_v2(bus, handle);
+}
+
+int nvmlInitWithFlags(unsigned) { return NVML_SUCCESS; }
+
+// Each byte of a GPU's UUID is its number.
+int nvmlDeviceGetUUID(void* handle, char* text, unsigned size) {
+  std::string uuid = "GPU-0n0n0n0n-0n0n-0n0n-0n0n-0n0n0n0n0n0n";
+  for (char& c : uuid) c = c == 'n' ? '0' + (&gpu_of(handle) - machine().gpus) : c;
+  snprintf(text, size, "%s", uuid.c_str());
+  return NVML_SUCCESS;
+}
+
+int nvmlDeviceGetHandleByUUID(const char* uuid, void** handle) {
+  return nvmlDeviceGetHandleByIndex_v2(uuid[5] - '0', handle);
+}
+
+int nvmlDeviceGetName(void* handle, char* text, unsigned size) {
+  snprintf(text, size, second_is_faster() && handle != machine().gpus ? "Fast" : "Stand-in");
+  return NVML_SUCCESS;
 }
 
 // The fields are the total, the free and the used bytes.

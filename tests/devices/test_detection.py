@@ -39,7 +39,9 @@ def test_no_accelerator_gives_the_cpu_and_one_warning():
         devices += [md.as_device("auto", dtype="float16"), md.gpu_device(0, dtype="float16")]
     assert {repr(dev) for dev in devices} == {"CPUDevice('cpu', dtype='float16')"}
     (warning,) = caught
-    assert all(f"  {name}: " in str(warning.message) for name in md.supported_gpu_backends())
+    _, reasons, advice = str(warning.message).splitlines()
+    assert "torch: this is a CPU-only build" in reasons and "not installed" not in reasons
+    assert "`mldevices`" in advice and "MLDEVICES_BACKEND=cpu" in advice
     with pytest.raises(md.DeviceError, match="No accelerator works"):
         md.gpu_device(force=True)
     with pytest.raises(md.DeviceError, match="Cannot use cuda"):
@@ -107,6 +109,43 @@ def test_jax_calls_every_makers_gpu_a_gpu(monkeypatch, backend):
     assert str(md.gpu_device(library="jax")) == f"{backend}:0"
     monkeypatch.setattr(type(jax.config), "jax_default_device", gpus[1])
     assert str(md.gpu_device(library="jax")) == f"{backend}:1"
+
+
+def test_a_tpu_is_listed_and_chosen(monkeypatch):
+    jax = need("jax")
+    with pytest.raises(md.DeviceError, match="Cannot use tpu"):
+        md.as_device("tpu")
+
+    class Tpu:
+        platform = "tpu"
+
+    cpus, tpus = jax.local_devices(), [Tpu(), Tpu()]
+    found = {None: tpus, "tpu": tpus, "cpu": cpus}
+    monkeypatch.setattr(jax, "Device", Tpu)
+    monkeypatch.setattr(jax, "local_devices", lambda backend: found.get(backend, []))
+    md.reset_gpu_device()
+    chosen = [md.gpu_device(), md.as_device("tpu:1")]
+    assert [dev.native() for dev in chosen] == tpus
+    assert md.available_devices()[:2] == md.available_devices("tpu") == chosen
+
+
+def test_an_imported_torch_plug_in_is_listed_and_chosen():
+    need("torch")
+    python("""
+        import torch, mldevices as md
+        assert md.gpu_device(quiet=True) == md.cpu_device()
+        from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+        _setup_privateuseone_for_python_backend("npu")
+        dev = md.gpu_device()
+        assert (str(dev), dev.type, torch.device(dev)) == ("npu:0", "npu", torch.device("npu:0"))
+        assert md.available_devices()[:1] == md.available_devices("npu") == [dev]
+    """)
+
+
+def test_no_wheel_for_cuda_is_advised_for_rocm():
+    code = "import mldevices as md\ntry: md.as_device('rocm')\nexcept md.DeviceError as e: print(e)"
+    printed = python(code, oclgrind_python())
+    assert "install its build for rocm" in printed and "cuda" not in printed
 
 
 def test_mlx_on_metal(monkeypatch):

@@ -38,6 +38,14 @@ class Request(NamedTuple):
         return self._replace(target=self.target._replace(library=library))
 
 
+class Likeness(NamedTuple):
+    library: str
+    place: Place
+    handle: Any
+    manner: Any
+    dtype: str
+
+
 class Array(Leaf):
     """The kind of an array of any sort."""
 
@@ -64,6 +72,11 @@ class Array(Leaf):
         """Return the library, the place and the device's handle."""
         mover, array = self.carrier(x)
         return mover.name, mover.place(array), mover.handle(array)
+
+    def likeness(self, x: Any) -> Likeness:
+        """Return what data must be like, to be combined with `x`."""
+        mover, array = self.carrier(x)
+        return Likeness(mover.name, *mover.likeness(array), mover.dtype(array))
 
     def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
         """Return the dtype, the shape and the bytes."""

@@ -83,6 +83,12 @@ class NumPyMover(Mover, Random, Views):
     def copy(self, x: Any) -> Any:
         return x.copy(order="K")
 
+    def suits(self, x: Any, target: Target) -> bool:
+        return host.has_format(x, target.memory_format)
+
+    def suit(self, x: Any, target: Target) -> Any:
+        return host.with_format(x, target.memory_format)
+
     def may_overlap(self, xs: Sequence[Any]) -> bool:
         owners = set()
         for x in xs:

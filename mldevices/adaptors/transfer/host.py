@@ -116,6 +116,24 @@ def memory_order(strides: Sequence[int]) -> tuple[list[int], list[int]]:
     return axes, sorted(range(len(axes)), key=axes.__getitem__)
 
 
+def wanted_order(memory_format: str | None, ndim: int) -> tuple[int, ...] | None:
+    """Return the axes from outermost to innermost, or None if any order will do."""
+    if memory_format == "channels_last":
+        return (0, *range(2, ndim), 1) if ndim in (4, 5) else None
+    return tuple(range(ndim)) if memory_format else None
+
+
+def has_format(x: Any, memory_format: str | None) -> bool:
+    """This and `with_format` take any array that has NumPy's interface."""
+    order = wanted_order(memory_format, x.ndim)
+    return order is None or bool(x.transpose(order).flags.c_contiguous)
+
+
+def with_format(x: Any, memory_format: str | None) -> Any:
+    order = wanted_order(memory_format, x.ndim) or ()
+    return x.transpose(order).copy(order="C").transpose(tuple(map(order.index, range(x.ndim))))
+
+
 def extent(layout: Layout) -> tuple[int, int]:
     """Return the first address that an array touches, and the one after its last."""
     reaches = [(n - 1) * step for n, step in zip(layout.shape, layout.strides, strict=True)]

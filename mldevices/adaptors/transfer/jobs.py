@@ -7,7 +7,7 @@ from typing import Any
 
 from mldevices.adaptors.transfer import host, overflow, pending
 from mldevices.adaptors.transfer.mover import Mover
-from mldevices.adaptors.transfer.routes import Route, find_route
+from mldevices.adaptors.transfer.routes import Route, find_route, needs_reshaping
 from mldevices.devices.hardware.places import Target
 from mldevices.errors import DeviceError, at, caused, raise_if_interrupt, summarize, warn
 
@@ -35,7 +35,7 @@ class Jobs:
         self._jobs: dict[int, tuple[Route, list[Job]]] = {}
 
     def route(self, src: Mover, x: Any, target: Target, dtype: str | None, copy: bool) -> Route:
-        key = (src, *src.groups([x]), target, dtype, copy)
+        key = (src, *src.groups([x]), target, dtype, copy, needs_reshaping(src, x, target))
         if (route := self._routes.get(key)) is None:
             route = self._routes[key] = find_route(src, x, target, dtype, copy)
         return route

@@ -14,6 +14,8 @@ from mldevices.devices.hardware.places import Place, Target
 
 # DLPack's device type for CUDA's managed memory, which not every library takes.
 MANAGED_MEMORY = 13
+# The manner of an array that goes wherever the arrays that it is used with are.
+UNCOMMITTED = "uncommitted"
 
 
 class Resident(NamedTuple):
@@ -89,6 +91,21 @@ class Mover:
     def handle(self, x: Any) -> Any:
         """Return what else a device needs, to make arrays that can be used with `x`."""
         return None
+
+    def likeness(self, x: Any) -> tuple[Place, Any, Any]:
+        """Return the place, handle and manner of arrays that can be combined with `x`."""
+        return self.place(x), self.handle(x), None
+
+    def suits(self, x: Any, target: Target) -> bool:
+        """Return whether `x` has the memory format and manner that `target` asks for."""
+        return True
+
+    def suit(self, x: Any, target: Target) -> Any:
+        """Return an array that does, in the place of `x`."""
+        raise NotImplementedError
+
+    def computes(self, dtype: str, place: Place) -> bool:
+        return self.holds(dtype, place) and not dtype.startswith("float8")
 
     def why_not_held(self, dtype: str) -> str:
         """Return advice on how to make the library hold `dtype`, if there is any."""

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mldevices.adaptors.transfer import host, views
+from mldevices.adaptors.transfer import host, pending, views
 from mldevices.adaptors.transfer.mover import Lending, Mover
 from mldevices.adaptors.transfer.policy import cast_dtype, destination, result_dtype
 from mldevices.devices.dtypes import is_complex, is_float
@@ -25,6 +25,8 @@ class Route(NamedTuple):
     leaving: bool
     # Whether the result must not share memory with the source, even if nothing else changes.
     copy: bool
+    # Whether the memory format or the manner may have to change.
+    reshapes: bool = False
 
     @property
     def cast(self) -> str | None:
@@ -33,13 +35,16 @@ class Route(NamedTuple):
     @property
     def idle(self) -> bool:
         return (
-            self.src is self.dst and self.result == self.dtype and not (self.leaving or self.copy)
+            self.src is self.dst
+            and self.result == self.dtype
+            and not (self.leaving or self.copy or self.reshapes)
         )
 
     @property
     def narrows_floats(self) -> bool:
         """Whether the device forces a cast that the user must be warned of."""
-        return self.result != self.wanted and (is_float(self.dtype) or is_complex(self.dtype))
+        narrows = self.result != self.wanted and not self.target.narrows
+        return narrows and (is_float(self.dtype) or is_complex(self.dtype))
 
     @property
     def narrows_integers(self) -> bool:
@@ -50,9 +55,16 @@ class Route(NamedTuple):
 
         Memory that several share is sent once.
         """
-        if len(xs) > 1 and views.of(self.src).may_overlap(xs):
-            return views.transfer_shared(xs, self.src, self.dst, self.send)
-        return self.send(xs)
+        send = self._send_reshaped if self.reshapes else self.send
+        shared = len(xs) > 1 and views.of(self.src).may_overlap(xs)
+        results = views.transfer_shared(xs, self.src, self.dst, send) if shared else send(xs)
+        return _suited(self.dst, results, self.target) if self.reshapes else results
+
+    def _send_reshaped(self, xs: list[Any]) -> list[Any]:
+        """A transfer keeps the memory format, so that is changed first."""
+        xs = _suited(self.src, xs, self.target._replace(manner=None))
+        sent = xs if self._replace(reshapes=False).idle else self.send(xs)
+        return _suited(self.dst, sent, self.target)
 
     def send(self, xs: list[Any]) -> list[Any]:
         """Return the result for each of `xs`, which share no memory."""
@@ -118,6 +130,17 @@ class Route(NamedTuple):
                 )
 
 
+def _suited(mover: Mover, xs: list[Any], target: Target) -> list[Any]:
+    if all(mover.suits(x, target) for x in xs):
+        return xs
+    pending.finish()
+    return [x if mover.suits(x, target) else mover.suit(x, target) for x in xs]
+
+
+def needs_reshaping(src: Mover, x: Any, target: Target) -> bool:
+    return target.is_particular and not src.suits(x, target)
+
+
 def find_route(src: Mover, x: Any, target: Target, policy: str | None, copy: bool = False) -> Route:
     """Return the route for `x`, and for every array with its dtype and place."""
     dtype = src.dtype(x)
@@ -130,9 +153,12 @@ def find_route(src: Mover, x: Any, target: Target, policy: str | None, copy: boo
     else:
         leaving = not src.resides([x], target)
         dst = destination(src, target) if leaving or target.library not in (None, src.name) else src
+    reshapes = target.is_particular and (src is not dst or needs_reshaping(src, x, target))
     if src is dst and not leaving and wanted == dtype:
-        return Route(src, dst, target, dtype, dtype, dtype, False, copy)
+        return Route(src, dst, target, dtype, dtype, dtype, False, copy, reshapes)
     if host.is_opaque(dtype) and not dst.holds(dtype, target.place):
         return Route(src, dst, target, dtype, dtype, None, leaving, False)
     result = result_dtype(dtype, policy, dst, target)
-    return Route(src, dst, target, dtype, wanted, result, leaving, copy and result == dtype)
+    return Route(
+        src, dst, target, dtype, wanted, result, leaving, copy and result == dtype, reshapes
+    )

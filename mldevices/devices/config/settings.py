@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from mldevices.devices.config import files
 from mldevices.devices.dtypes import parse_dtype
-from mldevices.devices.hardware.specs import ANY_INDEX, parse_index, parse_spec
+from mldevices.devices.hardware.specs import ANY_INDEX, FREE, parse_index, parse_spec
 from mldevices.devices.options import parse_library
 from mldevices.errors import DeviceError, printable, quote, unknown
 
@@ -27,7 +27,7 @@ def _parse_flag(text: str) -> bool:
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "backend": parse_spec,
-    "index": parse_index,
+    "index": lambda text: "free" if text.lower() == "free" else parse_index(text),
     "dtype": lambda text: None if text.lower() == "none" else parse_dtype(text),
     "library": lambda text: None if text.lower() == "none" else parse_library(text),
     "force": _parse_flag,
@@ -62,7 +62,7 @@ def parse_setting(key: str, value: Any) -> dict[str, Any]:
         raise DeviceError(f"{quote(value)} is not text, a whole number, true or false.")
     parsed = _PARSERS[key](value.strip() if isinstance(value, str) else quote(value))
     if key == "backend" and parsed.index != ANY_INDEX:
-        return {key: parsed, "index": parsed.index}
+        return {key: parsed, "index": "free" if parsed.index == FREE else parsed.index}
     return {key: parsed}
 
 

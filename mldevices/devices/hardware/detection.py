@@ -14,6 +14,9 @@ from mldevices.devices.hardware.places import HOST, Place, Target
 from mldevices.errors import DeviceError, raise_if_interrupt, summarize
 
 GPU_BACKENDS = ("cuda", "rocm", "metal", "oneapi", "opencl")
+# The order of the automatic choice. A TPU is a device of XLA's once it is chosen.
+AUTOMATIC = ("cuda", "rocm", "metal", "oneapi", "plugin", "tpu", "opencl")
+ROCM_BUILD = "this is a ROCm build"
 
 _probes: dict[tuple[str, str], Probe] = {}
 # Libraries that were imported only to be probed say nothing about the user's data.
@@ -70,7 +73,9 @@ def probe(library: str, backend: str, *, wanted: bool = True) -> Probe:
     if library not in LIBRARIES:
         return _ask(driver, backend)
     if not is_installed(library):
-        return Probe(reason=f"not installed ({LIBRARIES[library].install})")
+        usual = backend not in ("rocm", "oneapi", "tpu")  # A plain `pip install` lacks these.
+        advice = LIBRARIES[library].install if usual else f"install its build for {backend}"
+        return Probe(reason=f"not installed ({advice})")
     if backend == "plugin":  # One can be registered at any time.
         return _ask(driver, backend)
     with _lock(os.getpid()):

@@ -65,6 +65,10 @@ class Driver:
         """For a library that the catalog lacks: return its places, the best first."""
         return []
 
+    def place_at(self, backend: str, index: int) -> Place:
+        """Return the place of a device that a probe has found."""
+        return Place(backend, index)
+
     def why_not(self, place: Place) -> str | None:
         """Return why `place` is out of reach, where a probe of its backend wouldn't show it."""
         return None

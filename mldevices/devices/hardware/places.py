@@ -23,6 +23,8 @@ class Place(NamedTuple):
 
 HOST = Place("cpu")
 NOWHERE = Place("unknown")
+# torch's names for backends. Its ROCm build also calls its GPUs "cuda".
+TORCH_TYPES = {"cpu": "cpu", "cuda": "cuda", "rocm": "cuda", "metal": "mps", "oneapi": "xpu"}
 
 
 class Target(NamedTuple):
@@ -36,6 +38,16 @@ class Target(NamedTuple):
     bridge: str | None = None
     # What the user calls the place.
     spec: str = ""
+    memory_format: str | None = None
+    # What else `like` found of an array that results must have, in its mover's own terms.
+    manner: Any = None
+    # Whether floats may narrow to what the place holds, with no warning.
+    narrows: bool = False
+
+    @property
+    def is_particular(self) -> bool:
+        """Whether an array that is here, in the right library and dtype, may still not do."""
+        return self.memory_format is not None or self.manner is not None
 
     def __str__(self) -> str:
         return self.spec or str(self.place)

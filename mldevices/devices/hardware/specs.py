@@ -11,7 +11,7 @@ from mldevices.devices.hardware.driver import driver_for
 from mldevices.devices.hardware.places import Place
 from mldevices.errors import DeviceError, quote, unknown
 
-BACKENDS = ("auto", "cpu", "gpu", *detection.GPU_BACKENDS, "xla")
+BACKENDS = ("auto", "cpu", "gpu", *detection.GPU_BACKENDS, "xla", "tpu")
 _ALIASES = {
     "gpu": "auto",
     "host": "cpu",
@@ -27,6 +27,8 @@ _ALIASES = {
 }
 # In a place that comes from a spec, the index that was not given.
 ANY_INDEX = -1
+# And the one that was given as "free".
+FREE = -2
 
 
 def parse_index(text: str) -> int:
@@ -35,18 +37,24 @@ def parse_index(text: str) -> int:
     return int(text)
 
 
+def _parse_wanted(text: str) -> int:
+    return FREE if text.lower() == "free" else parse_index(text)
+
+
 def parse_spec(spec: Any) -> Place:
     """Return the place that a spec names, without asking whether it exists."""
     if not isinstance(spec, str):
         raise unknown("backend", spec, BACKENDS)
     name, colon, rest = (part.strip() for part in spec.partition(":"))
     name = _ALIASES.get(name.lower(), name.lower())
+    if not colon and (name == "free" or name.isdigit()):
+        return Place("auto", _parse_wanted(name))
     if name == "xla" and (":" in rest or rest.startswith("{")):
         return Place("xla", 0, rest)
     if name in BACKENDS:
-        return Place(name, parse_index(rest) if colon else ANY_INDEX)
+        return Place(name, _parse_wanted(rest) if colon else ANY_INDEX)
     if found := parse_native(name):
-        return found[0]._replace(index=parse_index(rest) if colon else ANY_INDEX)
+        return found[0]._replace(index=_parse_wanted(rest) if colon else ANY_INDEX)
     raise unknown("backend", spec.partition(":")[0], BACKENDS)
 
 

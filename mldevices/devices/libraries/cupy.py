@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from mldevices.devices.hardware.detection import ROCM_BUILD
 from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe, counted
 from mldevices.devices.hardware.places import Place
 
@@ -14,7 +15,7 @@ class CuPyDriver(Driver):
 
     def probe(self, backend: str) -> Probe:
         if backend != self.backend:
-            return Probe(reason="not a ROCm build" if backend == "rocm" else "this is a ROCm build")
+            return Probe(reason="not a ROCm build" if backend == "rocm" else ROCM_BUILD)
         self.check_fork()
         count = self.lib.cuda.runtime.getDeviceCount()
         self.start()

@@ -4,12 +4,10 @@ import ctypes
 import sys
 from typing import Any
 
+from mldevices.devices.hardware.detection import ROCM_BUILD
 from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe, counted
-from mldevices.devices.hardware.places import HOST, NOWHERE, Place, Target
+from mldevices.devices.hardware.places import HOST, NOWHERE, TORCH_TYPES, Place, Target
 from mldevices.errors import DeviceError
-
-# A ROCm build of torch also calls its GPUs "cuda".
-_TYPES = {"cpu": "cpu", "cuda": "cuda", "rocm": "cuda", "metal": "mps", "oneapi": "xpu"}
 
 
 class TorchDriver(Driver):
@@ -24,6 +22,9 @@ class TorchDriver(Driver):
         labels = [dist.version for dist in metadata.distributions(name="torch")]
         return "this is a CPU-only build" if labels and labels[0].endswith("+cpu") else None
 
+    def place_at(self, backend: str, index: int) -> Place:
+        return Place(backend, index, self._plugin() if backend == "plugin" else None)
+
     def probe(self, backend: str) -> Probe:
         torch = self.lib
         if backend == "metal":
@@ -36,7 +37,7 @@ class TorchDriver(Driver):
             module = getattr(torch, self._plugin(), None)
             return counted(module.device_count() if module else 0, "no plug-in device")
         if bool(torch.version.hip) != (backend == "rocm"):
-            return Probe(reason="this is a ROCm build" if torch.version.hip else "not a ROCm build")
+            return Probe(reason=ROCM_BUILD if torch.version.hip else "not a ROCm build")
         built = torch.version.hip or torch.version.cuda
         # Unlike `is_available`, this asks NVML, which leaves CUDA usable after a fork.
         count = torch.cuda.device_count()
@@ -59,7 +60,7 @@ class TorchDriver(Driver):
             return NOWHERE
         if kind == "cuda":
             return Place("rocm" if self.lib.version.hip else "cuda", index)
-        for backend, name in _TYPES.items():
+        for backend, name in TORCH_TYPES.items():
             if name == kind:
                 return Place(backend, index)
         return Place("plugin", index, kind)
@@ -82,7 +83,7 @@ class TorchDriver(Driver):
         backend, index, detail = place
         if backend in ("cpu", "unknown"):
             return self.lib.device("cpu")
-        return self.lib.device(detail or _TYPES[backend], index)
+        return self.lib.device(detail or TORCH_TYPES[backend], index)
 
     def spell(self, place: Place) -> str:
         return str(self.native(place))
@@ -126,7 +127,7 @@ class TorchDriver(Driver):
     def current(self, backend: str) -> int | None:
         if backend not in ("cuda", "rocm", "oneapi"):
             return None
-        module = getattr(self.lib, _TYPES[backend])
+        module = getattr(self.lib, TORCH_TYPES[backend])
         return int(module.current_device()) if module.is_initialized() else None
 
     def allows_threads(self, target: Target) -> bool:

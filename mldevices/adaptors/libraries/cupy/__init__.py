@@ -92,6 +92,13 @@ class CuPyMover(Mover, Lending, Random, Threaded, Views):
         with x.device:
             return x.copy(order="K")
 
+    def suits(self, x: Any, target: Target) -> bool:
+        return host.has_format(x, target.memory_format)
+
+    def suit(self, x: Any, target: Target) -> Any:
+        with x.device:
+            return host.with_format(x, target.memory_format)
+
     def lending(self, x: Any) -> AbstractContextManager[Any]:
         return x.device  # type: ignore[no-any-return]
 

@@ -16,6 +16,7 @@ from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.host import Shape
 from mldevices.adaptors.transfer.mover import (
     MANAGED_MEMORY,
+    UNCOMMITTED,
     Lending,
     Mover,
     OwnDtypes,
@@ -126,6 +127,16 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
     def handle(self, x: Any) -> Any:
         return _sharding(x) if self.place(x).detail else None
 
+    def likeness(self, x: Any) -> tuple[Place, Any, Any]:
+        sharding = _sharding(x)
+        if sharding is None:
+            return NOWHERE, None, None
+        if isinstance(sharding, jax.sharding.NamedSharding):
+            whole = jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
+            return _place_of(whole), whole, None
+        committed = (x.to_concrete_value() if isinstance(x, Tracer) else x).committed
+        return self.place(x), self.handle(x), None if committed else UNCOMMITTED
+
     def groups(self, xs: list[Any]) -> dict[Hashable, list[Any]]:
         if _are_live(xs):
             return grouped(map(_SIGNATURE, xs), xs)
@@ -155,6 +166,9 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
         if spans_processes and getattr(xs[0], "is_fully_addressable", False):
             if isinstance(xs[0].dtype, np.dtype):
                 return None  # It is this process's part of a global array.
+        if target.manner == UNCOMMITTED and isinstance(xs[0].dtype, np.dtype):
+            if not (self.resides(xs, target) or any(isinstance(x, Tracer) for x in xs)):
+                return None  # Only an upload makes an uncommitted array.
         if dtype is not None:
             xs = [x.astype(dtype) for x in xs]
         if native is None or self.resides(xs, target):
@@ -196,6 +210,9 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
         if isinstance(native, jax.sharding.NamedSharding):
             for x in hosts:
                 _check_divides(x.shape, native)
+        if target.manner == UNCOMMITTED:
+            with jax.default_device(native):
+                return uploads.upload(hosts, staged, None)
         return uploads.upload(hosts, staged, _as_sharding(native))
 
     def largest(self, x: Any) -> float:

@@ -74,6 +74,17 @@ class OpenCLMover(Mover, Random, Views):
         copied.finish()
         return copied
 
+    def suits(self, x: Any, target: Target) -> bool:
+        return target.memory_format != "contiguous" or bool(x.flags.c_contiguous)
+
+    def suit(self, x: Any, target: Target) -> Any:
+        (values,) = transfers.download([x])
+        return transfers.upload([values.copy(order="C")], transfers.queue_of(x), x.dtype)[0]
+
+    def computes(self, dtype: str, place: Place) -> bool:
+        # Its kernels can't be made for 16-bit floats.
+        return self.holds(dtype, place) and dtype in host.STANDARD and dtype != "float16"
+
     def may_overlap(self, xs: Sequence[Any]) -> bool:
         return len({id(x.base_data) for x in xs}) < len(xs)
 

@@ -9,8 +9,10 @@ code here, which it can. Whatever that can't prove plain breaks the graph, and t
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
+from mldevices.adaptors.libraries.torch.forms import META
 from mldevices.adaptors.libraries.torch.parameters import DENSE
 from mldevices.adaptors.libraries.torch.tensors import DTYPES, MOVER
 from mldevices.adaptors.libraries.torch.training import ModuleNode
@@ -21,6 +23,7 @@ from mldevices.adaptors.walk.plain import RECORD_NAMES
 from mldevices.adaptors.walk.registry import verdict_on
 from mldevices.devices.hardware.places import NOWHERE, Place
 from mldevices.devices.libraries.torch import DRIVER
+from mldevices.devices.named import device_like
 from mldevices.devices.values import Device, device_at
 
 _DICT_KEYS, _RECORD_NAMES = tuple(DICT_KEYS), tuple(RECORD_NAMES)
@@ -168,11 +171,14 @@ def move(x: Any, dev: Device, walk: Callable[[Device, Any], Any], may_be_loader:
     policy = dev.adaptor
     asks = (
         policy.strict
+        or policy.memory_format
         or policy.skip
         or policy.scalars
         or callable(policy.dtype)
         or callable(dev._place.detail)
     )
+    if not asks and policy.library == "torch" and torch.compiler.is_dynamo_compiling():
+        x = torch.from_numpy(x) if isinstance(x, np.ndarray) else x
     found = None if asks or policy.library not in (None, "torch") else _tensors(x, False)
     if found is None or _untraced(may_be_loader, type(x)):
         return _eagerly(walk, dev, x)
@@ -181,6 +187,8 @@ def move(x: Any, dev: Device, walk: Callable[[Device, Any], Any], may_be_loader:
     arrivals = []
     for tensor in found:
         arrival = _arrival(place, tensor.device, tensor.dtype, policy.dtype)
+        if arrival is not None and dev._manner is not None:
+            arrival = (META, arrival[1]) if dev._place.backend == "unknown" else None
         if arrival is None or arrival[0] != tensor.device or arrival[1] != tensor.dtype:
             if arrival is None or type(tensor) is not torch.Tensor:
                 return _eagerly(walk, dev, x)
@@ -221,3 +229,27 @@ def get_device(x: Any, walk: Callable[[Any], Any]) -> Any:
 def get_device_type(x: Any, walk: Callable[[Any], Any]) -> Any:
     dev = _only_device(x)
     return _eagerly(walk, x) if dev is None else type(dev)
+
+
+@torch.compiler.assume_constant_result
+def native(backend: str, index: int, detail: Any) -> Any:
+    return META if backend == "unknown" else DRIVER.native(Place(backend, index, detail))
+
+
+@torch.compiler.assume_constant_result
+def _name_likeness(device: Any, dtype: Any) -> str:
+    precision = str(dtype).rpartition(".")[2]
+    name, manner = f"{device.type}{device.index}_{precision}", META if device == META else None
+    if not hasattr(_Devices, name):
+        setattr(
+            _Devices, name, device_like("torch", DRIVER.place_of(device), None, manner, precision)
+        )
+    return name
+
+
+def like(x: Any, walk: Callable[[Any], Any]) -> Any:
+    found = _tensors(x, True)
+    if found and all([t.device == found[0].device and t.dtype == found[0].dtype for t in found]):
+        if all([type(t) in (torch.Tensor, torch.nn.Parameter) for t in found]):
+            return getattr(_Devices, _name_likeness(found[0].device, found[0].dtype))
+    return _eagerly(walk, x)

@@ -86,7 +86,8 @@ class Trainable(_Special):
         grad = plan.add(old_grad, request._replace(dtype=None) if fixed else request)
 
         def finish(make: Any) -> Any:
-            return _restore(make(x, _with_strides(data(), old_data)), fixed, grad())
+            new = data() if route.reshapes else _with_strides(data(), old_data)
+            return _restore(make(x, new), fixed, grad())
 
         if not request.owned:
             return lambda: finish(_new_like)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mldevices.adaptors.libraries.torch import cuda
+from mldevices.adaptors.libraries.torch import cuda, forms
 from mldevices.adaptors.transfer import host, pending
 from mldevices.adaptors.transfer.host import Layout, Shape
 from mldevices.adaptors.transfer.mover import (
@@ -162,6 +162,22 @@ class TorchMover(Mover, Lending, Random, Threaded, Views):
 
     def copy(self, x: Any) -> Any:
         return x.clone()
+
+    def likeness(self, x: Any) -> tuple[Place, Any, Any]:
+        if type(x) is not Tensor and hasattr(x, "device_mesh"):  # A DTensor.
+            return self.place(x), None, x.device_mesh
+        return self.place(x), None, forms.META if x.is_meta else None
+
+    def suits(self, x: Any, target: Target) -> bool:
+        return forms.has_format(x, target.memory_format) and forms.has_manner(x, target.manner)
+
+    def suit(self, x: Any, target: Target) -> Any:
+        return forms.with_manner(forms.with_format(x, target.memory_format), target.manner)
+
+    def computes(self, dtype: str, place: Place) -> bool:
+        if dtype == "bfloat16" and place.backend == "cuda":  # Older GPUs only emulate it.
+            return bool(torch.cuda.get_device_capability(place.index)[0] >= 8)
+        return super().computes(dtype, place) and dtype not in ("uint16", "uint32", "uint64")
 
     def lending(self, x: Any) -> AbstractContextManager[Any]:
         return torch.cuda.device(x.device) if x.is_cuda else nullcontext()

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from mldevices.devices.hardware import forks
-from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe
+from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe, counted
 from mldevices.devices.hardware.places import HOST, Place
 from mldevices.devices.hardware.specs import parse_index
 from mldevices.devices.libraries.jax import shardings
@@ -51,6 +51,8 @@ class JAXDriver(Driver):
     def obstacle(self, backend: str) -> str | None:
         if backend in _GPUS and self.is_idle() and backend not in _plugins():
             return f"no {backend} plug-in is installed"
+        if backend == "tpu" and self.is_idle() and not importlib.util.find_spec("libtpu"):
+            return "libtpu is not installed"
         return None
 
     def devices(self, backend: str | None = None) -> list[Any]:
@@ -58,9 +60,14 @@ class JAXDriver(Driver):
         return list(self.lib.local_devices(backend=backend))
 
     def probe(self, backend: str) -> Probe:
-        if backend == "xla":
-            return Probe(tuple(range(len(self.devices()))))
+        if backend in ("xla", "tpu"):
+            return counted(len(self.devices(None if backend == "xla" else backend)), "no device")
         return Probe(tuple(device.local_hardware_id for device in self.devices(backend)))
+
+    def place_at(self, backend: str, index: int) -> Place:
+        if backend == "tpu":
+            return self._xla_name(self.devices(backend)[index])
+        return Place(backend, index)
 
     def _xla_name(self, device: Any) -> Place:
         if device in (default := self.devices()):

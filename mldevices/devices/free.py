@@ -1,0 +1,105 @@
+"""``gpu_device("free")``: the emptiest device that no other process has claimed."""
+
+import os
+import re
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from mldevices.devices.hardware import claims, detection, nvidia
+from mldevices.devices.hardware.driver import MemoryInfo
+from mldevices.devices.named import device_beside
+from mldevices.devices.options import options_of
+from mldevices.devices.values import Device
+from mldevices.errors import DeviceError, quote, summarize, warn
+from mldevices.text import format_bytes
+
+# The variables that give a device another index in each process.
+_MASKS = {
+    "cuda": ("CUDA_VISIBLE_DEVICES",),
+    "rocm": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+    "oneapi": ("ZE_AFFINITY_MASK",),
+}
+_lock = threading.Lock()
+# For the first device of a backend: the index that was chosen, and the bytes that it had to have.
+_chosen: dict[Device, tuple[int, int]] = {}
+
+
+class Candidate(NamedTuple):
+    device: Device
+    # Its name in every process.
+    key: str
+    memory: MemoryInfo
+
+    @property
+    def room(self) -> float:
+        """The free bytes, or the best bound that the driver gives."""
+        return next((size for size in self.memory if size is not None), float("inf"))
+
+
+def parse_size(size: Any) -> int:
+    found = re.fullmatch(r"(\d{1,20}(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if not found:
+        raise DeviceError(f'min_memory={quote(size)} is not a size. Pass bytes, or such as "8GiB".')
+    base = 1024 if found[3] else 1000
+    return int(float(found[1]) * base ** " kmgt".index(found[2] or " "))
+
+
+def survey(devices: Sequence[Device]) -> list[Candidate]:
+    """Return the memory of some devices of one backend."""
+    gpus = nvidia.survey() if devices and devices[0].backend == "cuda" else []
+    if all(dev.index < len(gpus) for dev in devices):
+        return [Candidate(dev, *gpus[dev.index]) for dev in devices]
+    return [Candidate(dev, _key(dev), dev.memory_info()) for dev in devices]
+
+
+def _key(dev: Device) -> str:
+    masks = filter(None, map(os.environ.get, _MASKS.get(dev.backend, ())))
+    listed = next(masks, "").split(",")
+    number = listed[dev.index].strip() if dev.index < len(listed) else ""
+    return f"{str(dev).partition(':')[0]}-{number or dev.index}"
+
+
+def choose(dev: Device, indices: Sequence[int], min_memory: Any, claim: bool = True) -> Device:
+    """Return the freest device of the backend of `dev`, with its options."""
+    least = 0 if min_memory is None else parse_size(min_memory)
+    if dev.backend == "cpu" or not indices:
+        return dev
+    if dev._bridge and (found := detection.probe(dev._bridge, dev.backend)).automatic:
+        indices = found.automatic  # An OpenCL CPU has more memory than the GPUs beside it.
+    devices = {i: device_beside(dev, i, options_of(dev.adaptor)) for i in indices}
+    with _lock:
+        index, checked = _chosen.get(devices[indices[0]], (-1, -1))
+        if index in devices and least <= checked:
+            return devices[index]
+        if index in devices:
+            _with_room(survey([devices[index]]), least)
+        else:
+            index = _least_claimed(_with_room(survey(list(devices.values())), least), claim).index
+        if claim:
+            _chosen[devices[indices[0]]] = index, least
+    return devices[index]
+
+
+def _with_room(candidates: list[Candidate], least: int) -> list[Candidate]:
+    if fitting := [candidate for candidate in candidates if candidate.room >= least]:
+        return fitting
+    sizes = ", ".join(f"{c.device} has {format_bytes(c.room)}" for c in candidates)
+    raise DeviceError(
+        f"No device has {format_bytes(least)} free: {sizes}. Wait for one, or lower min_memory."
+    )
+
+
+def _least_claimed(candidates: list[Candidate], claim: bool) -> Device:
+    best = max(candidates, key=lambda candidate: candidate.room)
+    try:
+        while True:
+            seen = [(claims.look(candidate.key), candidate) for candidate in candidates]
+            found, best = min(seen, key=lambda pair: (pair[0].live, -pair[1].room))
+            if not claim or found.vacancy is None or claims.take(found.vacancy):
+                break
+    except OSError as error:
+        warn(
+            f"{best.device} could not be claimed, so another job may choose it: {summarize(error)}"
+        )
+    return best.device
