@@ -26,6 +26,7 @@ nav:
   - Dtypes and libraries: dtypes.md
   - Training: training.md
   - Loaders: loaders.md
+  - The simulated GPU: simulator.md
   - CUDA and ROCm: cuda.md
   - Many devices: many-devices.md
   - For library authors: library-authors.md

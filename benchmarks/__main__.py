@@ -17,7 +17,8 @@ def main() -> None:
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
     from benchmarks import harness, limits, races, report
 
-    groups = list(races.GROUPS | limits.GROUPS)
+    # The simulated GPU changes torch for good, so it comes last.
+    groups = sorted(races.GROUPS | limits.GROUPS, key="sim".__eq__)
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of: {', '.join(groups)}")
     wanted = parser.parse_args().groups

@@ -17,7 +17,7 @@ from lightning_fabric.utilities import move_data_to_device
 from pyopencl.array import Array, to_device
 from tensordict import TensorDict
 
-from benchmarks import sparse, workloads
+from benchmarks import simulated, sparse, workloads
 from benchmarks.harness import Race
 from benchmarks.workloads import digest, each
 from mldevices import as_device, cpu_device, get_device, xla_device
@@ -177,4 +177,11 @@ def _model() -> Iterator[Race]:
     )
 
 
-GROUPS = {"torch": _torch, "opencl": _opencl, "jax": _jax, "model": _model, "sparse": sparse.races}
+GROUPS = {
+    "torch": _torch,
+    "opencl": _opencl,
+    "jax": _jax,
+    "model": _model,
+    "sparse": sparse.races,
+    "sim": simulated.races,
+}

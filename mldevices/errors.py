@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterable
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class DeviceError(Exception):
@@ -63,7 +63,7 @@ def raise_if_interrupt(error: BaseException) -> None:
 def warn(message: str) -> None:
     """Give a `DeviceWarning` that points at the caller's line, however deep we are."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, DeviceWarning, stacklevel=level)
 

@@ -1,5 +1,6 @@
 """The array libraries that the catalog lacks: plug-ins, and those known by their protocols."""
 
+import importlib
 import sys
 from dataclasses import dataclass
 from functools import cache
@@ -9,6 +10,8 @@ from mldevices.catalog import LIBRARIES, RECORDS
 from mldevices.errors import DeviceError, quote, raise_if_interrupt, summarize, warn
 
 PROTOCOLS = ("__array_namespace__", "__dlpack__")
+# Our own plug-in, which is loaded only when the simulated GPU is asked for.
+SIM_LIBRARY = "mldevices_sim"
 _SIGNS = ("shape", "__array__", *PROTOCOLS)
 _CATALOGED = {module.partition(".")[0] for record in RECORDS for module in record.kinds}
 _REQUIRED = ("dtype", "place", "holds", "export", "upload", "places", "cast")
@@ -64,6 +67,8 @@ def _entry_points() -> dict[str, Any]:
 
 
 def _load(name: str) -> Extension | None:
+    if name == SIM_LIBRARY and name not in ADDED:
+        add(importlib.import_module("mldevices.testing.arrays").Sim)
     if name not in ADDED and name not in BROKEN and (entry := _entry_points().get(name)):
         try:
             add(entry.load(), name)

@@ -12,13 +12,14 @@ from support import CUDA_STANDIN, GPU_TARGETS, SECOND_TORCH, TARGETS, device_or_
 import mldevices
 
 if SECOND_TORCH:
-    import support.second_torch_device  # noqa: F401
+    mldevices.as_device("sim", library="torch")
 if CUDA_STANDIN:
     import cuda_standin
 
     cuda_standin.install_kernels()
 
 collect_ignore = [] if any("@cuda" in target for target in GPU_TARGETS) else ["cuda"]
+collect_ignore += [] if SECOND_TORCH else ["sim"]
 collect_ignore += [] if os.environ.get("TEST_ECOSYSTEM") else ["ecosystem"]
 
 settings.register_profile(

@@ -37,10 +37,10 @@ class Candidate(NamedTuple):
         return next((size for size in self.memory if size is not None), float("inf"))
 
 
-def parse_size(size: Any) -> int:
+def parse_size(size: Any, name: str = "min_memory") -> int:
     found = re.fullmatch(r"(\d{1,20}(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
     if not found:
-        raise DeviceError(f'min_memory={quote(size)} is not a size. Pass bytes, or such as "8GiB".')
+        raise DeviceError(f'{name}={quote(size)} is not a size. Pass bytes, or such as "8GiB".')
     base = 1024 if found[3] else 1000
     return int(float(found[1]) * base ** " kmgt".index(found[2] or " "))
 

@@ -7,7 +7,7 @@ from typing import Any, Unpack, cast
 from mldevices.devices.dtypes import PRECISIONS
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
-from mldevices.devices.hardware.places import Place
+from mldevices.devices.hardware.places import SIM, Place
 from mldevices.devices.hardware.specs import ANY_INDEX, parse_native, parse_spec
 from mldevices.devices.options import Options, make_adaptor
 from mldevices.devices.values import CPUDevice, Device, XLADevice, check_index, device_at
@@ -72,6 +72,8 @@ def named_device(
         if place.index > 0:
             raise DeviceError(f"Cannot use the CPU: {detection.out_of_range(place, (0,))}.")
         return cpu_device(**options)
+    if place.index == ANY_INDEX and place.detail == SIM.detail:
+        place = SIM
     if place.index == ANY_INDEX:
         place = place._replace(
             index=default_index(place.backend, indices_of(place.backend, wanted))

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar, Unpack, overload
 from mldevices.devices import call, pipe
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import Driver, MemoryInfo, ask, driver_for
-from mldevices.devices.hardware.places import TORCH_TYPES, Place, Target
+from mldevices.devices.hardware.places import SIM, TORCH_TYPES, Place, Target
 from mldevices.devices.options import Adaptor, Options, make_adaptor, options_of, parse_library
 from mldevices.errors import DeviceError, quote
 
@@ -174,7 +174,8 @@ class Device:
 
         It is ``"cpu"`` for a place that torch can't reach, since tensors then stay on the host.
         """
-        if self.backend == "plugin" and self._bridge in (None, "torch"):
+        if self._place == SIM or (self.backend == "plugin" and self._bridge in (None, "torch")):
+            detection.drivers_in_use(self._place)  # If torch came late, this starts it there.
             return str(self._place.detail)
         return TORCH_TYPES.get(self._place.backend, "cpu")
 

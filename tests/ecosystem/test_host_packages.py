@@ -13,7 +13,7 @@ POINTS = np.random.default_rng(0).random((12, 2))
 LABELS = np.arange(12) % 2
 DEVICES = {
     "cast": lambda: md.cpu_device(dtype="float32"),
-    "torch": lambda: md.as_device("standin:0"),
+    "torch": lambda: md.as_device("sim:0"),
     "jax": lambda: md.xla_device(1, dtype="float32"),
 }
 HOST_ONLY = {

@@ -8,7 +8,7 @@ from support.loops import STEPS, Samples, assert_agree, play, torch
 
 import mldevices as md
 
-DEV = device_or_skip("torch@standin:0")
+DEV = device_or_skip("torch@sim:0")
 pytestmark = pytest.mark.filterwarnings("ignore:os.fork", "ignore:This DataLoader")
 
 

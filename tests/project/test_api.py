@@ -8,6 +8,7 @@ from pathlib import Path
 from support import ROOT, need, succeed
 
 import mldevices as md
+from mldevices import testing
 
 
 def signature(function):
@@ -20,6 +21,7 @@ def signature(function):
 def public_api():
     named = {name: getattr(md, name) for name in md.__all__}
     named |= {f"plugins.{name}": getattr(md.plugins, name) for name in md.plugins.__all__}
+    named |= {f"testing.{name}": getattr(testing, name) for name in testing.__all__}
     for name, value in named.items():
         if not isinstance(value, type):
             yield f"{name}{signature(value)}"

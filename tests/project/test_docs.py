@@ -3,9 +3,10 @@
 import doctest
 import json
 import re
+import sys
 
 import pytest
-from support import ROOT, TARGETS, device_or_skip, need
+from support import ROOT, SECOND_TORCH, TARGETS, device_or_skip, need, succeed
 
 from benchmarks import report
 
@@ -19,6 +20,12 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 )
 def test_the_code_on_a_page_runs(page, fresh):
     need("torch"), need("jax"), need("scipy"), device_or_skip("pyopencl@opencl:1")
+    if '"sim"' in page.read_text() and not SECOND_TORCH:  # It would stay in this process.
+        test = f"{__file__}::test_the_code_on_a_page_runs[{page.name}]"
+        assert "1 passed" in succeed(
+            sys.executable, "-m", "pytest", test, env={"TEST_SECOND_TORCH": "1"}
+        )
+        return
     names = {"__name__": "__main__"}
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     for language, code in re.findall(r"(?ms)^```(python|pycon)\n(.*?)^```", page.read_text()):

@@ -60,7 +60,7 @@ if CUDA_STANDIN:
     importlib.import_module("cuda_standin")  # It must come before CuPy.
 if SECOND_TORCH:
     GPU_TARGETS = []
-    TARGETS = ["numpy@cpu", "torch@cpu", "torch@standin:0"]
+    TARGETS = ["numpy@cpu", "torch@cpu", "torch@sim:0"]
 elif PLUGIN_TARGETS:
     GPU_TARGETS = []
     TARGETS = ["numpy@cpu", "torch@cpu", "jax@xla:1", *PLUGIN_TARGETS]

@@ -28,7 +28,7 @@ class Way(NamedTuple):
         return x.to(self.device) if integer or self.dtype is None else x.to(self.device, self.dtype)
 
 
-WAYS = {"cast": Way("cpu", torch.float64), "device": Way("standin:0")}
+WAYS = {"cast": Way("cpu", torch.float64), "device": Way("sim:0")}
 
 
 def fresh(make):

@@ -148,8 +148,9 @@ def test_other_structures_compile_with_a_graph_break(wide):
 
 
 @pytest.mark.skipif(SECOND_TORCH, reason="this is that run")
-def test_all_of_this_on_a_second_torch_device():
-    suites = [ROOT / "tests" / "contract", ROOT / "tests" / "training"]
+@pytest.mark.parametrize("names", ["contract training", "sim"])
+def test_all_of_this_on_a_second_torch_device(names):
+    suites = [ROOT / "tests" / name for name in names.split()]
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not model", "-p", "no:cacheprovider"]
     assert " passed" in succeed(*command, *suites, env={"TEST_SECOND_TORCH": "1"}, timeout=900)
 

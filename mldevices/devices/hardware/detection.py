@@ -10,7 +10,7 @@ from functools import cache
 from mldevices import extensions
 from mldevices.catalog import LIBRARIES
 from mldevices.devices.hardware.driver import Driver, Probe, driver_for
-from mldevices.devices.hardware.places import HOST, Place, Target
+from mldevices.devices.hardware.places import HOST, SIM, Place, Target
 from mldevices.errors import DeviceError, raise_if_interrupt, summarize
 
 GPU_BACKENDS = ("cuda", "rocm", "metal", "oneapi", "opencl")
@@ -107,6 +107,8 @@ def why_not(library: str, place: Place) -> str | None:
         return None
     if library not in LIBRARIES:
         return driver_for(library).why_not(place)
+    if place.detail == SIM.detail and is_installed(library):
+        return out_of_range(place, (0,)) if place.index else driver_for(library).simulate()
     if place.backend not in LIBRARIES[library].backends:
         return f"it has no {place.backend} backend"
     found = probe(library, place.backend)
@@ -133,12 +135,18 @@ def require(library: str, place: Place) -> None:
 def first_library(place: Place) -> str:
     """Return the first library that reaches `place`, or raise with each one's reason."""
     reasons = []
-    for library in libraries_for(place.backend):
+    for library in _simulators() if place.detail == SIM.detail else libraries_for(place.backend):
         reason = why_not(library, place)
         if reason is None:
             return library
         reasons.append(f"{library}: {reason}")
     raise DeviceError(f"Cannot use {place}. {'; '.join(reasons)}.")
+
+
+def _simulators() -> list[str]:
+    """Return the one library that NumPy data joins on the simulated GPU."""
+    driver_for("jax").make_room_for_simulator()  # type: ignore[attr-defined]
+    return [next(filter(is_users, ("torch", "jax")), extensions.SIM_LIBRARY)]
 
 
 def default_library(target: Target) -> str:

@@ -69,6 +69,10 @@ class Driver:
         """Return the place of a device that a probe has found."""
         return Place(backend, index)
 
+    def simulate(self) -> str | None:
+        """Start the simulated GPU in this library, or return why that can't be."""
+        return "it has no simulated GPU"
+
     def why_not(self, place: Place) -> str | None:
         """Return why `place` is out of reach, where a probe of its backend wouldn't show it."""
         return None

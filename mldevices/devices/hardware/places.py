@@ -23,6 +23,7 @@ class Place(NamedTuple):
 
 HOST = Place("cpu")
 NOWHERE = Place("unknown")
+SIM = Place("plugin", 0, "sim")
 # torch's names for backends. Its ROCm build also calls its GPUs "cuda".
 TORCH_TYPES = {"cpu": "cpu", "cuda": "cuda", "rocm": "cuda", "metal": "mps", "oneapi": "xpu"}
 

@@ -8,7 +8,7 @@ from mldevices import extensions
 from mldevices.catalog import LIBRARIES
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
-from mldevices.devices.hardware.places import Place
+from mldevices.devices.hardware.places import SIM, Place
 from mldevices.errors import DeviceError, quote, unknown
 
 BACKENDS = ("auto", "cpu", "gpu", *detection.GPU_BACKENDS, "xla", "tpu")
@@ -53,9 +53,11 @@ def parse_spec(spec: Any) -> Place:
         return Place("xla", 0, rest)
     if name in BACKENDS:
         return Place(name, _parse_wanted(rest) if colon else ANY_INDEX)
+    if name == SIM.detail:
+        return SIM._replace(index=_parse_wanted(rest) if colon else ANY_INDEX)
     if found := parse_native(name):
         return found[0]._replace(index=_parse_wanted(rest) if colon else ANY_INDEX)
-    raise unknown("backend", spec.partition(":")[0], BACKENDS)
+    raise unknown("backend", spec.partition(":")[0], (*BACKENDS, SIM.detail))
 
 
 def parse_native(native: Any) -> tuple[Place, Any, str] | None:

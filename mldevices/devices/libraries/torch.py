@@ -1,12 +1,13 @@
 """The devices that torch reaches."""
 
 import ctypes
+import importlib
 import sys
 from typing import Any
 
 from mldevices.devices.hardware.detection import ROCM_BUILD
 from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe, counted
-from mldevices.devices.hardware.places import HOST, NOWHERE, TORCH_TYPES, Place, Target
+from mldevices.devices.hardware.places import HOST, NOWHERE, SIM, TORCH_TYPES, Place, Target
 from mldevices.errors import DeviceError
 
 
@@ -35,7 +36,8 @@ class TorchDriver(Driver):
             return counted(torch.xpu.device_count(), "no Intel GPU, or a build without XPU")
         if backend == "plugin":
             module = getattr(torch, self._plugin(), None)
-            return counted(module.device_count() if module else 0, "no plug-in device")
+            found = counted(module.device_count() if module else 0, "no plug-in device")
+            return found._replace(accelerators=0) if self._plugin() == SIM.detail else found
         if bool(torch.version.hip) != (backend == "rocm"):
             return Probe(reason=ROCM_BUILD if torch.version.hip else "not a ROCm build")
         built = torch.version.hip or torch.version.cuda
@@ -44,6 +46,14 @@ class TorchDriver(Driver):
         if count and torch.version.cuda and (old := _why_driver_is_too_old(torch.version.cuda)):
             return Probe(reason=old)
         return counted(count, "no GPU or no driver found" if built else "this is a CPU-only build")
+
+    def simulate(self) -> str | None:
+        if (holder := self._plugin()) not in (SIM.detail, "privateuseone"):
+            return f"it has one key for a plug-in device, and {holder!r} holds that"
+        if not hasattr(self.lib._C, "_acc"):
+            return f"version {self.lib.__version__} is too old for the simulated GPU; upgrade it"
+        importlib.import_module("mldevices.devices.libraries.torch_sim")
+        return None
 
     def why_not(self, place: Place) -> str | None:
         others = place.backend == "plugin" and not self.parse(place.detail)

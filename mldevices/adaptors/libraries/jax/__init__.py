@@ -26,7 +26,8 @@ from mldevices.adaptors.transfer.mover import (
     grouped,
 )
 from mldevices.adaptors.walk.kinds import A_DEVICE, RUNTIME
-from mldevices.devices.hardware.places import NOWHERE, Place, Target
+from mldevices.devices.hardware import simulator
+from mldevices.devices.hardware.places import NOWHERE, SIM, Place, Target
 from mldevices.devices.libraries.jax import DRIVER
 from mldevices.errors import DeviceError, LeafError
 
@@ -151,6 +152,8 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
         return super().resides(xs, target)
 
     def holds(self, dtype: str, place: Place) -> bool:
+        if place == SIM and simulator.lacks(dtype):
+            return False
         if dtype in _WIDE:
             return bool(jax.config.jax_enable_x64)
         return dtype in host.STANDARD or dtype.startswith("key<") or hasattr(jnp, dtype)
@@ -262,7 +265,7 @@ def _from_local_part(part: Any, native: Any) -> Any:
 
 
 MOVER = JAXMover(DRIVER)
-DRIVER.caches.append(lambda place: uploads.forget())
+DRIVER.caches += [lambda place: uploads.forget(), lambda place: _place_of.cache_clear()]
 _DENSE = Dense(MOVER)
 KINDS = {
     jax.Array: _DENSE,

@@ -27,6 +27,6 @@ KINDS = {
     torch.utils.data.IterableDataset: LOADER,
     torch.utils.data.dataloader._BaseDataLoaderIter: LOADER,
     torch.utils.data.Sampler: Inert("a sampler, which works on the host"),
-    torch.Generator: GENERATOR,
+    torch._C.Generator: GENERATOR,
     **dict.fromkeys((torch.Size, torch.dtype), Inert("not an array")),
 }

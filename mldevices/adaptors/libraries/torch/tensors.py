@@ -21,7 +21,8 @@ from mldevices.adaptors.transfer.mover import (
     Views,
     grouped,
 )
-from mldevices.devices.hardware.places import HOST, NOWHERE, Place, Target
+from mldevices.devices.hardware import simulator
+from mldevices.devices.hardware.places import HOST, NOWHERE, SIM, Place, Target
 from mldevices.devices.libraries.torch import DRIVER
 from mldevices.errors import LeafError, raise_if_interrupt
 
@@ -105,6 +106,8 @@ class TorchMover(Mover, Lending, Random, Threaded, Views):
         return Resident(Tensor, _IS_CPU) if place == HOST else None
 
     def holds(self, dtype: str, place: Place) -> bool:
+        if place == SIM and simulator.lacks(dtype):
+            return False
         if place.backend == "metal":
             return dtype in DTYPES and not dtype.startswith(("float64", "complex128", "float8"))
         if place.backend == "oneapi" and dtype in ("float64", "complex128"):

@@ -8,7 +8,7 @@ from typing import Any
 
 from mldevices.devices.hardware import forks
 from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe, counted
-from mldevices.devices.hardware.places import HOST, Place
+from mldevices.devices.hardware.places import HOST, SIM, Place
 from mldevices.devices.hardware.specs import parse_index
 from mldevices.devices.libraries.jax import shardings
 from mldevices.errors import DeviceError, quote, raise_if_interrupt, summarize
@@ -33,6 +33,27 @@ def _has_threads(pid: int) -> bool:
 
 
 class JAXDriver(Driver):
+    # The CPU device that plays the simulated GPU.
+    _simulated: Any = None
+
+    def make_room_for_simulator(self) -> None:
+        """Have JAX start with a second CPU device, unless the user has said how many."""
+        if "host_platform_device_count" in os.environ.get("XLA_FLAGS", ""):
+            return
+        if "jax" not in sys.modules:
+            os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+        elif self.is_idle() and self.lib.config.jax_num_cpu_devices < 0:
+            self.lib.config.update("jax_num_cpu_devices", 2)
+
+    def simulate(self) -> str | None:
+        if self._simulated is None:
+            self.make_room_for_simulator()
+            if len(cpus := self.devices("cpu")) < 2:
+                return "it has started with one CPU device; set JAX_NUM_CPU_DEVICES=2"
+            self._simulated = cpus[-1]
+            self.empty_cache(SIM, None)
+        return None
+
     def is_idle(self) -> bool:
         # JAX has no public way to ask this without starting.
         bridge = sys.modules.get("jax._src.xla_bridge")
@@ -94,6 +115,8 @@ class JAXDriver(Driver):
             (handle,) = handle.device_set
         if not isinstance(handle, self.lib.Device):
             return named
+        if handle == self._simulated:
+            return SIM
         if handle.platform == "cpu" and handle == self.devices("cpu")[0]:
             return HOST
         if handle.platform == "gpu":
@@ -110,6 +133,8 @@ class JAXDriver(Driver):
             return handle
         if backend == "unknown" or callable(detail):
             return detail
+        if place == SIM:
+            return self._simulated
         if backend in _GPUS:
             return next(d for d in self.devices(backend) if d.local_hardware_id == index)
         try:

@@ -1,0 +1,129 @@
+"""The simulated GPU's state, for any library: its memory, and what is recorded of its use."""
+
+import os
+import sys
+import sysconfig
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, NamedTuple
+
+from mldevices.errors import PACKAGE
+from mldevices.text import format_bytes, format_table
+
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+
+
+class Event(NamedTuple):
+    """A copy or a wait, and the user's line that caused it."""
+
+    file: str
+    line: int
+    what: str
+    bytes: int = 0
+
+
+@dataclass(eq=False, repr=False)
+class Record:
+    """What happened on the simulated GPU in one `simulate` block. It prints as a table."""
+
+    _capacity: int | None = None
+    _like: str = "cuda"
+    _used: int = 0
+    #: The most bytes that the block's arrays held at once.
+    peak_memory: int = 0
+    #: Each copy to or from the host, with its ``file``, ``line``, ``what`` and ``bytes``.
+    transfers: list[Event] = field(default_factory=list)
+    #: Each time that the host had to wait for a value, in the same form.
+    waits: list[Event] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        lines: dict[str, list[Event]] = {}
+        for event in self.transfers + self.waits:
+            lines.setdefault(f"{event.file}:{event.line}", []).append(event)
+        costs = {at: (len(events), sum(e.bytes for e in events)) for at, events in lines.items()}
+        rows = [("times", "copied", "what", "line")]
+        for at in sorted(lines, key=costs.__getitem__, reverse=True):
+            what = ", ".join(dict.fromkeys(event.what for event in lines[at]))
+            rows.append((str(costs[at][0]), format_bytes(costs[at][1]), what, at))
+        table = format_table(rows) if lines else "No copies and no waits."
+        return f"{table}\nPeak memory: {format_bytes(self.peak_memory)}"
+
+
+# Those of the open blocks, the innermost last.
+records: list[Record] = []
+
+
+class Allocation:
+    """Counts against the blocks that were open when it was made, for as long as it lives."""
+
+    _records: tuple[Record, ...] = ()
+
+    def __init__(self, size: int) -> None:
+        for record in records:
+            if record._capacity is not None and record._used + size > record._capacity:
+                raise MemoryError(
+                    f"sim:0 is out of memory. Tried to allocate {format_bytes(size)}; it has "
+                    f"{format_bytes(record._capacity)}, with {format_bytes(record._used)} in use."
+                )
+        self._size, self._records = size, tuple(records)
+        for record in self._records:
+            record._used += size
+            record.peak_memory = max(record.peak_memory, record._used)
+
+    def __del__(self) -> None:
+        for record in self._records:
+            record._used -= self._size
+
+
+def memory() -> tuple[int | None, int | None]:
+    """Return the free and total bytes, if a block has limited them."""
+    for record in reversed(records):
+        if record._capacity is not None:
+            return record._capacity - record._used, record._capacity
+    return None, None
+
+
+def lacks(dtype: str) -> bool:
+    return bool(records) and records[-1]._like == "metal" and dtype in ("float64", "complex128")
+
+
+def note_transfer(to_device: bool, size: int) -> None:
+    for record in records:
+        record.transfers.append(_event("to device" if to_device else "to host", size))
+
+
+def note_wait(operation: str) -> None:
+    for record in records:
+        record.waits.append(_event(operation, 0))
+
+
+def _event(what: str, size: int) -> Event:
+    frame = user_frame()
+    return Event(frame.f_code.co_filename, frame.f_lineno, what, size)
+
+
+def user_frame() -> FrameType:
+    """Return the nearest frame that is not ours, torch's, NumPy's or the standard library's."""
+    frame = sys._getframe()
+    while frame.f_back:
+        file = frame.f_code.co_filename
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        standard = package in sys.stdlib_module_names and file.startswith((_STANDARD, "<frozen"))
+        if not (standard or package in ("torch", "numpy") or file.startswith(PACKAGE)):
+            break
+        frame = frame.f_back
+    return frame
+
+
+def end_at_user(error: BaseException) -> None:
+    """Drop the frames below the user's from a traceback, as the error arrives there."""
+
+    def trace(frame: FrameType, event: str, arg: Any) -> None:
+        if event == "exception" and arg[1] is error:
+            arg[2].tb_next = None
+        frame.f_trace = None
+        sys.settrace(None)
+
+    if sys.gettrace() is None:  # A debugger or a coverage tool keeps its place.
+        user_frame().f_trace = trace
+        sys.settrace(lambda frame, event, arg: None)

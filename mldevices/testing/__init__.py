@@ -1,0 +1,41 @@
+"""Find the bugs that only a GPU would show, on a machine that has none.
+
+``pytest_plugins = ["mldevices.testing"]`` in a ``conftest.py`` adds the fixture ``device``.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from mldevices.devices.defaults import use_device
+from mldevices.devices.free import parse_size
+from mldevices.devices.hardware import simulator
+from mldevices.errors import unknown
+
+__all__ = ["simulate"]
+_MODELS = ("cuda", "metal")
+
+
+@contextmanager
+def simulate(
+    memory: int | str | None = None, like: Literal["cuda", "metal"] = "cuda"
+) -> Iterator[simulator.Record]:
+    """Make the simulated GPU what `gpu_device` gives inside a block, and record its use.
+
+    Past ``memory``, such as ``"8GiB"``, the library raises its own out-of-memory error.
+    ``like="metal"`` has no ``float64``. The record has ``peak_memory``, ``transfers`` and
+    ``waits``, and prints as a table with the worst line first.
+    """
+    if like not in _MODELS:
+        raise unknown("GPU to be like", like, _MODELS)
+    record = simulator.Record(None if memory is None else parse_size(memory, "memory"), like)
+    with use_device("sim"):
+        simulator.records.append(record)
+        try:
+            yield record
+        finally:
+            simulator.records.remove(record)
+
+
+def pytest_configure(config: Any) -> None:
+    config.pluginmanager.import_plugin("mldevices.testing.fixtures")

@@ -1,0 +1,33 @@
+"""The pytest fixture ``device``."""
+
+from collections.abc import Iterator
+
+import pytest
+
+from mldevices.devices.defaults import use_device
+from mldevices.devices.hardware import detection
+from mldevices.devices.hardware.places import SIM
+from mldevices.devices.inventory import available_devices
+from mldevices.devices.values import Device
+
+
+@pytest.fixture
+def device(_mldevices_spec: str) -> Iterator[Device]:
+    """Each device that is present, and then the simulated one, as what `gpu_device` gives."""
+    with use_device(_mldevices_spec) as dev:
+        yield dev
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "_mldevices_spec" in metafunc.fixturenames:
+        # A device that the tests' own libraries can't reach would only fail them.
+        users = [
+            n for n in detection.libraries_for("cpu") if n != "numpy" and detection.is_users(n)
+        ]
+        specs = [
+            str(dev)
+            for dev in available_devices()
+            if dev._place != SIM and not any(detection.why_not(n, dev._place) for n in users)
+        ]
+        # With this scope, real GPUs are done with before the simulated one starts.
+        metafunc.parametrize("_mldevices_spec", [*specs, str(SIM)], scope="session")
