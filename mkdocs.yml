@@ -25,6 +25,7 @@ nav:
   - Other packages: packages.md
   - Dtypes and libraries: dtypes.md
   - Training: training.md
+  - Big models and checkpoints: checkpoints.md
   - Loaders: loaders.md
   - The simulated GPU: simulator.md
   - CUDA and ROCm: cuda.md

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import sparse, workloads
+from benchmarks import big, sparse, workloads
 from benchmarks.harness import Figure, figure
 from mldevices import DeviceIterator, as_device, cpu_device, gpu_device, use_device
 
@@ -73,9 +73,9 @@ def _scaling() -> Iterator[Figure]:
 
 
 def _memory() -> Iterator[Figure]:
-    dev, big = as_device("opencl", dtype="float32"), workloads.big("float64")
+    dev, array = as_device("opencl", dtype="float32"), workloads.big("float64")
     np.ones(1 << 20) | dev
-    extra = _peak(lambda: big | dev) / 2**20
+    extra = _peak(lambda: array | dev) / 2**20
     yield figure("BIG float64 to OpenCL as float32: extra host memory", extra, "MiB", 4)
 
 
@@ -110,4 +110,5 @@ GROUPS = {
     "memory": _memory,
     "prefetch": _prefetching,
     "sparse": sparse.figures,
+    "big": big.figures,
 }

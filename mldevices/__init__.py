@@ -14,6 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from mldevices.adaptors.walk.registry import register_fields, register_leaf, register_node
     from mldevices.adaptors.wrappers import MaskedArray, RawArray, SparseArray
+    from mldevices.checkpoints import load
     from mldevices.description import Description, describe
     from mldevices.devices.defaults import set_device, set_gpu_backend, use_device
     from mldevices.devices.inventory import (
@@ -40,12 +41,14 @@ if TYPE_CHECKING:
     )
     from mldevices.errors import DeviceError, DeviceWarning, MixedDevicesError
     from mldevices.loaders import DeviceIterator
+    from mldevices.offload import offloaded
     from mldevices.queries import get_device, get_device_type, like
     from mldevices.rng import DeviceRNG, default_device_rng
 
 _HOMES = {
     "adaptors.walk.registry": "register_fields register_leaf register_node",
     "adaptors.wrappers": "MaskedArray RawArray SparseArray",
+    "checkpoints": "load",
     "description": "Description describe",
     "devices.defaults": "set_device set_gpu_backend use_device",
     "devices.inventory": "available_devices functional loaded supported_gpu_backends",
@@ -57,6 +60,7 @@ _HOMES = {
     "OpenCLDevice ROCmDevice UnknownDevice XLADevice",
     "errors": "DeviceError DeviceWarning MixedDevicesError",
     "loaders": "DeviceIterator",
+    "offload": "offloaded",
     "queries": "get_device get_device_type like",
     "rng": "DeviceRNG default_device_rng",
 }
@@ -92,8 +96,10 @@ __all__ = [
     "get_device_type",
     "gpu_device",
     "like",
+    "load",
     "loaded",
     "local_device",
+    "offloaded",
     "register_fields",
     "register_leaf",
     "register_node",

@@ -35,6 +35,8 @@ class Record(NamedTuple):
     left_alone: Mapping[str, str] = _NONE
     # For a module: its classes that are sources of batches, though they may look like data.
     loaders: Mapping[str, tuple[str, ...]] = _NONE
+    # The module and name of each class that is an open checkpoint.
+    open_files: tuple[tuple[str, str], ...] = ()
     # Our module whose `node_for` reads the package's registry of container types.
     pytrees: str = ""
     # For a key that shows a plain dict to be the package's: our module with its `dict_rules`.
@@ -66,6 +68,7 @@ RECORDS = [
         install="pip install numpy",
         sparse=("scipy", "libraries.scipy"),
         kinds={"numpy": "libraries.numpy", "numpy.ma": "libraries.numpy_masked"},
+        open_files=(("numpy.lib.npyio", "NpzFile"),),
     ),
     Record(
         "cupy",
@@ -126,6 +129,7 @@ RECORDS = [
         pipes={"tensordict": ("TensorDictBase",)},
         pipe_function=("tensordict.tensorclass", "_or"),
     ),
+    Record("safetensors", open_files=(("builtins", "safe_open"),)),
     Record("array_api_strict", pipes={"array_api_strict._array_object": ("Array",)}),
     Record("flax", pipes={"flax.nnx": ("Variable", "State")}),
     Record(

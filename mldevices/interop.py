@@ -1,8 +1,9 @@
-"""What a device means to torch and pydantic, which call it back."""
+"""What a device means to torch, pydantic and JAX, where that takes more than its own layer."""
 
 from typing import Any
 
 from mldevices.adaptors.libraries import compiler
+from mldevices.adaptors.prefixes import read as read_prefix  # noqa: F401
 from mldevices.adaptors.transfer.host import STANDARD
 from mldevices.adaptors.transfer.mover import mover_for
 from mldevices.devices.dtypes import parse_dtype, spell

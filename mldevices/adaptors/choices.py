@@ -1,15 +1,16 @@
 """What the user's functions of the path say about each leaf."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from mldevices.adaptors.walk.collect import Graph, Visit
 from mldevices.adaptors.walk.kinds import Edited, Follower, Rule
 from mldevices.adaptors.walk.paths import Path
 from mldevices.devices.dtypes import parse_dtype, spell
+from mldevices.devices.hardware.specs import parse_native
 from mldevices.devices.named import xla_device
 from mldevices.devices.options import options_of
-from mldevices.devices.values import Device
+from mldevices.devices.values import Device, XLADevice
 from mldevices.errors import LeafError, quote
 
 
@@ -35,10 +36,13 @@ def chooser(dev: Device) -> Callable[[Path, Any], Choice]:
         target, wanted = dev, dtype
         if callable(rule):
             sharding = rule(path, leaf)
-            if sharding is None or callable(sharding):
-                raise LeafError(f"got {quote(sharding)} from the function, not a Sharding.")
-            if sharding not in targets:
-                targets[sharding] = xla_device(sharding, **options_of(dev.adaptor))
+            if not isinstance(sharding, Hashable) or sharding not in targets:
+                if isinstance(sharding, XLADevice):
+                    targets[sharding] = sharding.with_options(**options_of(dev.adaptor))
+                elif hasattr(sharding, "__index__") or parse_native(sharding):
+                    targets[sharding] = xla_device(sharding, **options_of(dev.adaptor))
+                else:
+                    raise LeafError(f"got {quote(sharding)} from the function, not a Sharding.")
             target = targets[sharding]
         if callable(dtype) and (wanted := dtype(path, leaf)) is not None:
             # A function may give an integer leaf's own dtype back, to mean "no cast".

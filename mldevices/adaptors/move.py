@@ -1,18 +1,21 @@
 """A move, from start to end: collect, transfer, rebuild, commit."""
 
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache, partial
 from typing import Any
 
-from mldevices.adaptors import own_ways, quick, records
+from mldevices.adaptors import chunks, copies, own_ways, quick, records
 from mldevices.adaptors.arrays.plan import Plan, Result
 from mldevices.adaptors.choices import functions_of, remember_models
-from mldevices.adaptors.requests import Requests, blame
+from mldevices.adaptors.requests import Decide, Requests, blame
 from mldevices.adaptors.walk.collect import Graph, Visit
 from mldevices.adaptors.walk.commit import commit
-from mldevices.adaptors.walk.kinds import Custom
+from mldevices.adaptors.walk.kinds import Custom, Inert
 from mldevices.adaptors.walk.rebuild import above, rebuild
-from mldevices.devices.values import Device
+from mldevices.devices.options import Adaptor
+from mldevices.devices.values import Device, UnknownDevice
 from mldevices.errors import warn
 
 _REFILLABLE = (dict, list, tuple, set, deque, OrderedDict, defaultdict)
@@ -20,45 +23,84 @@ _REFILLABLE = (dict, list, tuple, set, deque, OrderedDict, defaultdict)
 
 def move(x: Any, dev: Device, snapshot: bool = False) -> Any:
     """Return `x` on `dev`."""
-    moved = quick.move(x, dev, snapshot)
-    return move_generally(x, dev, snapshot) if moved is quick.DECLINED else moved
+    policy = dev.adaptor
+    moved = quick.DECLINED if policy.copy else quick.move(x, dev, snapshot)
+    if moved is quick.DECLINED:
+        moved = move_generally(copies.clone(x) if policy.copy else x, dev, snapshot)
+    if policy.share:
+        return moved
+    return copies.unshare(moved, partial(move_generally, dev=_copier()))
 
 
-def move_generally(x: Any, dev: Device, snapshot: bool = False) -> Any:
+@cache
+def _copier() -> Device:
+    return UnknownDevice(adaptor=Adaptor(copy=True))
+
+
+def move_generally(
+    x: Any, dev: Device, snapshot: bool = False, decide: Decide | None = None
+) -> Any:
     """Move anything. A `snapshot` also copies what didn't change, for a source that is reused."""
-    requests = Requests(x, dev, snapshot)
+    requests = Requests(x, dev, snapshot, decide)
     if dev.adaptor.strict:
         from mldevices.adaptors.strict import check_nothing_is_left
 
         check_nothing_is_left(requests.graph, dev)
-    _warn_of_loaders(requests.graph, dev)
-    if not (branches := own_ways.find(requests.graph)):
-        return _move(x, requests, snapshot, {}, [])
-    with ExitStack() as undoing:
-        turn = own_ways.run(requests, branches, undoing)
-        requests = Requests(x, dev, snapshot)
-        visits = requests.graph.visits
-        changes = [(c, [visits[i] for i in ids if i in visits]) for c, ids in turn.changes.items()]
-        undoing.callback(turn.converted.clear)
-        moved = _move(x, requests, snapshot, own_ways.settle(requests.graph, turn), changes)
-        undoing.pop_all()
-    return moved
+    _advise(requests.graph, dev)
+    with chunks.Losses() as losses:
+        if not (branches := own_ways.find(requests.graph)):
+            return _move(x, requests, snapshot, losses, {}, [])
+        with ExitStack() as undoing:
+            turn = own_ways.run(requests, branches, undoing, losses)
+            requests = Requests(x, dev, snapshot, decide)
+            visits, made = requests.graph.visits, own_ways.settle(requests.graph, turn)
+            changes = [
+                (c, [visits[i] for i in ids if i in visits]) for c, ids in turn.changes.items()
+            ]
+            undoing.callback(turn.converted.clear)
+            moved = _move(x, requests, snapshot, losses, made, changes)
+            undoing.pop_all()
+        return moved
 
 
-def _warn_of_loaders(graph: Graph, dev: Device) -> None:
+def move_in_batches(x: Any, dev: Device, copy: bool, advance: Callable[[int], Any]) -> Any:
+    """Move data that holds no model, with little in transit at once. `advance` gets its bytes."""
+    requests = Requests(x, dev.with_options(copy=copy))
+    graph = requests.graph
+    made: dict[Visit, Any] = {}
+    for batch, size in chunks.batches(graph.leaves):
+        plan = Plan(dev.adaptor.strict)
+        results = {visit: requests.plan_leaf(plan, visit) for visit in batch}
+        try:
+            _check(plan)
+            plan.jobs.run()
+            made.update((v, _finish_leaf(v, result)) for v, result in results.items() if result)
+        except BaseException:
+            plan.release()
+            made.clear()
+            raise
+        advance(size)
+    return rebuild(graph, made, [], ())
+
+
+def _advise(graph: Graph, dev: Device) -> None:
     skip = dev.adaptor.skip
-    for visit in graph.loaders:
-        if not (skip and skip(visit.path(), visit.obj)):
-            return warn(
-                f"{visit.name()} ({type(visit.obj).__name__}) is a loader, and is left as it is. "
-                "To move its batches, pipe it on its own: loader = loader | dev."
-            )
+    for visit in graph.advised:
+        if isinstance(visit.kind, Inert) and not (skip and skip(visit.path(), visit.obj)):
+            return warn(f"{visit.name()} ({type(visit.obj).__name__}) {visit.kind.advice}")
+
+
+def _check(plan: Plan) -> None:
+    for message, visit in plan.warnings.items():
+        warn(f"{visit.name()} {message}")
+    plan.jobs.check()
 
 
 def _move(
     root: Any,
     requests: Requests,
     snapshot: bool,
+    losses: chunks.Losses,
     made: dict[Visit, Any],
     changes: list[tuple[records.Change, list[Visit]]],
 ) -> Any:
@@ -69,20 +111,25 @@ def _move(
         for visit in graph.leaves:
             if visit not in made and (result := requests.plan_leaf(plan, visit)):
                 results[visit] = result
-        for message, visit in plan.warnings.items():
-            warn(f"{visit.name()} {message}")
+        _check(plan)
         for route, jobs in plan.jobs.all():
             changes.append((records.change_by(route, jobs[0].source), [job.token for job in jobs]))
         below = records.spread(graph, changes) if changes else {}
         made.update(records.follow(graph, below, dev))
+        pieces = (
+            []
+            if dev.adaptor.copy or not requests.owned
+            else chunks.take(graph, plan, results, losses)
+        )
         plan.jobs.run()
         for visit, result in results.items():
             if (new := _finish_leaf(visit, result)) is not visit.obj:
                 made[visit] = new
         if made or plan.edits or snapshot or below:
             root = rebuild(graph, made, plan.edits, _refillable(graph) if snapshot else ())
-            commit(plan.edits + plan.last_edits, below)
-        remember_models(graph, functions_of(dev))
+            commit(plan.edits + plan.last_edits + pieces, below)
+        if not requests.decide:
+            remember_models(graph, functions_of(dev))
         return root
     except BaseException:
         # The traceback keeps this frame, which must not keep the device's memory.

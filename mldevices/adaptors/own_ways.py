@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from mldevices.adaptors.arrays.plan import Array, Plan, Request
+from mldevices.adaptors.chunks import Losses
 from mldevices.adaptors.records import Change, change_by
 from mldevices.adaptors.requests import Requests, tied_to
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit, below
@@ -30,8 +31,8 @@ class SelfMoving(Edited):
 class Turn:
     """What own ways are given, and what they report."""
 
-    def __init__(self, requests: Requests, undoing: ExitStack) -> None:
-        self._requests = requests
+    def __init__(self, requests: Requests, undoing: ExitStack, losses: Losses) -> None:
+        self._requests, self.losses = requests, losses
         self.on_failure: Callable[..., Any] = undoing.callback
         self.branch: Branch
         # By id: the rule for each array or container that is as its owner wants it, and itself.
@@ -54,6 +55,9 @@ class Turn:
         dev, dtype = self._requests.choice(visit) if visit else self._requests.usual
         return None if dev is None else Request(dev._target, dtype)
 
+    def name(self, x: Any) -> str:
+        return self._requests.graph.visits.get(id(x), self.branch).name()
+
     def knows(self, x: Any) -> bool:
         return id(x) in self._requests.graph.visits
 
@@ -65,6 +69,7 @@ class Turn:
             result = kind.plan(x, tied_to(self.branch.library or "", kind, x, request), plan)
         except DeviceError as error:
             raise visit.blame(error)
+        plan.jobs.check()
         plan.jobs.run()
         if known_as is not None and visit.parent:
             for route, jobs in plan.jobs.all():
@@ -87,13 +92,13 @@ def find(graph: Graph) -> list[Branch]:
     return [branch for branch in found if id(branch.obj) not in inner]
 
 
-def run(requests: Requests, branches: list[Branch], undoing: ExitStack) -> Turn:
+def run(requests: Requests, branches: list[Branch], undoing: ExitStack, losses: Losses) -> Turn:
     # An own way may do what can't be undone, so what the rest would refuse is refused first.
     theirs, trial = below(branches), Plan(dry=True)
     for visit in requests.graph.leaves:
         if visit not in theirs:
             requests.plan_leaf(trial, visit)
-    turn = Turn(requests, undoing)
+    turn = Turn(requests, undoing, losses)
     for turn.branch in branches:
         try:
             assert isinstance(turn.branch.kind, SelfMoving)

@@ -1,12 +1,11 @@
 """What a move would do to each leaf, worked out without doing it."""
 
-import math
 from typing import Any, NamedTuple
 
 from mldevices.adaptors import own_ways, records
 from mldevices.adaptors.arrays.plan import Array, Plan
 from mldevices.adaptors.requests import Requests
-from mldevices.adaptors.transfer import host, views
+from mldevices.adaptors.transfer import views
 from mldevices.adaptors.transfer.routes import Route
 from mldevices.adaptors.walk.collect import Visit, below
 from mldevices.adaptors.walk.kinds import NUMBER, Custom
@@ -67,8 +66,6 @@ def _action(route: Route) -> str:
 
 
 def _bytes(route: Route, x: Any) -> int:
-    _, shape, size = route.src.summary(x)
-    if route.cast:
-        return int(math.prod(shape) * host.itemsize(route.cast))
     shares = route.target.place == HOST and route.src.wraps_numpy and route.dst.wraps_numpy
-    return 0 if shares and not (route.leaving or route.copy or route.reshapes) else size
+    changes = route.cast or route.leaving or route.copy or route.reshapes
+    return 0 if shares and not changes else route.size(x)

@@ -12,13 +12,14 @@ from mldevices.adaptors.transfer.mover import Resident
 from mldevices.adaptors.transfer.policy import cast_dtype
 from mldevices.adaptors.transfer.routes import find_route
 from mldevices.adaptors.walk import plain
-from mldevices.adaptors.walk.kinds import LOADER
+from mldevices.adaptors.walk.kinds import LOADER, OPEN_FILE
 from mldevices.adaptors.walk.plain import holds_only
 from mldevices.devices.hardware.places import Place
 from mldevices.devices.values import Device
 from mldevices.errors import raise_if_interrupt
 
 DECLINED: Any = object()
+_ADVISED = frozenset((LOADER, OPEN_FILE))
 # For a place: the library whose arrays were last found there, and so are looked for first.
 _guesses: dict[Place, tuple[str, Resident]] = {}
 
@@ -28,7 +29,7 @@ def is_there(root: Any, dev: Device) -> bool:
     policy = dev.adaptor
     if policy.dtype or policy.scalars or policy.skip or policy.memory_format or dev._narrows:
         return False
-    if not (guess := _guesses.get(dev._place)):
+    if policy.copy or not policy.share or not (guess := _guesses.get(dev._place)):
         return False
     library, (cls, test) = guess
     return policy.library in (None, library) and holds_only(root, cls, test)
@@ -46,7 +47,7 @@ def move(root: Any, dev: Device, snapshot: bool = False) -> Any:
         tree = plain.gather(root)
         if tree is None or (snapshot and not plain.can_copy_all(tree)):
             return DECLINED
-        if len(tree.kinds) > len(tree.arrays) and LOADER in tree.kinds.values():
+        if len(tree.kinds) > len(tree.arrays) and not _ADVISED.isdisjoint(tree.kinds.values()):
             return DECLINED
         for cls, xs in tree.arrays.items():
             kind = tree.kinds[cls]
@@ -75,6 +76,7 @@ def _transfer(
 ) -> list[Any] | None:
     """Return the result for each of `xs`; `xs` itself if none changes; None to decline."""
     mover, target, policy = kind.mover, dev._target, dev.adaptor.dtype
+    copy = copy and not mover.frozen
     settled = not copy and target.library in (None, mover.name) and mover.resides(xs, target)
     if settled and not policy:
         if resident := mover.resident(target.place):

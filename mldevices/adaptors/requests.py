@@ -1,43 +1,50 @@
 """What a move asks of each leaf, and the plan that comes of it."""
 
 import traceback
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mldevices.adaptors.arrays.plan import Array, Plan, Request, Result
+from mldevices.adaptors.arrays.plan import Abstract, Array, Plan, Request, Result
 from mldevices.adaptors.choices import Choice, chooser, functions_of, name_followers
 from mldevices.adaptors.transfer.mover import mover_for
 from mldevices.adaptors.transfer.policy import destination
 from mldevices.adaptors.walk.collect import ATOMS, TEXT, Branch, Graph, Visit
-from mldevices.adaptors.walk.kinds import NUMBER, Custom, Inert
+from mldevices.adaptors.walk.kinds import NUMBER, Custom, Inert, Kind
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.places import NOWHERE, Target
 from mldevices.devices.values import Device
 from mldevices.errors import DeviceError, LeafError, raise_if_interrupt, summarize
 
+# Gives each leaf its destination, in place of the options and the rules.
+Decide = Callable[[Visit], Choice]
 _COPY_ONLY = Request(Target(NOWHERE), copy=True)
 
 
 class Requests:
     """A structure, as one move sees it. A `snapshot` also copies what doesn't change."""
 
-    def __init__(self, x: Any, dev: Device, snapshot: bool = False) -> None:
+    def __init__(
+        self, x: Any, dev: Device, snapshot: bool = False, decide: Decide | None = None
+    ) -> None:
         policy, functions = dev.adaptor, functions_of(dev)
-        self.dev, self._snapshot = dev, snapshot
+        self.dev, self._snapshot, self.decide = dev, snapshot, decide
         self.graph = Graph(
             x,
             keep=partial(_is_wanted, dev) if policy.scalars or policy.strict else None,
             choose=chooser(dev) if functions else None,
             bulk=TEXT if policy.scalars else ATOMS,
         )
-        self._owned = self.graph.owned()
+        self.owned = self.graph.owned()
         self.usual = Choice(dev, None if callable(policy.dtype) else policy.dtype)
         name_followers(self.graph, functions)
 
     def choice(self, visit: Visit) -> Choice:
         """Return where a leaf is to go, given all that is known of it."""
+        if self.decide:
+            return self.decide(visit)
         rule = visit.rule
         leader = visit if rule.leader is None else self.graph.visits.get(id(rule.leader), visit)
         dev, dtype = leader.choice or self.usual
@@ -46,31 +53,39 @@ class Requests:
         return Choice(dev, None if rule.exact or leader.rule.exact else dtype)
 
     def plan_leaf(self, plan: Plan, visit: Visit) -> Result | None:
-        x, kind, owned = visit.obj, visit.kind, visit in self._owned
+        x, kind, owned = visit.obj, visit.kind, visit in self.owned
         dev, dtype = self.choice(visit)
-        copy = self._snapshot and not owned
-        if visit.rule.settled or (isinstance(kind, Inert) and kind is not NUMBER):
+        copy = self.dev.adaptor.copy or (self._snapshot and not owned and _can_change(kind, x))
+        if isinstance(kind, Inert) and kind is not NUMBER:
             return None
+        if visit.rule.settled:
+            dev, copy = None, self.dev.adaptor.copy
         if dev is not None:
             if isinstance(kind, Custom):
                 return partial(kind.move, x, dev)
             request = Request(dev._target, dtype, copy, owned, visit.rule.keeps_graph)
         elif copy and isinstance(kind, Array):
-            request = _COPY_ONLY
+            request = _COPY_ONLY._replace(owned=owned)
         else:
             return None
         plan.visit = visit
         try:
+            if isinstance(kind, Abstract):
+                return partial(kind.move, x, request)
             if not isinstance(kind, Array):
                 return plan.add(_scalar_array(x), request)
             kind = kind.refine(x, request.owned)
             if not isinstance(kind, Array):
                 return plan.add_dense(mover_for("numpy"), x, request) if request.copy else None
-            if visit.library:
+            if visit.library and dev is not None:
                 request = tied_to(visit.library, kind, x, request)
             return kind.plan(x, request, plan)
         except Exception as error:
             raise blame(visit, error)
+
+
+def _can_change(kind: Kind, x: Any) -> bool:
+    return not (isinstance(kind, Array) and mover_for(kind.library_of(x)).frozen)
 
 
 def _is_wanted(dev: Device, obj: Any, kind: Inert, parent: Branch) -> bool:

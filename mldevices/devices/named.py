@@ -1,9 +1,11 @@
 """Devices that are asked for by name. Configuration plays no part here."""
 
 from collections.abc import Mapping
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
+from types import FunctionType, MethodType
 from typing import Any, Unpack, cast
 
+from mldevices.devices import call
 from mldevices.devices.dtypes import PRECISIONS
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
@@ -33,21 +35,27 @@ def cpu_device(**options: Unpack[Options]) -> CPUDevice:
 def xla_device(target: Any = None, **options: Unpack[Options]) -> XLADevice:
     """Return a JAX device. Arrays that are moved to it become JAX arrays.
 
-    ``target`` is an index, a ``jax.Device``, a ``Sharding``, or a function
-    ``(path, leaf) -> Sharding``. The default is JAX's first local device.
+    ``target`` is an index, a ``jax.Device``, a ``Sharding``, a ``Mesh`` (replicated), a
+    ``PartitionSpec`` under the current mesh, a tree of those that is a prefix of the data, or a
+    function ``(path, leaf)`` that gives one. The default is JAX's first local device.
     """
     if target is None or hasattr(target, "__index__"):
         place = Place("xla", ANY_INDEX if target is None else check_index(target))
         return cast(XLADevice, named_device(place, options))
-    if callable(target):
-        return _xla_device(Place("xla", 0, target), target, options)
     found = None if isinstance(target, str) else parse_native(target)
-    if not found or found[0].backend != "xla":
+    if found and found[0].backend == "xla":
+        return _xla_device(found[0], found[1], options)
+    # A model is callable, and may be a tree of shardings too.
+    is_function = isinstance(target, FunctionType | MethodType | partial)
+    rule = None if is_function else call.interop().read_prefix(target)
+    if rule is None and callable(target) and not (found or isinstance(target, Device)):
+        rule = target
+    if rule is None:
         raise DeviceError(
-            f"xla_device cannot use {quote(target)}. Pass an index, a jax.Device, a Sharding, "
-            "or a function (path, leaf) -> Sharding."
+            f"xla_device cannot use {quote(target)}. Pass an index, a jax.Device, a Sharding, a "
+            "Mesh, a PartitionSpec, a tree of those, or a function (path, leaf) -> Sharding."
         )
-    return _xla_device(found[0], found[1], options)
+    return _xla_device(Place("xla", 0, rule), rule, options)
 
 
 def _xla_device(named: Place, handle: Any, options: Mapping[str, Any]) -> XLADevice:

@@ -13,7 +13,7 @@ from mldevices.devices.dtypes import parse_dtype
 from mldevices.errors import DeviceError, quote, unknown
 
 T = TypeVar("T")
-OPTIONS = ("dtype", "library", "scalars", "skip", "strict", "memory_format")
+OPTIONS = ("dtype", "library", "scalars", "skip", "strict", "memory_format", "copy", "share")
 _FORMATS = {
     "contiguous": "contiguous",
     "channels_last": "channels_last",
@@ -32,6 +32,8 @@ class Options(TypedDict, total=False):
     skip: Callable[[tuple[Any, ...], Any], object] | None
     strict: bool
     memory_format: Any
+    copy: bool
+    share: bool
 
 
 def parse_library(name: object) -> str:
@@ -95,6 +97,8 @@ class Adaptor:
     skip: Callable[[tuple[Any, ...], Any], bool] | None = None
     strict: bool = False
     memory_format: Any = None
+    copy: bool = False
+    share: bool = True
     _device: Callable[[Any], Any] | None = field(
         default=None, init=False, compare=False, repr=False
     )
@@ -108,8 +112,9 @@ class Adaptor:
         object.__setattr__(self, "scalars", _parse_scalars(self.scalars))
         if self.memory_format is not None:
             object.__setattr__(self, "memory_format", _parse_format(self.memory_format))
-        if not isinstance(self.strict, bool):
-            raise DeviceError(f"strict={quote(self.strict)} is not valid. Pass True or False.")
+        for name in ("strict", "copy", "share"):
+            if not isinstance(flag := getattr(self, name), bool):
+                raise DeviceError(f"{name}={quote(flag)} is not valid. Pass True or False.")
         if self.skip is not None and not callable(self.skip):
             raise DeviceError(
                 f"skip={quote(self.skip)} is not a function. "
@@ -129,7 +134,7 @@ class Adaptor:
 def options_of(adaptor: Adaptor) -> dict[str, Any]:
     """Return the options that differ from their defaults."""
     values = {name: getattr(adaptor, name) for name in OPTIONS}
-    return {name: v for name, v in values.items() if v is not None and v is not False}
+    return {name: v for name, v in values.items() if v is not getattr(Adaptor, name)}
 
 
 def make_adaptor(options: Mapping[str, Any]) -> Adaptor:

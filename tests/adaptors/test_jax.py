@@ -110,7 +110,7 @@ def test_a_function_gives_each_leaf_its_sharding():
         [A] | md.xla_device(lambda path, leaf: None)
 
 
-@pytest.mark.parametrize("bad", [A[:3], jnp.ones(3), np.array(1)])
+@pytest.mark.parametrize("bad", [A[:3], jnp.ones(3)])
 def test_an_axis_that_does_not_divide(bad):
     with pytest.raises(md.DeviceError, match=r"x\['bad'\] has shape .* does not divide"):
         {"good": A, "bad": bad} | md.xla_device(sharding("data"))

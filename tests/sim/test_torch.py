@@ -123,7 +123,7 @@ def test_memory_is_limited_and_measured():
         x = torch.ones(100_000, device=dev)
         assert dev.memory_info() == (2**20 - 400_000, 2**20)
         for _ in range(3):
-            (x + 1).view(-1, 10)
+            (x + 1).view(-1, 10).abs_()
         for too_much in (lambda: x.repeat(2), lambda: torch.zeros(2**40, device=dev)):
             with pytest.raises(torch.OutOfMemoryError, match="sim:0 is out of memory"):
                 too_much()

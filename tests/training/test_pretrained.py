@@ -1,7 +1,7 @@
 """Real models, which are downloaded."""
 
 import pytest
-from support import device_or_skip, library_of, missing, need
+from support import device_or_skip, library_of, missing, need, python
 
 import mldevices as md
 
@@ -60,3 +60,34 @@ def test_distilgpt2_trains_and_generates_in_bfloat16():
     assert not torch.equal(weight, before)
     tokens = model.generate(**batch, max_new_tokens=4, min_new_tokens=4, do_sample=False)
     assert len(tokenizer.decode(tokens[0])) > len("The capital of France is")
+
+
+def distilgpt2_file():
+    try:
+        return need("huggingface_hub").hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    except OSError as error:
+        return missing("models", f"distilgpt2 could not be downloaded: {error}")
+
+
+@pytest.mark.parametrize("target", ["torch@sim:0", "jax@xla:1", "pyopencl@opencl:0"])
+def test_distilgpt2_loads_with_equal_bits(target):
+    library, spec = target.split("@")
+    need("torch") if spec == "sim:0" else device_or_skip(target)
+    python(f"""
+        import safetensors.numpy, mldevices as md
+        from support import read
+        dev = md.as_device({spec!r}, library={library!r})
+        state = md.load({distilgpt2_file()!r}, dev)
+        expected = safetensors.numpy.load_file({distilgpt2_file()!r})
+        assert md.get_device(state) == dev and state.keys() == expected.keys()
+        assert all(read(state[name]).tobytes() == x.tobytes() for name, x in expected.items())
+    """)
+
+
+def test_real_models_on_the_simulated_gpu():
+    need("transformers"), distilgpt2_file()
+    python("""
+        from benchmarks.simulated import races
+        results = [(race.ours(None), race.theirs(None)) for race in races()]
+        assert len(results) == 4 and all(ours == theirs for ours, theirs in results), results
+    """)

@@ -73,6 +73,10 @@ class Array(Leaf):
         mover, array = self.carrier(x)
         return mover.name, mover.place(array), mover.handle(array)
 
+    def alias(self, x: Any, made: dict[int, Any]) -> Any:
+        """Return what a copy of a model holds for `x`: another like it, if a move edits it."""
+        return x
+
     def likeness(self, x: Any) -> Likeness:
         """Return what data must be like, to be combined with `x`."""
         mover, array = self.carrier(x)
@@ -82,6 +86,15 @@ class Array(Leaf):
         """Return the dtype, the shape and the bytes."""
         mover, array = self.carrier(x)
         return mover.summary(array)
+
+
+class Abstract(Kind):
+    """It stands for an array that doesn't exist yet, and takes the place and dtype of one."""
+
+    reason = "the description of an array, which a move updates"
+
+    def move(self, x: Any, request: Request) -> Any:
+        raise NotImplementedError
 
 
 class Dense(Array):

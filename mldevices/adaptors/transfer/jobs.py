@@ -1,15 +1,16 @@
 """The transfers of one move, gathered by route and run in bulk."""
 
-import math
 import traceback
 from collections.abc import Callable
 from typing import Any
 
-from mldevices.adaptors.transfer import host, overflow, pending
+from mldevices.adaptors.transfer import overflow, pending
 from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.transfer.routes import Route, find_route, needs_reshaping
 from mldevices.devices.hardware.places import Target
 from mldevices.errors import DeviceError, at, caused, raise_if_interrupt, summarize, warn
+
+NOTHING_MOVED = " Nothing was moved."
 
 
 class Job:
@@ -48,25 +49,34 @@ class Jobs:
     def all(self) -> list[tuple[Route, list[Job]]]:
         return list(self._jobs.values())
 
+    def like(self, pairs: list[tuple[Route, Job]]) -> "Jobs":
+        """Return some of the jobs, to be run on their own. `check` has seen them."""
+        part = Jobs(self._name, strict=False)
+        for route, job in pairs:
+            part._jobs.setdefault(id(route), (route, []))[1].append(job)
+        return part
+
+    def drop(self, tokens: set[Any]) -> None:
+        kept = {
+            k: (r, [j for j in jobs if j.token not in tokens])
+            for k, (r, jobs) in self._jobs.items()
+        }
+        self._jobs = {key: pair for key, pair in kept.items() if pair[1]}
+
     def run_bare(self) -> None:
         """Run all, and leave any error as it is."""
         for route, jobs in self._jobs.values():
             _start(route, jobs)
         pending.finish()
 
-    def run(self) -> None:
+    def check(self) -> None:
+        """Raise or warn of what the casts would do, before any is made."""
         for route, jobs in self._jobs.values() if self._strict else ():
             for job in jobs:
                 try:
                     overflow.check(route, job.source)
                 except Exception as error:
                     raise self._explain(route, job, error)
-        for route, jobs in self._jobs.values():
-            self._start_or_explain(route, jobs)
-        try:
-            pending.finish()
-        except Exception as error:  # A GPU reports earlier kernels' faults to whoever waits.
-            raise self._explain(route, jobs[0], error)
         for route, jobs in self._jobs.values():
             if route.narrows_floats:
                 return warn(
@@ -75,6 +85,14 @@ class Jobs:
                     'Pass dtype="float32" to say so, or dtype="preserve" to refuse. '
                     + route.dst.why_not_held(route.dtype)
                 )
+
+    def run(self) -> None:
+        for route, jobs in self._jobs.values():
+            self._start_or_explain(route, jobs)
+        try:
+            pending.finish()
+        except Exception as error:  # A GPU reports earlier kernels' faults to whoever waits.
+            raise self._explain(route, jobs[0], error)
 
     def release(self) -> None:
         pending.abandon()
@@ -102,15 +120,13 @@ class Jobs:
         traceback.clear_frames(error.__traceback__)  # They hold the buffers of the failed attempt.
         if isinstance(error, DeviceError):
             return at(self._name(job.token), error)
-        _, shape, nbytes = route.src.summary(job.source)
-        if route.cast and (dtype := host.numpy_dtype(route.cast)):
-            nbytes = math.prod(shape) * dtype.itemsize
+        shape, nbytes = route.src.summary(job.source)[1], route.size(job.source)
         text = summarize(error)
         if route.dst.driver.is_out_of_memory(error) or route.src.driver.is_out_of_memory(error):
             problem = (
-                f"needs {nbytes} bytes, and {route.target} is out of memory ({text}). Nothing was "
-                "moved. Free memory there, move less at once, or pass a smaller dtype such as "
-                '"float16".'
+                f"needs {nbytes} bytes, and {route.target} is out of memory ({text})."
+                f"{NOTHING_MOVED} Free memory there, move less at once, or pass a smaller dtype "
+                'such as "float16".'
             )
         else:
             problem = (

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from mldevices.adaptors.transfer.host import Layout, Shape, numpy_dtype
+from mldevices.adaptors.transfer.host import Layout, Shape, extent, numpy_dtype
 from mldevices.catalog import LIBRARIES, adaptor
 from mldevices.devices.hardware.driver import Driver, driver_for
 from mldevices.devices.hardware.places import Place, Target
@@ -35,6 +35,8 @@ class Mover:
 
     # Whether writing to an array changes the memory that it was made from.
     mutable = True
+    # Whether an array can't be written to at all, so that only donation calls for a copy.
+    frozen = False
     # Whether an array can be pickled, and then comes back to its place.
     pickles = True
     # Whether `upload` to the host, with no cast, wraps a new NumPy array without reading it.
@@ -91,6 +93,13 @@ class Mover:
     def handle(self, x: Any) -> Any:
         """Return what else a device needs, to make arrays that can be used with `x`."""
         return None
+
+    def spans(self, x: Any) -> list[tuple[Hashable, int, int]]:
+        """Return each memory that `x` uses, with its first address there and the one after."""
+        layout = self.layout(x) if isinstance(self, Views) else None
+        if layout is None or 0 in layout.shape:
+            return []
+        return [((self.name, self.place(x), layout.storage), *extent(layout))]
 
     def likeness(self, x: Any) -> tuple[Place, Any, Any]:
         """Return the place, handle and manner of arrays that can be combined with `x`."""
@@ -178,6 +187,21 @@ class OwnDtypes:
         raise NotImplementedError
 
     def from_bytes(self, data: Any, dtype: str) -> Any:
+        raise NotImplementedError
+
+
+class Reversible:
+    """A model's arrays can be freed as they move, and made again from their results."""
+
+    def shares_host_memory(self, place: Place) -> bool:
+        raise NotImplementedError
+
+    def memory_of(self, x: Any) -> Hashable | None:
+        """Return what is equal for arrays that share memory; None if `x` can't be made again."""
+        raise NotImplementedError
+
+    def way_back(self, xs: list[Any]) -> Callable[[list[Any]], list[Any]]:
+        """Return a function that doesn't keep `xs`, and makes them again from their results."""
         raise NotImplementedError
 
 

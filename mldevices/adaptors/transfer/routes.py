@@ -1,15 +1,22 @@
 """How arrays of one library, dtype and place get to where they are wanted."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mldevices.adaptors.transfer import host, pending, views
-from mldevices.adaptors.transfer.mover import Lending, Mover
+from mldevices.adaptors.transfer.mover import Lending, Mover, Reversible
 from mldevices.adaptors.transfer.policy import cast_dtype, destination, result_dtype
 from mldevices.devices.dtypes import is_complex, is_float
-from mldevices.devices.hardware.places import HOST, NOWHERE, Target
+from mldevices.devices.hardware.places import HOST, NOWHERE, Place, Target
 from mldevices.errors import LeafError
+
+_WIDER = {
+    **dict.fromkeys(("float16", "bfloat16"), ("float32", "float64")),
+    "float32": ("float64",),
+    "complex64": ("complex128",),
+}
 
 
 class Route(NamedTuple):
@@ -27,6 +34,7 @@ class Route(NamedTuple):
     copy: bool
     # Whether the memory format or the manner may have to change.
     reshapes: bool = False
+    source: Place = NOWHERE
 
     @property
     def cast(self) -> str | None:
@@ -50,6 +58,26 @@ class Route(NamedTuple):
     def narrows_integers(self) -> bool:
         return self.result != self.wanted and "int" in self.dtype
 
+    @property
+    def lossless(self) -> bool:
+        """Whether casting back gives the same values."""
+        return self.result == self.dtype or self.result in _WIDER.get(self.dtype, ())
+
+    @property
+    def stays_in_one_memory(self) -> bool:
+        """Whether sources and results compete for room, and sources could be freed early."""
+        mover, ends = self.src, (self.source, self.target.place)
+        if not isinstance(mover, Reversible) or mover is not self.dst or self.copy:
+            return False
+        return self.target.manner is None and (
+            not self.leaving or all(map(mover.shares_host_memory, ends))
+        )
+
+    def size(self, x: Any) -> int:
+        """Return the bytes of the result for `x`."""
+        _, shape, size = self.src.summary(x)
+        return math.prod(shape) * host.itemsize(self.cast) if self.cast else size
+
     def run(self, xs: list[Any]) -> list[Any]:
         """Return the result for each of `xs`, which is complete after `pending.finish`.
 
@@ -70,7 +98,11 @@ class Route(NamedTuple):
         """Return the result for each of `xs`, which share no memory."""
         src, dst, target, cast = self.src, self.dst, self.target, self.cast
         src.driver.check_fork()
-        if self.copy and not self.leaving:
+        # On the host, other libraries copy what they are given, and what they give.
+        copies = (
+            target.place == HOST and src is not dst and not (src.wraps_numpy and dst.wraps_numpy)
+        )
+        if self.copy and not (self.leaving or copies):
             xs = list(map(src.copy, xs))
             if src is dst and not cast:
                 return xs
@@ -78,6 +110,8 @@ class Route(NamedTuple):
             return self._through_host(xs, checked=True)
         if src is dst:
             moved = src.move(xs, target, cast)
+            if moved and self.copy:  # A sharding may leave some arrays as they are.
+                return [src.copy(x) if new is x else new for x, new in zip(xs, moved)]
             return self._through_host(xs) if moved is None else moved
         if not self.leaving and target.place not in (HOST, NOWHERE):
             lendable = self.dtype in host.STANDARD or self.dtype == "bfloat16"
@@ -159,6 +193,5 @@ def find_route(src: Mover, x: Any, target: Target, policy: str | None, copy: boo
     if host.is_opaque(dtype) and not dst.holds(dtype, target.place):
         return Route(src, dst, target, dtype, dtype, None, leaving, False)
     result = result_dtype(dtype, policy, dst, target)
-    return Route(
-        src, dst, target, dtype, wanted, result, leaving, copy and result == dtype, reshapes
-    )
+    copy = copy and result == dtype
+    return Route(src, dst, target, dtype, wanted, result, leaving, copy, reshapes, src.place(x))

@@ -18,6 +18,9 @@ class Frozen(Rebuilt):
     ) -> None:
         self._items, self._build = items, build
 
+    def can_change(self, obj: Any) -> bool:
+        return False
+
     def split(self, obj: Any) -> Parts:
         items = self._items(obj)
         return Parts(list(items), list(items.values()), len(items))

@@ -21,6 +21,7 @@ from mldevices.adaptors.walk.kinds import (
     LOADER,
     NUMBER,
     OPAQUE,
+    OPEN_FILE,
     RUNTIME,
     Inert,
     Kind,
@@ -43,6 +44,7 @@ _RUNTIME_PACKAGES = frozenset(
 _KNOWN = {module: ours for record in RECORDS for module, ours in record.kinds.items()}
 _LEFT_ALONE = {module: what for record in RECORDS for module, what in record.left_alone.items()}
 _LOADERS = {(m, n) for record in RECORDS for m, names in record.loaders.items() for n in names}
+_OPEN_FILES = {pair for record in RECORDS for pair in record.open_files}
 # A package comes before those that it builds on.
 _REGISTRIES = [(record.module, record.pytrees) for record in reversed(RECORDS) if record.pytrees]
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -73,6 +75,8 @@ def package_module(cls: type) -> Any:
 def _cataloged(base: type, cls: type) -> Kind | None:
     if (_module_of(base), base.__name__) in _LOADERS:
         return LOADER
+    if (_module_of(base), base.__name__) in _OPEN_FILES:
+        return OPEN_FILE
     kinds = getattr(package_module(base), "KINDS", {})
     # A package's module lists classes by name, as it doesn't import the package.
     kind = kinds.get(base) or kinds.get(base.__name__)

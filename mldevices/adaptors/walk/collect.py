@@ -10,7 +10,6 @@ from typing import Any
 
 from mldevices.adaptors.walk.containers import Attachments, Structure
 from mldevices.adaptors.walk.kinds import (
-    LOADER,
     NO_RULE,
     NUMBER,
     RUNTIME,
@@ -148,8 +147,8 @@ class Graph:
         self.kinds = Kinds()
         # For an array, the visit to its attributes.
         self.attachments: dict[Visit, Branch] = {}
-        # The loaders that only built-in containers hold.
-        self.loaders: list[Visit] = []
+        # What has advice for the user, and is held only by built-in containers.
+        self.advised: list[Visit] = []
         self._followers: list[Branch] = []
         self._path: list[Any] = []
 
@@ -235,8 +234,8 @@ class Graph:
                 outside = parent.attached and isinstance(kind, Edited)
                 kind = RUNTIME if outside else kind.why_left(obj, parent.in_object) or kind
             if isinstance(kind, Inert):
-                if kind is LOADER and not parent.in_object:
-                    self.loaders.append(Visit(obj, kind, parent, keys[position]))
+                if kind.advice and not parent.in_object:
+                    self.advised.append(Visit(obj, kind, parent, keys[position]))
                 # Equal numbers may be one object by chance, so they are never shared.
                 if keep and keep(obj, kind, parent):
                     edges.append((position, self._leaf(obj, kind, parent, keys[position])))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mldevices.adaptors.walk.collect import Visit
 from mldevices.adaptors.walk.kinds import Edited
-from mldevices.errors import summarize
+from mldevices.errors import DeviceError, summarize
 
 
 class Edit(NamedTuple):
@@ -25,6 +25,8 @@ def commit(edits: list[Edit], changed: Iterable[Visit]) -> None:
             started += 1
             try:
                 edit.do()
+            except DeviceError:
+                raise
             except Exception as error:
                 raise edit.visit.fault(f"cannot be changed in place: {summarize(error)}.", error)
         for branch in changed:

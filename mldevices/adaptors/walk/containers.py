@@ -185,6 +185,9 @@ class Structure(Rebuilt):
     def why_left(self, obj: Any, in_object: bool) -> Inert | None:
         return FINALIZED if has_finalizer(obj) else None
 
+    def can_change(self, obj: Any) -> bool:
+        return type(obj) not in (tuple, frozenset)
+
     def static(self, obj: Any) -> Collection[str]:
         """Return the attributes that are copied as they are, and not entered."""
         return ()

@@ -20,15 +20,28 @@ class Inert(Kind):
     hides: bool = False
     # Why the object that holds it can't change place, worded to follow that object's path.
     pins: str = ""
+    # What to tell a user who pipes one, worded to follow its path.
+    advice: str = ""
 
 
 NUMBER = Inert("a number; scalars=True moves numbers")
-LOADER = Inert("a loader or iterator; pipe it on its own to move its batches", hides=True)
+LOADER = Inert(
+    "a loader or iterator; pipe it on its own to move its batches",
+    hides=True,
+    advice="is a loader, and is left as it is. To move its batches, pipe it on its own: "
+    "loader = loader | dev.",
+)
+OPEN_FILE = Inert(
+    "an open checkpoint; load reads one onto a device",
+    hides=True,
+    advice="is an open file, and is left as it is. To read it onto a device, call load(path, dev).",
+)
 GENERATOR = Inert("a random generator, which stays as it was seeded")
 OPAQUE = Inert("a type whose state is hidden; register_node teaches the walk about it", hides=True)
 RUNTIME = Inert("a runtime object", hides=True)
 FINALIZED = Inert("an object with a finalizer, which a copy would run again or outlive", hides=True)
 A_DEVICE = Inert("a device")
+A_SHARDING = Inert("a sharding")
 # A class that a user has derived from a thread, a queue or the like.
 BUILT_ON_RUNTIME = Inert(RUNTIME.reason, hides=True)
 
@@ -109,6 +122,10 @@ class Node(Kind):
 class Rebuilt(Node):
     """A container that a move copies. That takes two steps, so that it can be in a cycle."""
 
+    def can_change(self, obj: Any) -> bool:
+        """Return False if a copy may share `obj` when nothing in it is copied."""
+        return True
+
     def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
         """Return a new container like `obj` that holds only the `fixed` children."""
         raise NotImplementedError
@@ -134,6 +151,10 @@ class Edited(Node):
         slots = list(self.slots(obj))
         return Parts([s[0] for s in slots], [store[key] for _, store, key in slots], notes=slots)
 
+    def state(self, obj: Any) -> dict[str, Any]:
+        """Return the attributes that a copy of it has copies of."""
+        return dict(vars(obj))
+
     def tidy(self, obj: Any) -> None:
         """Finish off, after a move has changed something in it."""
 
@@ -148,6 +169,10 @@ class Follower(Edited):
 
     It is entered last, so that those arrays get their usual paths.
     """
+
+    def borrowed(self, obj: Any) -> Iterable[Any]:
+        """Return the arrays in it that are others'."""
+        raise NotImplementedError
 
     def recall(self, functions: Sequence[Any]) -> dict[int, tuple[Path | None, Rule]]:
         """Return, by id, the paths under which `functions` know its arrays, and their rules."""

@@ -22,8 +22,26 @@ def rebuild(graph: Graph, made: dict[Visit, Any], edits: list[Edit], also: Itera
     owners = _kept_by_models(graph, made)
     dirty = above(graph, made, also, owners)
     dirty = above(graph, (), dirty | _parts_of_copies(graph, dirty), owners)
+    _copy(graph, made, dirty - owners)
     for branch in graph.branches:
-        if branch not in dirty or branch in owners or not isinstance(branch.kind, Rebuilt):
+        if isinstance(branch.kind, Edited) or branch in owners:
+            edits += _edits(branch, made)
+        if isinstance(branch.kind, Edited) and branch.kind.holds_contents:
+            _set_again(branch, made, edits)
+    return _children(graph.top, made)[0]
+
+
+def copy_containers(
+    graph: Graph, made: dict[Visit, Any], also: Iterable[Visit], keep: Collection[Visit]
+) -> Any:
+    """Return the new root, editing nothing. `made` has a copy of each container that is edited."""
+    _copy(graph, made, above(graph, made, also, keep))
+    return _children(graph.top, made)[0]
+
+
+def _copy(graph: Graph, made: dict[Visit, Any], dirty: set[Visit]) -> None:
+    for branch in graph.branches:
+        if branch not in dirty or not isinstance(branch.kind, Rebuilt):
             continue
         _create(branch, dirty, made)
         for _, child in branch.edges:
@@ -36,12 +54,6 @@ def rebuild(graph: Graph, made: dict[Visit, Any], edits: list[Edit], also: Itera
     for leaf, branch in graph.attachments.items():
         if leaf in made and branch in made and type(made[leaf]) is type(leaf.obj):
             vars(made[leaf]).update(made[branch])
-    for branch in graph.branches:
-        if isinstance(branch.kind, Edited) or branch in owners:
-            edits += _edits(branch, made)
-        if isinstance(branch.kind, Edited) and branch.kind.holds_contents:
-            _set_again(branch, made, edits)
-    return _children(graph.top, made)[0]
 
 
 def _set_again(branch: Branch, made: dict[Visit, Any], edits: list[Edit]) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from mldevices.adaptors.arrays.plan import Dense
 from mldevices.adaptors.libraries.jax import uploads
+from mldevices.adaptors.libraries.jax.abstract import Struct, as_sharding, fitted, for_rank
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.host import Shape
 from mldevices.adaptors.transfer.mover import (
@@ -25,7 +26,7 @@ from mldevices.adaptors.transfer.mover import (
     Threaded,
     grouped,
 )
-from mldevices.adaptors.walk.kinds import A_DEVICE, RUNTIME
+from mldevices.adaptors.walk.kinds import A_DEVICE, A_SHARDING
 from mldevices.devices.hardware import simulator
 from mldevices.devices.hardware.places import NOWHERE, SIM, Place, Target
 from mldevices.devices.libraries.jax import DRIVER
@@ -65,23 +66,6 @@ def _are_live(xs: Sequence[Any]) -> bool:
     return ordinary and not any(map(type(xs[0]).is_deleted, xs))
 
 
-def _as_sharding(native: Any) -> Any:
-    return jax.sharding.SingleDeviceSharding(native) if isinstance(native, jax.Device) else native
-
-
-def _check_divides(shape: Shape, native: Any) -> None:
-    if isinstance(native, jax.sharding.NamedSharding):
-        try:
-            native.check_compatible_aval(shape)
-            native.shard_shape(shape)
-        except (ValueError, IndexError, AssertionError) as error:
-            raise LeafError(
-                f"has shape {shape}, which does not divide as {native.spec} over the mesh "
-                f"{dict(native.mesh.shape)}. Pad it, drop the last batch, or give xla_device a "
-                "function that returns another sharding for this leaf."
-            ) from error
-
-
 class JAXSampler(Sampler):
     def __init__(self, native: Any, seed: int) -> None:
         self._target = native
@@ -94,13 +78,13 @@ class JAXSampler(Sampler):
 
     def _draw(self, function: Any, *args: Any) -> Any:
         try:
-            _check_divides(args[0], self._target)
+            target = fitted(self._target, args[0])
         except LeafError as error:
             raise DeviceError(f"The draw {error}") from error.__cause__
         with jax.ensure_compile_time_eval():
             self.native, key = jax.random.split(self.native)
         drawn = function(key, *args)
-        return drawn if self._target is None else jax.device_put(drawn, self._target)
+        return drawn if target is None else jax.device_put(drawn, target)
 
     def uniform(self, shape: Shape, dtype: str) -> Any:
         return self._draw(jax.random.uniform, shape, jnp.dtype(dtype))
@@ -114,6 +98,7 @@ class JAXSampler(Sampler):
 
 class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
     mutable = False
+    frozen = True
     pickles = False
 
     def dtype(self, x: Any) -> str:
@@ -176,17 +161,16 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
             xs = [x.astype(dtype) for x in xs]
         if native is None or self.resides(xs, target):
             return xs
-        for x in xs:
-            _check_divides(x.shape, native)
         source = _sharding(xs[0])
         if isinstance(native, jax.Device) and source is not None:
             # A bare device can't take an array out of pinned_host.
             if source.memory_kind != (kind := native.default_memory().kind):
                 native = jax.sharding.SingleDeviceSharding(native, memory_kind=kind)
-        moved = list(jax.device_put(xs, native))
+        ends = [fitted(native, x.shape) for x in xs]
+        moved = list(jax.device_put(xs, ends))
         # Where both have a device, they may share its buffer, and donating one deletes both.
-        if source is not None and source.device_set & _as_sharding(native).device_set:
-            return [x.copy() for x in moved]
+        if source is not None and source.device_set & as_sharding(native).device_set:
+            return [x if end == source else new.copy() for x, new, end in zip(xs, moved, ends)]
         return moved
 
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:
@@ -209,14 +193,18 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
     def upload(self, hosts: list[Any], target: Target, dtype: str | None) -> list[Any]:
         native, staged = self.native(target), host.target_dtype(hosts[0], dtype)
         if not getattr(native, "is_fully_addressable", True):
-            return [_from_local_part(x.astype(staged), native) for x in hosts]
+            return [_from_local_part(x.astype(staged), for_rank(native, x.ndim)) for x in hosts]
         if isinstance(native, jax.sharding.NamedSharding):
-            for x in hosts:
-                _check_divides(x.shape, native)
+            ends = [fitted(native, x.shape) for x in hosts]
+            sent = {
+                end: iter(uploads.upload(group, staged, end))
+                for end, group in grouped(ends, hosts).items()
+            }
+            return [next(sent[end]) for end in ends]
         if target.manner == UNCOMMITTED:
             with jax.default_device(native):
                 return uploads.upload(hosts, staged, None)
-        return uploads.upload(hosts, staged, _as_sharding(native))
+        return uploads.upload(hosts, staged, as_sharding(native))
 
     def largest(self, x: Any) -> float:
         if isinstance(x, Tracer):  # Under `jit` it has no values yet.
@@ -224,7 +212,16 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
         return 0 if x is None else super().largest(x)
 
     def copy(self, x: Any) -> Any:
-        return x  # Nothing can write to it.
+        if isinstance(x, Tracer):
+            return x
+        # Unlike `x.copy()`, this compiles nothing for a new shape.
+        return jax.device_put(x, x.sharding if x.committed else None, may_alias=False)
+
+    def spans(self, x: Any) -> list[tuple[Hashable, int, int]]:
+        if isinstance(x, Tracer) or not x.size:
+            return []
+        buffers = (x if isinstance(x.dtype, np.dtype) else self.to_words(x)).addressable_shards
+        return [((shard.device, shard.data.unsafe_buffer_pointer()), 0, 1) for shard in buffers]
 
     def lend(self, x: Any, shared: bool) -> Any:
         return None if isinstance(x, Tracer) or not x.size else x
@@ -271,5 +268,8 @@ KINDS = {
     jax.Array: _DENSE,
     Tracer: _DENSE,
     jax.Device: A_DEVICE,
-    **dict.fromkeys((jax.sharding.Sharding, jax.sharding.Mesh, jax.ShapeDtypeStruct), RUNTIME),
+    jax.ShapeDtypeStruct: Struct(),
+    **dict.fromkeys(
+        (jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.PartitionSpec), A_SHARDING
+    ),
 }

@@ -58,7 +58,10 @@ class JAXSparse(Sparse):
         if route.idle or route.dst is not MOVER:
             return super().plan(x, request, plan)
         data, *index = self.arrays(x)
-        results = [plan.add(data, request), *(plan.add(i, Request(request.target)) for i in index)]
+        results = [
+            plan.add(data, request),
+            *(plan.add(i, request._replace(dtype=None)) for i in index),
+        ]
 
         def finish() -> Any:
             moved = type(x).tree_unflatten(x.tree_flatten()[1], [result() for result in results])

@@ -172,6 +172,8 @@ def move(x: Any, dev: Device, walk: Callable[[Device, Any], Any], may_be_loader:
     asks = (
         policy.strict
         or policy.memory_format
+        or policy.copy
+        or not policy.share
         or policy.skip
         or policy.scalars
         or callable(policy.dtype)

@@ -2,17 +2,19 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch
 
+from mldevices.adaptors import chunks
 from mldevices.adaptors.arrays.plan import Array, Request
 from mldevices.adaptors.libraries.torch import parameters
 from mldevices.adaptors.libraries.torch.tensors import DTYPES, MOVER, is_wrapper
 from mldevices.adaptors.own_ways import Turn
 from mldevices.adaptors.transfer.policy import cast_dtype
+from mldevices.adaptors.transfer.routes import find_route
 from mldevices.adaptors.walk.classify import package_module
 from mldevices.adaptors.walk.kinds import Rule
 from mldevices.devices.hardware import detection
@@ -100,7 +102,7 @@ def run(root: Any, turn: Turn) -> None:
     held = [(m, name, p) for m in modules for name, p in m._parameters.items() if p is not None]
     asked = {id(p): _arrival(p, turn.request(p)) for _, _, p in held}
     before = {id(m): dict(vars(m)) for m in modules}
-    _keep_for_undoing(modules, turn)
+    _keep_for_undoing(modules, turn, _freed_early([p for _, _, p in held], turn))
 
     if not (_try_to if turn.is_nested else _call_to)(root, convert.usual, convert):
         root._apply(convert)
@@ -195,13 +197,49 @@ def _restore_identities(held: list[tuple[Any, str, Any]], turn: Turn) -> None:
             module._parameters[name], turn.stand_ins[id(new)] = old, (new, old)
 
 
-def _keep_for_undoing(modules: list[Any], turn: Turn) -> None:
+def _freed_early(held: list[Any], turn: Turn) -> dict[int, bool]:
+    """Return a big model's parameters whose old values are not kept, and which lose nothing."""
+    routes = {}
+    for p in held:
+        request = turn.request(p)
+        if request and type(p) is torch.nn.Parameter and MOVER.memory_of(p.data):
+            with suppress(DeviceError):  # The conversion gives it with the path.
+                route = find_route(MOVER, p.data, request.target, request.dtype)
+                if route.stays_in_one_memory and not route.idle:
+                    routes[id(p)] = route.size(p), route.lossless
+    if sum(size for size, _ in routes.values()) <= chunks.WHOLE:
+        return {}
+    if not all(lossless for _, lossless in routes.values()):
+        turn.losses.expect()
+    return {key: lossless for key, (_, lossless) in routes.items()}
+
+
+def _move_back(p: Any, way_back: Any, address: Any, turn: Turn) -> None:
+    if MOVER.memory_of(p.data) == address[0] and p.dtype == address[1]:
+        return
+    with suppress(RuntimeError):
+        if way_back:
+            (data,) = way_back([p.data])
+            parameters.assign(p, data, None if p.grad is None else p.grad.to(data))
+            return
+    turn.losses.names.insert(0, turn.name(p))
+
+
+def _keep_for_undoing(modules: list[Any], turn: Turn, freed: dict[int, bool]) -> None:
+    seen = set()
     for module in modules:
         for store in (vars(module), *vars(module).values()):
             if isinstance(store, dict):
                 turn.on_failure(_refill, store, dict(store))
         for _, p in module._parameters.items():
-            if p is not None:
+            if id(p) in freed:
+                if id(p) not in seen:
+                    way_back = MOVER.way_back([p.data]) if freed[id(p)] else None
+                    turn.on_failure(
+                        _move_back, p, way_back, (MOVER.memory_of(p.data), p.dtype), turn
+                    )
+                seen.add(id(p))
+            elif p is not None:
                 grad = p.grad
                 turn.on_failure(_refill, vars(p), dict(vars(p)))
                 turn.on_failure(_put_back, p, p.data, grad, None if grad is None else grad.data)

@@ -3,7 +3,9 @@
 Above all these are parameters. A model's keep their identity, which optimizers rely on.
 """
 
+import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from mldevices.adaptors.arrays.plan import Array, Dense, Plan, Request, Result
 from mldevices.adaptors.libraries.torch.sparse import LAYOUTS, SPARSE
 from mldevices.adaptors.libraries.torch.tensors import MOVER, is_wrapper
 from mldevices.adaptors.transfer import host
+from mldevices.adaptors.transfer.jobs import Job
 from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.walk.commit import Edit
 from mldevices.adaptors.walk.kinds import Kind
@@ -71,7 +74,21 @@ class Freed(_Special):
         raise LeafError("is a tensor whose memory was freed. Leave it out with skip=.")
 
 
+def _source(result: Result, x: Any) -> Result:
+    """Return what gives `x`. A job is left as its one holder, so that a chunk can free it."""
+    return partial(getattr, result, "source") if isinstance(result, Job) else lambda: x
+
+
 class Trainable(_Special):
+    def alias(self, x: Any, made: dict[int, Any]) -> Any:
+        if id(x) not in made:
+            lazy = torch.nn.parameter.is_lazy(x)
+            made[id(x)] = new = copy.deepcopy(x) if lazy else _new_like(x, x.data)
+            if hasattr(x, "grad_dtype") and x.grad_dtype != x.dtype:
+                new.grad_dtype = x.grad_dtype
+            new.grad = None if x.grad is None else x.grad.detach()
+        return made[id(x)]
+
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
         route = plan.route(MOVER, x, request)
         if route.dst is not MOVER or (request.keeps_graph and not request.owned):
@@ -85,19 +102,27 @@ class Trainable(_Special):
         data = plan.add(old_data, request)
         grad = plan.add(old_grad, request._replace(dtype=None) if fixed else request)
 
+        before, grad_before = _source(data, old_data), _source(grad, old_grad)
+
         def finish(make: Any) -> Any:
-            new = data() if route.reshapes else _with_strides(data(), old_data)
+            new = data() if route.reshapes else _with_strides(data(), before())
             return _restore(make(x, new), fixed, grad())
 
         if not request.owned:
             return lambda: finish(_new_like)
-        undo = lambda: _restore(_assign(x, old_data), fixed, old_grad)  # noqa: E731
+        undo = lambda: _restore(_assign(x, before()), fixed, grad_before())  # noqa: E731
         plan.edits.append(Edit(lambda: finish(_assign), undo, plan.visit))
         return None
 
 
 class ViewOfTrainable(_Special):
     """A view of a parameter, such as its transpose. It is made anew if the parameter is edited."""
+
+    def alias(self, x: Any, made: dict[int, Any]) -> Any:
+        with torch.enable_grad():
+            return TRAINABLE.alias(x._base, made).as_strided(
+                x.shape, x.stride(), x.storage_offset()
+            )
 
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
         moved = plan.add_dense(MOVER, x, request)

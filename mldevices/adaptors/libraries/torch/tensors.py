@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mldevices.adaptors.libraries.torch import cuda, forms
+from mldevices.adaptors.libraries.torch import cuda, forms, way_back
 from mldevices.adaptors.transfer import host, pending
 from mldevices.adaptors.transfer.host import Layout, Shape
 from mldevices.adaptors.transfer.mover import (
@@ -16,6 +16,7 @@ from mldevices.adaptors.transfer.mover import (
     Mover,
     Random,
     Resident,
+    Reversible,
     Sampler,
     Threaded,
     Views,
@@ -71,7 +72,7 @@ class TorchSampler(Sampler):
         return self._draw(torch.randint, dtype, low, high, shape)
 
 
-class TorchMover(Mover, Lending, Random, Threaded, Views):
+class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
     wraps_numpy = True
 
     def dtype(self, x: Any) -> str:
@@ -181,6 +182,17 @@ class TorchMover(Mover, Lending, Random, Threaded, Views):
         if dtype == "bfloat16" and place.backend == "cuda":  # Older GPUs only emulate it.
             return bool(torch.cuda.get_device_capability(place.index)[0] >= 8)
         return super().computes(dtype, place) and dtype not in ("uint16", "uint32", "uint64")
+
+    def shares_host_memory(self, place: Place) -> bool:
+        if place.backend in ("cuda", "rocm"):
+            return bool(torch.cuda.get_device_properties(place.index).is_integrated)
+        return place in (HOST, SIM) or place.backend == "metal"
+
+    memory_of = staticmethod(way_back.memory_of)
+    way_back = staticmethod(way_back.note)
+
+    def spans(self, x: Any) -> list[tuple[Hashable, int, int]]:
+        return super().spans(x.data if type(x) is torch.nn.Parameter else x)
 
     def lending(self, x: Any) -> AbstractContextManager[Any]:
         return torch.cuda.device(x.device) if x.is_cuda else nullcontext()

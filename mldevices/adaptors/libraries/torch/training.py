@@ -49,6 +49,9 @@ class ModuleNode(_Edited, SelfMoving):
     ) -> None:
         recall.remember(obj, path, functions, rules)
 
+    def state(self, obj: Any) -> dict[str, Any]:
+        return {k: v for k, v in vars(obj).items() if k != "_compiled_call_impl"}  # As torch does.
+
     def has_own_way(self, obj: Any) -> bool:
         return own_way.has_own_way(obj)
 
@@ -69,6 +72,9 @@ class ModuleNode(_Edited, SelfMoving):
 
 
 class OptimizerNode(_Edited, Follower):
+    def borrowed(self, obj: Any) -> Iterable[Any]:
+        return [p for group in obj.param_groups for p in group["params"]]
+
     def recall(self, functions: Sequence[Any]) -> dict[int, tuple[Path | None, Rule]]:
         return recall.known(functions)
 

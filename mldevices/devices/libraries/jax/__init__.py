@@ -99,6 +99,7 @@ class JAXDriver(Driver):
 
     def parse(self, native: Any) -> tuple[Place, Any] | None:
         jax = self.lib
+        native = shardings.of(native)
         if isinstance(native, jax.sharding.Sharding):
             if not shardings.is_one_device(native):
                 return Place("xla", 0, shardings.to_text(native)), native

@@ -4,6 +4,29 @@ import json
 from functools import lru_cache
 from typing import Any
 
+from mldevices.errors import DeviceError, summarize
+
+
+def of(target: Any) -> Any:
+    """Return the sharding that a mesh or a `PartitionSpec` means, and anything else as it is."""
+    import jax
+
+    if isinstance(target, jax.sharding.Mesh):
+        return jax.sharding.NamedSharding(target, jax.sharding.PartitionSpec())
+    if not isinstance(target, jax.sharding.PartitionSpec):
+        return target
+    mesh = jax.sharding.get_mesh()
+    if mesh.empty:  # JAX has no public way to ask for the mesh of a `with mesh:` block.
+        mesh = jax._src.mesh.thread_resources.env.physical_mesh
+    if mesh.empty:
+        raise DeviceError(
+            f"{target} needs a current mesh. Make the device under jax.set_mesh(mesh)."
+        )
+    try:
+        return jax.sharding.NamedSharding(mesh, target)
+    except Exception as error:
+        raise DeviceError(f"{target} does not fit the current mesh: {summarize(error)}") from error
+
 
 def is_one_device(sharding: Any) -> bool:
     """Return whether a sharding says no more than its single device does."""

@@ -75,12 +75,22 @@ def _run(op: Any, /, *args: Any, **kwargs: Any) -> Any:
             return exposed[id(value)][1] if id(value) in exposed else adopt(value)
         return type(value)(map(outward, value)) if type(value) in (list, tuple) else value
 
-    hosts = list(map(inward, arguments, args))
-    options = {key: inward(named[key], value) for key, value in kwargs.items()}
-    if name in rules.SPECIAL:
-        rules.check_special(name, args)
     try:
-        result = op._op(*hosts, **options)
+        hosts = list(map(inward, arguments, args))
+        options = {key: inward(named[key], value) for key, value in kwargs.items()}
+        if name in rules.SPECIAL:
+            rules.check_special(name, args)
+        result = _compute(op, hosts, options)
+        for host, original in exposed.values() if mutates else ():
+            follow(original, host)
+        return outward(result)
+    finally:
+        exposed.clear()  # The two functions are in cycles, and would keep the tensors.
+
+
+def _compute(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        return op._op(*args, **kwargs)
     except RuntimeError as error:
         if "Error code 12 (" in str(error):
             raise torch.OutOfMemoryError(
@@ -89,9 +99,6 @@ def _run(op: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(error, NotImplementedError) and not _has_kernel(op.name(), "CPU"):
             raise NotImplementedError(f"sim lacks {op.name()}, which has no CPU kernel.") from None
         raise
-    for host, original in exposed.values() if mutates else ():
-        follow(original, host)
-    return outward(result)
 
 
 def _host_for(device: Any) -> Any:

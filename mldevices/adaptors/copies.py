@@ -1,0 +1,131 @@
+"""``copy=True`` and ``share=False``: the structure that they give."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mldevices.adaptors.arrays.plan import Array
+from mldevices.adaptors.walk.builtin_nodes import Function
+from mldevices.adaptors.walk.collect import Branch, Graph, Visit, below
+from mldevices.adaptors.walk.kinds import GENERATOR, Edited, Inert, Rebuilt
+from mldevices.adaptors.walk.rebuild import copy_containers
+from mldevices.adaptors.walk.weak import Weak
+from mldevices.errors import LeafError, summarize
+
+
+def clone(x: Any) -> Any:
+    """Return `x` with new containers, models and parameters, over the same memory."""
+    graph = Graph(x)
+    models = [(b, b.kind) for b in graph.branches if isinstance(b.kind, Edited)]
+    made: dict[Visit, Any] = {}
+    aliases: dict[int, Any] = {}
+    for visit in below(branch for branch, _ in models):
+        if isinstance(visit.kind, Array) and isinstance(
+            kind := visit.kind.refine(visit.obj, True), Array
+        ):
+            if (alias := kind.alias(visit.obj, aliases)) is not visit.obj:
+                made[visit] = alias
+    whole = below(branch for branch, kind in models if kind.holds_contents)
+    for branch, kind in reversed(models):
+        if branch not in whole:
+            made[branch] = object.__new__(type(branch.obj))
+        elif branch not in made and kind.holds_contents:
+            pairs = zip(Graph(branch.obj).visits, Graph(copy.deepcopy(branch.obj)).visits.values())
+            made.update((graph.visits[key], new.obj) for key, new in pairs if key in graph.visits)
+    root = copy_containers(graph, made, set(_data(graph)) - whole, keep=whole)
+    memo = {id(visit.obj): made.get(visit, visit.obj) for visit in graph.visits.values()}
+    for branch, kind in models:
+        for child in branch.parts.children:
+            if isinstance(inert := graph.kinds[type(child)], Inert) and inert is not GENERATOR:
+                memo[id(child)] = child
+        try:
+            if branch not in whole:
+                vars(made[branch]).update(copy.deepcopy(kind.state(branch.obj), memo))
+        except Exception as error:
+            raise branch.fault(f"cannot be copied: {summarize(error)}.", error)
+    return root
+
+
+def _data(graph: Graph) -> Iterator[Visit]:
+    """Yield the containers that are not just a function's."""
+    reached: set[Visit | None] = {graph.top}
+    pending = [graph.top]
+    while pending:
+        for child in pending.pop().held():
+            if isinstance(child, Branch) and child not in reached:
+                if not isinstance(child.kind, Function | Weak):
+                    reached.add(child)
+                    pending.append(child)
+                    if isinstance(child.kind, Rebuilt) and child.kind.can_change(child.obj):
+                        yield child
+
+
+def unshare(x: Any, copy_of: Callable[[Any], Any]) -> Any:
+    """Return `x` with memory of its own at each path. Models keep their ties."""
+    graph = Graph(x)
+    owned, overlapping = graph.owned(), _overlapping(graph)
+    holders = _holders(graph, owned)
+    used: set[Visit] = set()
+    # For each container on the present path: its children so far, and those still to come.
+    stack = [(graph.top, list(graph.top.parts.children), iter(graph.top.edges), 0)]
+    on_path: set[Visit] = set()
+    while True:
+        branch, children, edges, slot = stack[-1]
+        for position, child in edges:
+            if child not in holders or isinstance(branch.kind, Weak):
+                continue
+            if child in on_path:
+                raise child.blame(
+                    LeafError("holds itself, so share=False has no end. Break the cycle.")
+                )
+            if isinstance(child, Branch):
+                on_path.add(child)
+                stack.append((child, list(child.parts.children), iter(child.edges), position))
+                break
+            if child in used or child in overlapping:
+                children[position] = copy_of(child.obj)
+            used.add(child)
+        else:
+            stack.pop()
+            if not stack:
+                return children[0]
+            on_path.remove(branch)
+            if any(new is not old for new, old in zip(children, branch.parts.children)):
+                assert isinstance(branch.kind, Rebuilt)
+                new = branch.kind.create(branch.obj, branch.parts, children[: branch.parts.fixed])
+                branch.kind.fill(new, branch.obj, branch.parts, children)
+                stack[-1][1][slot] = new
+
+
+def _holders(graph: Graph, owned: set[Visit]) -> set[Visit]:
+    """Return the arrays outside models, and the containers that lead to them."""
+    parents: dict[Visit, list[Branch]] = {}
+    for branch in graph.branches:
+        for child in branch.held() if branch not in owned else ():
+            parents.setdefault(child, []).append(branch)
+    pending = [v for v in graph.leaves if isinstance(v.kind, Array) and v not in owned]
+    found = set(pending)
+    while pending:
+        fresh = set(parents.get(pending.pop(), ())) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def _overlapping(graph: Graph) -> set[Visit]:
+    """Return arrays that share memory with one that is not returned."""
+    spans: dict[Any, list[tuple[int, int, int, Visit]]] = {}
+    for order, visit in enumerate(graph.leaves):
+        kind = visit.kind.refine(visit.obj) if isinstance(visit.kind, Array) else None
+        for mover, array in kind.carriers(visit.obj) if isinstance(kind, Array) else ():
+            for memory, low, high in mover.spans(array):
+                spans.setdefault(memory, []).append((low, -high, order, visit))
+    found = set()
+    for members in spans.values():
+        end = -1
+        for low, minus_high, _, visit in sorted(members, key=lambda span: span[:3]):
+            if low < end:
+                found.add(visit)
+            else:
+                end = -minus_high
+    return found

@@ -1,0 +1,58 @@
+"""Reading a checkpoint straight onto a device."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from mldevices.adaptors.move import move_in_batches
+from mldevices.checkpoints import formats
+from mldevices.devices.hardware import detection
+from mldevices.devices.selection import as_device
+from mldevices.devices.values import Device
+
+
+def load(path: str | os.PathLike[str], dev: Any) -> Any:
+    """Read a checkpoint onto ``dev``, a few arrays at a time, with the device's options applied.
+
+    It reads safetensors (a file, an index of shards, or their folder), ``.npz``, ``.npy`` and
+    torch's files. No code from the file runs, and the result doesn't depend on the file.
+
+    >>> import numpy as np
+    >>> from mldevices import cpu_device
+    >>> np.savez("weights.npz", w=np.ones(2))
+    >>> load("weights.npz", cpu_device(dtype="float16"))
+    {'w': array([1., 1.], dtype=float16)}
+    """
+    device, whole = as_device(dev), {}
+    source = formats.recognise(os.path.expanduser(os.fspath(path)))
+    with closing(source.read()) as parts, _progress(source) as advance:
+        for part in parts:
+            target = _in_library(device, part.libraries)
+            moved = move_in_batches(part.data, target, part.mapped, advance)
+            if not part.is_piece:
+                return moved if device.adaptor.share else target(moved, copy=False)
+            whole.update(moved)
+            whole.update((name, whole[same]) for name, same in part.ties.items())
+            del part, moved
+    return whole if device.adaptor.share else device(whole, copy=False)
+
+
+def _in_library(dev: Device, libraries: tuple[str, ...]) -> Device:
+    """Return `dev` with the first of `libraries` that reaches it, unless it names its own."""
+    if dev.adaptor.library or not libraries:
+        return dev
+    able = (name for name in libraries if not detection.why_not(name, dev._place))
+    return dev.with_options(library=next(able, None) or detection.default_library(dev._target))
+
+
+@contextmanager
+def _progress(source: formats.Source) -> Iterator[Any]:
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda size: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc="Loading", total=source.size, unit="B", unit_scale=True, delay=1) as bar:
+        yield bar.update

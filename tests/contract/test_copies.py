@@ -1,0 +1,85 @@
+"""``copy=True``, ``share=False`` and `load`, in every library."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from support import assert_same, dtype_of, library_of, need, read
+
+import mldevices as md
+
+A = np.arange(6, dtype="float32").reshape(2, 3)
+
+
+@dataclass
+class State:
+    weights: object
+    history: list
+
+
+def spoil(x):
+    if library_of(x) == "jax":
+        x.delete()  # As donation does.
+    elif library_of(x) == "pyopencl":
+        x.fill(-1).finish()
+    elif library_of(x) in ("numpy", "torch", "mlx", "cupy"):
+        x[...] = (A * 0 - 1).reshape(x.shape) | md.like(x)
+
+
+def test_a_copy_shares_nothing_and_keeps_its_ties(source, dev):
+    w = A.copy() | source
+    data = {"state": State(w, [1]), "again": w, "names": ["a"], "ids": {2}}
+    out = dev(data, copy=True)
+    assert out["again"] is out["state"].weights is not w
+    spoil(w), data["state"].history.clear(), data["names"].clear(), data["ids"].clear()
+    assert_same(out["again"], A)
+    assert (out["state"].history, out["names"], out["ids"]) == ([1], ["a"], {2})
+
+
+@pytest.mark.parametrize("which", range(4))
+def test_each_path_gets_an_array_of_its_own(dev, which):
+    w = A.copy()
+    inner = {"w": w}
+    out = dev([inner, inner, w, w[:]], share=False)
+    arrays = [out[0]["w"], out[1]["w"], *out[2:]]
+    spoil(arrays.pop(which))
+    for x in arrays:
+        assert_same(x, A)
+    assert dev(arrays, share=False) is arrays
+
+
+def test_unsharing_a_cycle_is_refused():
+    loop = [A]
+    loop.append(loop)
+    with pytest.raises(md.DeviceError, match="holds itself"):
+        md.cpu_device(share=False)(loop)
+
+
+def save(name, arrays):
+    if name.endswith(".npz"):
+        np.savez_compressed(name, **arrays)
+    elif name.endswith(".safetensors"):
+        need("safetensors.numpy").save_file(arrays, name)
+    else:
+        torch = need("torch")
+        tensors = {key: torch.tensor(x) for key, x in arrays.items()}
+        torch.save(tensors, name, _use_new_zipfile_serialization=name.endswith(".pt"))
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.safetensors", "a.pt", "old.bin", "a.npy"])
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_a_file_loads_and_is_then_not_needed(dev, name, dtype):
+    arrays = {"w": A, "ids": np.int32([7]), "kept": A + 1}
+    np.save(name, A) if name == "a.npy" else save(name, arrays)
+    out = md.load(name, dev.with_options(dtype=lambda path, x: None if "kept" in path else dtype))
+    with open(name, "r+b") as file:
+        file.write(bytes(len(file.read()) * (1 + file.seek(0))))
+    out = {"w": out} if name == "a.npy" else out
+    assert md.get_device(out).adaptor.library == dev.adaptor.library and md.get_device(out) == dev
+    assert {key: dtype_of(x) for key, x in out.items()}.items() <= {
+        ("w", dtype or "float32"),
+        ("ids", "int32"),
+        ("kept", "float32"),
+    }
+    assert all((read(x) == arrays[key]).all() for key, x in out.items())
+    assert len(out) == (1 if name == "a.npy" else 3)
