@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import compileall
+import os
 import statistics
 import subprocess
 import sys
@@ -14,26 +16,35 @@ from typing import Any
 
 import numpy as np
 
+import mldevices
 from benchmarks import big, sparse, workloads
 from benchmarks.harness import Figure, figure
 from mldevices import DeviceIterator, as_device, cpu_device, gpu_device, use_device
 
 
+def _timed(script: str) -> float:
+    return float(subprocess.check_output([sys.executable, "-c", script]))
+
+
 def _imports() -> Iterator[Figure]:
+    compileall.compile_dir(os.path.dirname(mldevices.__file__), quiet=1)  # As pip does.
     statements = ("import mldevices", "import optree", "from mldevices import gpu_device")
     script = "import time; t = time.perf_counter(); {}; print(time.perf_counter() - t)"
-    rounds = [
-        [
-            float(subprocess.check_output([sys.executable, "-c", script.format(s)]))
-            for s in statements
-        ]
-        for _ in range(11)
-    ]
+    rounds = [[_timed(script.format(s)) for s in statements] for _ in range(11)]
     ours, _, first_name = (1e3 * statistics.median(times) for times in zip(*rounds))
     yield figure("`import mldevices`", ours, "ms", 15)
     share = statistics.median(a / b for a, b, _ in rounds)
     yield figure("`import mldevices`, against `import optree`", share, "x", 0.5)
     yield figure("`from mldevices import gpu_device`", first_name, "ms", None)
+    firsts = (
+        "from mldevices import cpu_device; tree | cpu_device(dtype='float16')",
+        "import optree; optree.tree_map(lambda x: x.astype('float16'), tree)",
+    )
+    script = f"import numpy; tree = dict(x=numpy.ones(2)); {script}"
+    pairs = [[_timed(script.format(first)) for first in firsts] for _ in range(15)]
+    what = "Import and first move, with NumPy loaded"
+    yield figure(what, 1e3 * statistics.median(a for a, _ in pairs), "ms", None)
+    yield figure(f"{what}, against optree's", statistics.median(a / b for a, b in pairs), "x", 1)
     with use_device("cpu"):
         seconds = statistics.median(timeit.repeat(gpu_device, number=10_000, repeat=9))
     yield figure("A repeated `gpu_device()`", seconds * 100, "µs", 5)

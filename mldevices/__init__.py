@@ -40,7 +40,7 @@ if TYPE_CHECKING:
         XLADevice,
     )
     from mldevices.errors import DeviceError, DeviceWarning, MixedDevicesError
-    from mldevices.loaders import DeviceIterator
+    from mldevices.loaders.iterator import DeviceIterator
     from mldevices.offload import offloaded
     from mldevices.queries import get_device, get_device_type, like
     from mldevices.rng import DeviceRNG, default_device_rng
@@ -59,7 +59,7 @@ _HOMES = {
     "devices.values": "CPUDevice CUDADevice Device GPUDevice MetalDevice OneAPIDevice "
     "OpenCLDevice ROCmDevice UnknownDevice XLADevice",
     "errors": "DeviceError DeviceWarning MixedDevicesError",
-    "loaders": "DeviceIterator",
+    "loaders.iterator": "DeviceIterator",
     "offload": "offloaded",
     "queries": "get_device get_device_type like",
     "rng": "DeviceRNG default_device_rng",

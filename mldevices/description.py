@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from mldevices.adaptors.arrays.plan import Array
 from mldevices.adaptors.preview import Step, steps
-from mldevices.adaptors.walk.collect import ATOMS, Graph, Visit
-from mldevices.adaptors.walk.kinds import GENERATOR, LOADER, RUNTIME, Custom, Inert
+from mldevices.adaptors.walk.collect import Graph, Visit
+from mldevices.adaptors.walk.kinds import ATOMS, GENERATOR, LOADER, RUNTIME, Custom, Inert
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
 from mldevices.devices.hardware.places import Place

@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -17,11 +16,11 @@ _CATALOGED = {module.partition(".")[0] for record in RECORDS for module in recor
 _REQUIRED = ("dtype", "place", "holds", "export", "upload", "places", "cast")
 
 
-@dataclass(frozen=True, eq=False)
 class Extension:
-    name: str
-    # A `plugins.ArrayLibrary`, or None for a library that is known by its protocols.
-    plugin: Any = None
+    def __init__(self, name: str, plugin: Any = None) -> None:
+        self.name = name
+        # A `plugins.ArrayLibrary`, or None for a library that is known by its protocols.
+        self.plugin = plugin
 
 
 ADDED: dict[str, Extension] = {}

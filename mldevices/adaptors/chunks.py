@@ -4,6 +4,8 @@ Each chunk is one edit, made after all that can be refused has been. It frees it
 undoing it means moving back. A narrowing cast can't be undone, and `Losses` accounts for that.
 """
 
+import ctypes
+import os
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack
@@ -24,6 +26,8 @@ T = TypeVar("T")
 # A move whose results are no larger than this is made in one piece.
 WHOLE = 60 << 20
 CHUNK = 16 << 20
+# glibc keeps freed blocks of up to 32 MiB, and can't use one for an aligned block of its size.
+_trim_heap = getattr(ctypes.CDLL(None) if os.name == "posix" else None, "malloc_trim", int)
 
 
 class Losses(ExitStack):
@@ -81,6 +85,8 @@ class _Chunk:
             self._way_back = self._mover.way_back([job.source for job in self._jobs])
             for job in self._jobs:
                 job.source = None
+        if not all(route.cast for route, _ in self._transfers.all()):
+            _trim_heap(0)
 
     def undo(self) -> None:
         with interrupts.held():

@@ -23,8 +23,12 @@ _REFILLABLE = (dict, list, tuple, set, deque, OrderedDict, defaultdict)
 
 def move(x: Any, dev: Device, snapshot: bool = False) -> Any:
     """Return `x` on `dev`."""
+    return finish(x, quick.move(x, dev, snapshot), dev, snapshot)
+
+
+def finish(x: Any, moved: Any, dev: Device, snapshot: bool = False) -> Any:
+    """Do what is left, after the quick move has given `moved`."""
     policy = dev.adaptor
-    moved = quick.DECLINED if policy.copy else quick.move(x, dev, snapshot)
     if moved is quick.DECLINED:
         moved = move_generally(copies.clone(x) if policy.copy else x, dev, snapshot)
     if policy.share:

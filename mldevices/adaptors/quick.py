@@ -1,62 +1,56 @@
 """The quick move, for plain trees of plain arrays.
 
-It keeps no paths, so it declines whatever needs one (a function of the path, a warning, an error)
-and whatever it can't prove plain. The general move then starts afresh. Both take the same routes.
+It keeps no paths, so it declines whatever needs one (a warning, an error, most functions of the
+path) and whatever it can't prove plain. The general move then starts afresh, by the same routes.
 """
 
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
+from itertools import chain, islice, pairwise
 from typing import Any
 
 from mldevices.adaptors.arrays.plan import Dense
 from mldevices.adaptors.transfer import host, pending, views
-from mldevices.adaptors.transfer.mover import Resident
-from mldevices.adaptors.transfer.policy import cast_dtype
-from mldevices.adaptors.transfer.routes import find_route
+from mldevices.adaptors.transfer.mover import Mover
+from mldevices.adaptors.transfer.routes import Route, find_route
 from mldevices.adaptors.walk import plain
-from mldevices.adaptors.walk.kinds import LOADER, OPEN_FILE
-from mldevices.adaptors.walk.plain import holds_only
-from mldevices.devices.hardware.places import Place
+from mldevices.adaptors.walk.kinds import LOADER, OPEN_FILE, Edited
+from mldevices.adaptors.walk.registry import kind_of
+from mldevices.devices.hardware.places import HOST, SIM
 from mldevices.devices.values import Device
 from mldevices.errors import raise_if_interrupt
 
 DECLINED: Any = object()
+_IDLE = object()
 _ADVISED = frozenset((LOADER, OPEN_FILE))
-# For a place: the library whose arrays were last found there, and so are looked for first.
-_guesses: dict[Place, tuple[str, Resident]] = {}
-
-
-def is_there(root: Any, dev: Device) -> bool:
-    """Return True if one look shows that a small batch needs nothing."""
-    policy = dev.adaptor
-    if policy.dtype or policy.scalars or policy.skip or policy.memory_format or dev._narrows:
-        return False
-    if policy.copy or not policy.share or not (guess := _guesses.get(dev._place)):
-        return False
-    library, (cls, test) = guess
-    return policy.library in (None, library) and holds_only(root, cls, test)
 
 
 def move(root: Any, dev: Device, snapshot: bool = False) -> Any:
     """Return `root` on `dev`, or `DECLINED`."""
     policy = dev.adaptor
-    if policy.scalars or policy.skip or policy.strict or dev._target.is_particular:
+    if policy.scalars or policy.strict or policy.copy or dev._target.is_particular:
         return DECLINED
-    if callable(policy.dtype) or callable(dev._place.detail):
+    if callable(policy.dtype) or callable(dev._place.detail) or (snapshot and policy.skip):
         return DECLINED
     results: dict[type, list[Any]] = {}
     try:
-        tree = plain.gather(root)
-        if tree is None or (snapshot and not plain.can_copy_all(tree)):
+        if (tree := plain.gather(root)) is None:
+            return DECLINED if policy.skip else _move_model(root, dev)
+        if snapshot and not plain.can_copy_all(tree):
             return DECLINED
         if len(tree.kinds) > len(tree.arrays) and not _ADVISED.isdisjoint(tree.kinds.values()):
             return DECLINED
+        if (skipped := _skipped(root, tree, policy.skip) if policy.skip else ()) is None:
+            return DECLINED
         for cls, xs in tree.arrays.items():
             kind = tree.kinds[cls]
+            wanted = [x for x in xs if id(x) not in skipped] if skipped else xs
             if not isinstance(kind, Dense):
                 return DECLINED
-            if (moved := _transfer(kind, xs, dev, snapshot, tree)) is None:
+            if (moved := wanted and _transfer(kind, wanted, dev, snapshot, tree)) is None:
                 return DECLINED
-            if moved is not xs:
-                results[cls] = moved
+            if moved is not wanted:
+                results[cls] = _merged(xs, wanted, moved) if skipped else moved
         if not (results or snapshot):
             return root
         pending.finish()
@@ -71,40 +65,90 @@ def move(root: Any, dev: Device, snapshot: bool = False) -> Any:
             arrived.clear()
 
 
+def _move_model(root: Any, dev: Device) -> Any:
+    kind = kind_of(type(root))
+    moved = isinstance(kind, Edited) and kind.move_directly(root, dev, partial(move, dev=dev))
+    return root if moved else DECLINED
+
+
+def _skipped(root: Any, tree: plain.Tree, skip: Callable[..., Any]) -> set[int] | None:
+    """Return the ids of the arrays that the user's function leaves out; None to decline."""
+    for cls, xs in tree.arrays.items():
+        if not isinstance(kind := tree.kinds[cls], Dense) or not kind.are_plain(xs):
+            return None
+        if hasattr(xs[0].dtype, "hasobject") and any(x.dtype.hasobject for x in xs):
+            return None
+    found = plain.paths(root, tree)
+    return None if found is None else {id(x) for path, x in found if skip(path, x)}
+
+
+def _merged(xs: list[Any], some: Iterable[Any], results: Iterable[Any]) -> list[Any]:
+    return list(map(dict(zip(map(id, some), results)).get, map(id, xs), xs))
+
+
 def _transfer(
     kind: Dense, xs: list[Any], dev: Device, copy: bool, tree: plain.Tree
 ) -> list[Any] | None:
     """Return the result for each of `xs`; `xs` itself if none changes; None to decline."""
-    mover, target, policy = kind.mover, dev._target, dev.adaptor.dtype
+    mover, target = kind.mover, dev._target
     copy = copy and not mover.frozen
-    settled = not copy and target.library in (None, mover.name) and mover.resides(xs, target)
-    if settled and not policy:
-        if resident := mover.resident(target.place):
-            _guesses[target.place] = mover.name, resident
-        return xs
+    if not (copy or dev.adaptor.dtype) and target.library in (None, mover.name):
+        if mover.resides(xs, target):
+            if dev.adaptor.share and not dev.adaptor.skip:
+                dev._hints.resident = mover.resident(target.place) or dev._hints.resident
+            return xs
     if tree.has_shared or plain.needs_care(tree) or not kind.are_plain(xs):
         return None
     work = []
-    for group in mover.groups(xs).values():
-        dtype = mover.dtype(group[0])
-        if dtype == "raw" and policy and host.has_lost_its_type(group[0].dtype):
-            return None
-        if settled and cast_dtype(dtype, policy) == dtype:
+    for key, group in mover.groups(xs).items():
+        route = dev._hints.routes.get((mover, key, copy)) or _route(mover, key, group[0], dev, copy)
+        if route is _IDLE:
             continue
-        route = find_route(mover, group[0], target, policy, copy)
-        if route.idle:
-            continue
-        if route.result is None or route.narrows_floats:
+        suspects = views.of(mover).suspects(group)
+        if route is None or any(kind.refine(group[i]) is not kind for i in suspects):
             return None
-        if views.of(mover).may_overlap(group):
-            if any(kind.refine(x) is not kind for x in group):
-                return None
-            work.append((route.run, list({id(x): x for x in group}.values())))
-        elif group is xs:
-            return route.send(xs)
-        else:
-            work.append((route.send, group))
-    moved: dict[int, Any] = {}
-    for send, group in work:
-        moved.update(zip(map(id, group), send(group)))
-    return list(map(moved.get, map(id, xs), xs)) if work else xs
+        work.append((route, group, suspects))
+    sent = [_send(*job) for job in work]
+    if not work or work[0][1] is xs:
+        return sent[0] if sent else xs
+    return _merged(xs, chain.from_iterable(job[1] for job in work), chain.from_iterable(sent))
+
+
+def _send(route: Route, group: list[Any], suspects: Sequence[int]) -> list[Any]:
+    """Only the suspects pay for a look at their memory."""
+    if not suspects:
+        return route.send(group)
+    distinct = list({id(group[i]): group[i] for i in suspects}.values())
+    shared = _merged([group[i] for i in suspects], distinct, route.run(distinct))
+    gaps = list(pairwise((-1, *suspects, len(group))))
+    rest = list(chain.from_iterable(group[start + 1 : end] for start, end in gaps))
+    sent = iter(route.send(rest) if rest else ())
+    results: list[Any] = []
+    for i, (start, end) in enumerate(gaps):
+        results += chain(islice(sent, end - start - 1), shared[i : i + 1])
+    return results
+
+
+def _route(mover: Mover, key: Hashable, x: Any, dev: Device, copy: bool) -> Any:
+    """Return the route for a group, `_IDLE`, or None to decline."""
+    policy = dev.adaptor.dtype
+    route = find_route(mover, x, dev._target, policy, copy)
+    if route.result is None or route.narrows_floats:
+        return None
+    if route.dtype == "raw" and policy and host.has_lost_its_type(x.dtype):
+        return None
+    found = _IDLE if route.idle else route
+    # Whether NumPy has bfloat16, and what the simulated GPU holds, can change.
+    standard = host.STANDARD.issuperset((route.dtype, route.result)) or mover is route.dst
+    steady = mover.steady and not route.dst.frozen and dev._place != SIM
+    if standard and steady and route.result == route.wanted:
+        dev._hints.routes[mover, key, copy] = found
+        on_host = dev._place == HOST and not (route.leaving or copy) and dev.adaptor.share
+        if (
+            on_host
+            and policy
+            and not dev.adaptor.skip
+            and (step := route.dst.step(type(x), route.cast))
+        ):
+            dev._hints.steps.setdefault(type(x), {})[x.dtype] = step
+    return found

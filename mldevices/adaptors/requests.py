@@ -11,8 +11,8 @@ from mldevices.adaptors.arrays.plan import Abstract, Array, Plan, Request, Resul
 from mldevices.adaptors.choices import Choice, chooser, functions_of, name_followers
 from mldevices.adaptors.transfer.mover import mover_for
 from mldevices.adaptors.transfer.policy import destination
-from mldevices.adaptors.walk.collect import ATOMS, TEXT, Branch, Graph, Visit
-from mldevices.adaptors.walk.kinds import NUMBER, Custom, Inert, Kind
+from mldevices.adaptors.walk.collect import Branch, Graph, Visit
+from mldevices.adaptors.walk.kinds import ATOMS, NUMBER, TEXT, Custom, Inert, Kind
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.places import NOWHERE, Target
 from mldevices.devices.values import Device

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mldevices.dispatch import DeviceIterator as DeviceIterator
+    from mldevices.loaders.iterator import DeviceIterator as DeviceIterator
 
 
 def apply(dev: Any, x: Any) -> Any:

@@ -41,6 +41,18 @@ class _Loader(Protocol[T_co]):
     def __iter__(self) -> Iterator[T_co]: ...
 
 
+class Hints:
+    """What the quick move has learnt about one device. None of it can change a result."""
+
+    def __init__(self) -> None:
+        # The array type that was last found here, and a test for that.
+        self.resident: tuple[type, Callable[[Any], bool]] | None = None
+        # By mover, group and whether to copy.
+        self.routes: dict[Any, Any] = {}
+        # By array type and dtype: what converts one array.
+        self.steps: dict[type, dict[Any, Any]] = {}
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Device:
     """A place for arrays, with a policy for moving them there.
@@ -70,6 +82,7 @@ class Device:
     _manner: Any = None
     _narrows: bool = False
     _target: Target = field(init=False)
+    _hints: Hints = field(init=False, default_factory=Hints)
 
     # These make NumPy and pandas leave `x | dev` to `__ror__`.
     __array_ufunc__ = None

@@ -7,8 +7,8 @@ from mldevices.adaptors.walk.containers import Structure
 from mldevices.adaptors.walk.kinds import BUILT_ON_RUNTIME, FINALIZED, LOADER, OPAQUE, Leaf
 from mldevices.adaptors.walk.registry import kind_of
 from mldevices.loaders.bytecode import only_unpacks
-from mldevices.loaders.iterator import DeviceIterator
-from mldevices.loaders.loop import Loop
+
+_OURS = "mldevices.loaders."
 
 
 def is_loader(x: Any) -> bool:
@@ -25,7 +25,7 @@ def may_be_loader(cls: type) -> bool:
     # Users build loaders on threads and queues.
     if kind in (BUILT_ON_RUNTIME, FINALIZED) or (isinstance(kind, Structure) and kind.is_guess):
         return hasattr(cls, "__iter__") and _looks_like_loader(cls)
-    return kind is LOADER or issubclass(cls, DeviceIterator | Loop)
+    return kind is LOADER or any(str(base.__module__).startswith(_OURS) for base in cls.__mro__)
 
 
 def _looks_like_loader(cls: type) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from support import assert_same, dtype_of, library_of, need, read
+from support import assert_same, computing_on, dtype_of, library_of, need, read
 
 import mldevices as md
 
@@ -23,7 +23,8 @@ def spoil(x):
     elif library_of(x) == "pyopencl":
         x.fill(-1).finish()
     elif library_of(x) in ("numpy", "torch", "mlx", "cupy"):
-        x[...] = (A * 0 - 1).reshape(x.shape) | md.like(x)
+        with computing_on(x):
+            x[...] = (A * 0 - 1) | md.like(x)
 
 
 def test_a_copy_shares_nothing_and_keeps_its_ties(source, dev):

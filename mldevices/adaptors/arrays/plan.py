@@ -14,7 +14,6 @@ from mldevices.adaptors.walk.collect import Visit
 from mldevices.adaptors.walk.commit import Edit
 from mldevices.adaptors.walk.kinds import Kind, Leaf
 from mldevices.adaptors.walk.registry import Kinds
-from mldevices.adaptors.wrappers import RawArray
 from mldevices.devices.hardware.places import HOST, Place, Target
 from mldevices.errors import LeafError
 
@@ -168,6 +167,8 @@ class Plan:
         route = self.route(mover, x, request)
         if route.result is not None or self.dry:
             return None if route.idle else self.jobs.add(route, x, self.visit)
+        from mldevices.adaptors.wrappers import RawArray  # It is slow to import, and seldom needed.
+
         words, dtype = (
             (mover.to_words(x), route.dtype) if isinstance(mover, OwnDtypes) else (x, x.dtype)
         )

@@ -44,7 +44,7 @@ class GeneratorSampler(Sampler):
 
 
 class NumPyMover(Mover, Random, Views):
-    wraps_numpy = True
+    steady = wraps_numpy = True
 
     def dtype(self, x: Any) -> str:
         return host.dtype_name(x.dtype)
@@ -158,9 +158,9 @@ def _bare(x: Any) -> Any:
 
 MOVER = NumPyMover(DRIVER)
 _GENERATORS = ("Generator", "RandomState", "BitGenerator", "SeedSequence")
-KINDS = {
+KINDS: dict[Any, Kind] = {
     np.ndarray: NumPyKind(MOVER),
     **dict.fromkeys((np.number, np.bool_), NUMBER),
     **dict.fromkeys((np.generic, np.timedelta64, np.dtype), Inert("not an array")),
-    **{getattr(np.random, name): GENERATOR for name in _GENERATORS},
+    **dict.fromkeys(_GENERATORS, GENERATOR),  # By name, as `numpy.random` is slow to import.
 }

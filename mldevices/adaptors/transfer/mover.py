@@ -37,6 +37,8 @@ class Mover:
     mutable = True
     # Whether an array can't be written to at all, so that only donation calls for a copy.
     frozen = False
+    # Whether routes from it can be kept: no setting changes them, and their keys hold no memory.
+    steady = False
     # Whether an array can be pickled, and then comes back to its place.
     pickles = True
     # Whether `upload` to the host, with no cast, wraps a new NumPy array without reading it.
@@ -70,6 +72,11 @@ class Mover:
 
     def download(self, xs: list[Any], dtype: str | None) -> list[Any] | None:
         """Start to fill new NumPy arrays. Return None to leave it to `export`."""
+        return None
+
+    @staticmethod
+    def step(cls: type, dtype: str | None) -> Callable[[Any, set[int]], Any] | None:
+        """Return what converts one array of `cls` on the host, for `shortcuts`."""
         return None
 
     def copy(self, x: Any) -> Any:
@@ -143,6 +150,10 @@ class Views:
     def may_overlap(self, xs: Sequence[Any]) -> bool:
         """Return False, quickly, if no two of `xs` can share memory."""
         return len(set(map(id, xs))) < len(xs)
+
+    def suspects(self, xs: Sequence[Any]) -> Sequence[int]:
+        """Return the indices of those that may share memory with another, or need a closer look."""
+        return range(len(xs) if self.may_overlap(xs) else 0)
 
     def layout(self, x: Any) -> Layout | None:
         return None

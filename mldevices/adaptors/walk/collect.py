@@ -10,6 +10,7 @@ from typing import Any
 
 from mldevices.adaptors.walk.containers import Attachments, Structure
 from mldevices.adaptors.walk.kinds import (
+    ATOMS,
     NO_RULE,
     NUMBER,
     RUNTIME,
@@ -28,9 +29,6 @@ from mldevices.adaptors.walk.weak import Weak
 from mldevices.errors import DeviceError, at, caused, raise_if_interrupt
 
 MAX_DEPTH = 10_000
-# Types that can't be registered, so that a list of them can be passed over in bulk.
-TEXT: frozenset[type] = frozenset((str, bytes, type(None)))
-ATOMS: frozenset[type] = TEXT | {int, float, bool}
 _BUILT_IN = (dict, list, tuple)
 _IN_HELPER = Rule(stay="an object in a model uses it, and not the model's library")
 _ATTACHMENTS = Attachments(dict, dict)

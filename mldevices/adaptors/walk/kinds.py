@@ -1,27 +1,30 @@
 """The ways in which the walk can treat a type: leave it, enter it, or hand it over to be moved."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mldevices.adaptors.walk.paths import Path
+
+# Types that can't be registered, so that a list of them can be passed over in bulk.
+TEXT: frozenset[type] = frozenset((str, bytes, type(None)))
+ATOMS: frozenset[type] = TEXT | {int, float, bool}
 
 
 class Kind:
     """How the walk treats the objects of one type."""
 
 
-@dataclass(frozen=True, eq=False)
 class Inert(Kind):
     """Left alone."""
 
-    reason: str
-    # Whether it may hold arrays that the user expects to move.
-    hides: bool = False
-    # Why the object that holds it can't change place, worded to follow that object's path.
-    pins: str = ""
-    # What to tell a user who pipes one, worded to follow its path.
-    advice: str = ""
+    def __init__(self, reason: str, hides: bool = False, pins: str = "", advice: str = "") -> None:
+        self.reason = reason
+        # Whether it may hold arrays that the user expects to move.
+        self.hides = hides
+        # Why the object that holds it can't change place, worded to follow that object's path.
+        self.pins = pins
+        # What to tell a user who pipes one, worded to follow its path.
+        self.advice = advice
 
 
 NUMBER = Inert("a number; scalars=True moves numbers")
@@ -57,11 +60,11 @@ class Leaf(Kind):
         return None
 
 
-@dataclass(frozen=True)
 class Custom(Kind):
     """Moved by a function that the user registered."""
 
-    move: Callable[[Any, Any], Any]
+    def __init__(self, move: Callable[[Any, Any], Any]) -> None:
+        self.move = move
 
 
 class Parts(NamedTuple):
@@ -154,6 +157,10 @@ class Edited(Node):
     def state(self, obj: Any) -> dict[str, Any]:
         """Return the attributes that a copy of it has copies of."""
         return dict(vars(obj))
+
+    def move_directly(self, obj: Any, dev: Any, send: Callable[[list[Any]], Any]) -> bool:
+        """Make the whole move with `send`, if it is plain. Or else change nothing, and say so."""
+        return False
 
     def tidy(self, obj: Any) -> None:
         """Finish off, after a move has changed something in it."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from mldevices.adaptors.transfer import host, staging
-from mldevices.adaptors.walk.collect import ATOMS
+from mldevices.adaptors.walk.kinds import ATOMS
 
 Tensor = torch.Tensor
 _CPU = torch.device("cpu")

@@ -26,11 +26,11 @@ Module, Tensor = torch.nn.Module, torch.Tensor
 _UNDERSTOOD = (Module, torch.nn.RNNBase)
 
 
-def _overrides(module: Any, name: str) -> list[Any]:
+def _overrides(cls: type, name: str) -> list[Any]:
     """Return the definitions of a method that do more than the ordinary move."""
     return [
         vars(base)[name]
-        for base in type(module).__mro__
+        for base in cls.__mro__
         if name in vars(base) and base not in _UNDERSTOOD
         if base.__name__ not in getattr(package_module(base), "PLAIN_TO", ())
     ]
@@ -40,13 +40,15 @@ def _has_own_to(x: Any) -> bool:
     return type(x).to is not Tensor.to
 
 
-def has_own_way(module: Any) -> bool:
-    held = vars(module).get("_parameters", {})
-    return (
-        bool(type(module)._apply is not Module._apply and _overrides(module, "_apply"))
-        or bool(type(module).to is not Module.to and _overrides(module, "to"))
-        or any(p is not None and _has_own_to(p) for p in held.values())
+def overrides_moves(cls: Any) -> bool:
+    return bool(cls._apply is not Module._apply and _overrides(cls, "_apply")) or bool(
+        cls.to is not Module.to and _overrides(cls, "to")
     )
+
+
+def has_own_way(module: Any) -> bool:
+    held = vars(module).get("_parameters", {}).values()
+    return overrides_moves(type(module)) or any(p is not None and _has_own_to(p) for p in held)
 
 
 def _tensors(module: Any) -> list[Any]:
@@ -124,7 +126,9 @@ def run(root: Any, turn: Turn) -> None:
 def _managed(module: Any, before: dict[str, Any]) -> Iterator[Any]:
     """Yield the module's tensors, and the attributes that its overrides name or have set."""
     yield from (x for store in (module._parameters, module._buffers) for _, x in store.items())
-    methods = map(inspect.unwrap, _overrides(module, "_apply") + _overrides(module, "to"))
+    methods = map(
+        inspect.unwrap, _overrides(type(module), "_apply") + _overrides(type(module), "to")
+    )
     named = {name for f in methods if hasattr(f, "__code__") for name in f.__code__.co_names}
     for name, value in vars(module).items():
         if value is not before.get(name) or (name in named and name != "_modules"):
@@ -133,7 +137,7 @@ def _managed(module: Any, before: dict[str, Any]) -> Iterator[Any]:
 
 def _call_to(module: Any, request: Request | None, convert: Callable[[Any], Any]) -> bool:
     """Call the module's own `to`, if it has one that takes the request. Return whether it did."""
-    if request is None or not _overrides(module, "to"):
+    if request is None or not _overrides(type(module), "to"):
         return False
     probe = torch.empty(0, dtype=torch.float32, device="cpu")
     device, dtype = _arrival(probe, request)

@@ -2,13 +2,14 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from operator import attrgetter
+from itertools import compress, count
+from operator import attrgetter, eq
 from typing import Any
 
 import numpy as np
 import torch
 
-from mldevices.adaptors.libraries.torch import cuda, forms, way_back
+from mldevices.adaptors.libraries.torch import cuda, forms, steps, way_back
 from mldevices.adaptors.transfer import host, pending
 from mldevices.adaptors.transfer.host import Layout, Shape
 from mldevices.adaptors.transfer.mover import (
@@ -33,13 +34,6 @@ DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 # torch names these, but can't compute with them or fill them from NumPy's.
 _HOLLOW = {f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)}
 _BITS = {1: "uint8", 2: "int16", 4: "int32"}
-# These skip the argument parsing of `Tensor.to`, which costs as much as a small cast.
-_CASTS = {
-    "float16": Tensor.half,
-    "bfloat16": Tensor.bfloat16,
-    "float32": Tensor.float,
-    "float64": Tensor.double,
-}
 _IS_CPU, _DEVICE, _DTYPE = attrgetter("is_cpu"), attrgetter("device"), attrgetter("dtype")
 _SIGNATURE = attrgetter("dtype", "device")
 _CPU = torch.device("cpu")
@@ -73,7 +67,7 @@ class TorchSampler(Sampler):
 
 
 class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
-    wraps_numpy = True
+    steady = wraps_numpy = True
 
     def dtype(self, x: Any) -> str:
         return _NAMES[x.dtype]
@@ -133,9 +127,9 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
 
     def move(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
         first, place = xs[0], target.place
-        if dtype in _CASTS and (place == NOWHERE or place == self.place(first)):
+        if dtype in steps.CASTS and (place == NOWHERE or place == self.place(first)):
             # A subclass may give `to` a meaning that it doesn't give `half`.
-            return [_CASTS[dtype](x) if type(x) is Tensor else x.to(DTYPES[dtype]) for x in xs]
+            return [steps.CASTS[dtype](x) if type(x) is Tensor else x.to(DTYPES[dtype]) for x in xs]
         device = first.device if place == NOWHERE else self.native(target)
         return _send(xs, device, DTYPES[dtype] if dtype else first.dtype)
 
@@ -194,6 +188,8 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
     def spans(self, x: Any) -> list[tuple[Hashable, int, int]]:
         return super().spans(x.data if type(x) is torch.nn.Parameter else x)
 
+    step = staticmethod(steps.step)
+
     def lending(self, x: Any) -> AbstractContextManager[Any]:
         return torch.cuda.device(x.device) if x.is_cuda else nullcontext()
 
@@ -216,12 +212,19 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
             link.hold(lent)
 
     def may_overlap(self, xs: Sequence[Any]) -> bool:
+        return bool(self.suspects(xs))
+
+    def suspects(self, xs: Sequence[Any]) -> Sequence[int]:
         try:
-            storages = {x.untyped_storage().data_ptr() for x in xs}
-            return len(storages) < len(xs) or 0 in storages
+            addresses = list(map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, xs)))
         except RuntimeError as error:
             raise_if_interrupt(error)
-            return True  # A sparse or wrapped tensor has no storage, and needs a closer look.
+            return range(len(xs))  # A sparse or wrapped tensor has no storage.
+        if len(set(addresses)) == len(xs) and all(addresses):
+            return []
+        ordered = sorted(addresses)
+        shared = {0, *compress(ordered, map(eq, ordered, ordered[1:]))}
+        return list(compress(count(), map(shared.__contains__, addresses)))
 
     def layout(self, x: Any) -> Layout | None:
         if type(x) is not Tensor or x.layout != torch.strided or x.is_nested or x.is_quantized:

@@ -1,11 +1,11 @@
 """Modules, optimizers and schedulers, which change in place."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from mldevices.adaptors.libraries.torch import own_way, recall
+from mldevices.adaptors.libraries.torch import direct, own_way, recall
 from mldevices.adaptors.own_ways import SelfMoving, Turn
 from mldevices.adaptors.walk.kinds import Edited, Follower, Parts, Rule, Slot
 from mldevices.adaptors.walk.paths import Attr, Path, Steps
@@ -13,8 +13,6 @@ from mldevices.adaptors.walk.registry import verdict_on
 from mldevices.errors import warn
 
 _REGISTERS = ("_parameters", "_buffers", "_modules")
-# Hooks are among these. A copy of one would write to a copy of the user's dict.
-_MODULE_RECORDS = frozenset(vars(torch.nn.Module())) | {"_compiled_call_impl"}
 # Per-parameter counts and rates, which a 16-bit float would freeze.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 _ON_HOST = "the optimizer needs it on the host"
@@ -30,7 +28,9 @@ class ModuleNode(_Edited, SelfMoving):
         for register in _REGISTERS:
             store = state.get(register, {})
             yield from ((Attr(name), store, name) for name, _ in store.items())
-        yield from ((Attr(name), state, name) for name in state if name not in _MODULE_RECORDS)
+        yield from (
+            (Attr(name), state, name) for name in state if name not in direct.MODULE_RECORDS
+        )
 
     def split_to_locate(self, obj: Any) -> Parts:
         named = dict([*obj.named_parameters(), *obj.named_buffers()])
@@ -51,6 +51,9 @@ class ModuleNode(_Edited, SelfMoving):
 
     def state(self, obj: Any) -> dict[str, Any]:
         return {k: v for k, v in vars(obj).items() if k != "_compiled_call_impl"}  # As torch does.
+
+    def move_directly(self, obj: Any, dev: Any, send: Callable[[list[Any]], Any]) -> bool:
+        return type(self) is ModuleNode and direct.move(obj, self, dev, send)
 
     def has_own_way(self, obj: Any) -> bool:
         return own_way.has_own_way(obj)

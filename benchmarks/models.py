@@ -1,0 +1,83 @@
+"""Real objects: a small GPT-2, where our overhead is what shows, and MiniLM."""
+
+import copy
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import optree
+import torch
+from pyopencl.array import to_device
+
+from benchmarks.harness import Race
+from benchmarks.peers import CPU, devices, named, to_cpu, to_half
+from benchmarks.workloads import digest, each
+from mldevices import as_device, cpu_device, get_device, like
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def _races(name: str, model: Any, targets: tuple[float | None, ...]) -> Iterator[Race]:
+    dev, half, single = (cpu_device(dtype=dtype) for dtype in (None, "float16", "float32"))
+    state, twin = copy.deepcopy(model).state_dict(), copy.deepcopy(model)
+    race = partial(Race, data=lambda: state, digest=digest)
+    stay, cast = partial(optree.tree_map, to_cpu), partial(optree.tree_map, to_half)
+    work = f"{name}'s state dict"
+    yield race(f"{work}, already there", "optree", targets[0], lambda x: x | dev, stay)
+    yield race(f"{work}, get_device", "optree", targets[1], get_device, devices, digest=named)
+    yield race(f"{work}, cast", "optree", targets[2], lambda x: x | half, cast)
+    asking = half.with_options(skip=lambda path, leaf: "rope" in path)
+    yield race(f"{work}, cast with skip=", "ours without", targets[3], asking, half)
+    race = partial(Race, data=list, digest=lambda module: digest(module.state_dict()))
+    yield race(
+        f"{name}, already there",
+        "Module.to",
+        targets[4],
+        lambda _: model | dev,
+        lambda _: twin.to(CPU),
+    )
+    yield race(
+        f"{name}, cast and back",
+        "Module.to",
+        targets[5],
+        lambda _: model | half | single,
+        lambda _: twin.to(torch.float16).to(torch.float32),
+    )
+
+
+def races() -> Iterator[Race]:
+    import transformers as hf
+
+    signal, window = torch.ones(256), np.hanning(256)
+    yield Race(
+        "A window, to like(signal)",
+        "torch.as_tensor",
+        0.25,
+        lambda x: x | like(signal),
+        lambda x: torch.as_tensor(x, dtype=signal.dtype, device=signal.device),
+        lambda: window,
+        digest,
+    )
+    config = hf.GPT2Config(n_layer=12, n_embd=32, n_head=4, n_positions=64, vocab_size=256)
+    yield from _races("MODEL", hf.GPT2LMHeadModel(config), (2, 1.2, 1, 0.67, 1.5, 0.8))
+    try:
+        model = hf.AutoModel.from_pretrained(MINILM)
+    except OSError:
+        print(f"Skipping {MINILM}, which could not be downloaded.", file=sys.stderr)
+        return
+    yield from _races("MiniLM", model, (None,) * 6)
+    dev = as_device("opencl", library="pyopencl")
+    queue = dev.native()
+    yield Race(
+        "MiniLM's state dict to OpenCL",
+        "to_device",
+        None,
+        lambda x: x | dev,
+        lambda x: each(lambda tensor: to_device(queue, tensor.numpy()), x),
+        model.state_dict,
+        digest,
+        once=True,
+        rounds=21,
+    )
