@@ -5,7 +5,7 @@ STANDIN := $(CURDIR)/build/cuda
 .PHONY: demo test test-cuda test-ecosystem lint docs bench gpu-check
 
 demo: .venv-demo/ready
-	.venv-demo/bin/python examples/demo.py
+	@.venv-demo/bin/python examples/demo.py
 
 test: lint docs .venv-oclgrind/ready
 	$(BIN)/pytest -q -n 2 --doctest-modules mldevices tests $(ARGS)

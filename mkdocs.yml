@@ -32,6 +32,7 @@ nav:
   - Many devices: many-devices.md
   - For library authors: library-authors.md
   - Coming from other tools: migrating.md
+  - Upgrading: upgrading.md
   - Troubleshooting: troubleshooting.md
   - Support: support.md
   - Benchmarks: benchmarks.md

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 DOCS = Path(__file__).parents[1] / "docs"
-PACKAGES = "numpy torch jax pyopencl optree lightning-fabric accelerate"
+PACKAGES = "numpy torch jax pyopencl optree lightning-fabric accelerate safetensors transformers"
 
 
 def main() -> None:
@@ -35,6 +35,8 @@ def main() -> None:
             results["limits"].append(figure)
             print(report.limit_line(figure), flush=True)
     if not wanted:
+        for table in ("races", "limits"):
+            results[table] = list(map(report.measured, results[table]))
         (DOCS / "benchmarks.json").write_text(json.dumps(results, indent=1) + "\n")
         report.chart(results["races"], DOCS / "benchmarks.png")
         page = DOCS / "benchmarks.md"

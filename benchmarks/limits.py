@@ -65,7 +65,7 @@ def _tree(depth: int) -> Any:
 def _scaling() -> Iterator[Figure]:
     half = cpu_device(dtype="float16")
     trees = [_tree(depth) for depth in range(3, 7)]
-    walks = {"quick": half, "general": half.with_options(skip=lambda path, leaf: False)}
+    walks = {"quick": half, "general": half.with_options(dtype=lambda path, leaf: "float16")}
     for name, dev in walks.items():
         # The sizes take turns, and each sample covers at least 100,000 leaves.
         rounds = [

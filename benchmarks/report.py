@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 RACE_HEADER = "| Work | Peer | Ours | Theirs | Times faster | Target |\n|---|---|--:|--:|--:|--:|"
-LIMIT_HEADER = "| What | Measured | Ceiling |\n|---|--:|--:|"
+_MINOR_PEERS = ("Lightning", "accelerate", "TensorDict", "ours without")
 
 
 def machine(packages: Iterable[str]) -> str:
@@ -34,34 +34,39 @@ def _goal(goal: float | None, met: bool | None) -> str:
 
 def race_line(row: dict[str, Any]) -> str:
     times = " | ".join(_duration(row[f"{side}_seconds"]) for side in ("ours", "peer"))
-    goal = _goal(row["target"], row["met"])
-    return f"| {row['work']} | {row['peer']} | {times} | {row['ratio']:.2f} | {goal} |"
+    goal = f" {_goal(row['target'], row['met'])} |" if "target" in row else ""
+    return f"| {row['work']} | {row['peer']} | {times} | {row['ratio']:.2f} |{goal}"
 
 
 def limit_line(row: dict[str, Any]) -> str:
-    goal = _goal(row["ceiling"], row["met"])
-    return f"| {row['what']} | {row['value']:.4g} {row['unit']} | {goal} |"
+    goal = f" {_goal(row['ceiling'], row['met'])} |" if "ceiling" in row else ""
+    value = f"{row['value']:.0f}" if row["unit"] == "MiB" else f"{row['value']:.3g}"
+    return f"| {row['what']} | {value.replace('-0', '0')} {row['unit']} |{goal}"
+
+
+def measured(row: dict[str, Any]) -> dict[str, Any]:
+    """Return a row as the docs have it, without its target."""
+    return {key: value for key, value in row.items() if key not in ("target", "ceiling", "met")}
 
 
 def markdown(results: dict[str, Any]) -> str:
-    races = "\n".join([RACE_HEADER, *map(race_line, results["races"])])
-    limits = "\n".join([LIMIT_HEADER, *map(limit_line, results["limits"])])
-    return f"Measured on {results['machine']}.\n\n{races}\n\n{limits}\n"
+    races = ["| Work | Peer | Ours | Theirs | Times faster |", "|---|---|--:|--:|--:|"]
+    races += map(race_line, results["races"])
+    limits = ["| What | Measured |", "|---|--:|", *map(limit_line, results["limits"])]
+    return "\n".join([f"Measured on {results['machine']}.", "", *races, "", *limits, ""])
 
 
 def chart(races: list[dict[str, Any]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = [row for row in reversed(races) if row["target"]]
+    rows = [row for row in reversed(races) if row["peer"] not in _MINOR_PEERS]
     labels = [f"{row['work']} vs {row['peer']}" for row in rows]
-    figure = Figure(figsize=(9, 0.3 * len(rows) + 1), layout="constrained")
+    figure = Figure(figsize=(10, 0.25 * len(rows) + 1), layout="constrained")
     axes = figure.subplots()
-    colours = ["#2a7ab0" if row["met"] else "#d98032" for row in rows]
+    colours = ["#2a7ab0" if row["ratio"] >= 1 else "#d98032" for row in rows]
     axes.barh(labels, [row["ratio"] - 1 for row in rows], left=1, color=colours)
-    axes.scatter(
-        [row["target"] for row in rows], labels, marker="|", color="black", s=150, zorder=3
-    )
-    axes.set(xscale="log", xlabel="times faster (tick: target; orange: missed)")
-    axes.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
-    axes.set_xlim(left=0.8)
+    axes.set(xscale="log", xlabel="times faster (orange: slower)")
+    axes.set_xticks([0.25, 0.5, 1, 2, 5, 10, 20], ["0.25", "0.5", "1", "2", "5", "10", "20"])
+    axes.minorticks_off()
+    axes.margins(y=0.01)
     figure.savefig(path, dpi=90)

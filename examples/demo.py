@@ -4,14 +4,13 @@ The data is the test set of "Optical Recognition of Handwritten Digits", by E. A
 C. Kaynak (UCI Machine Learning Repository, 1998), as scikit-learn ships it.
 """
 
-import warnings
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 from sklearn.datasets import load_digits
 
-from mldevices import DeviceWarning, as_device, cpu_device, describe, gpu_device
+from mldevices import as_device, cpu_device, describe, gpu_device
 
 NEAREST = """
 kernel void nearest(global const float *images, global const float *means, global int *guess) {
@@ -30,12 +29,6 @@ kernel void nearest(global const float *images, global const float *means, globa
 
 
 def main() -> None:
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", DeviceWarning)
-        best = gpu_device()
-    why = caught[0].message if caught else "It is configured, or the first backend that works."
-    print(f"gpu_device() chose {best}. {why}\n")
-
     digits = load_digits()
     # Whole numbers make the distances exact, so that the two answers can be compared.
     means = np.stack([digits.data[digits.target == d].mean(axis=0).round() for d in range(10)])
@@ -48,7 +41,6 @@ def main() -> None:
     dev = as_device("opencl", dtype="float32")
     queue = dev.native("pyopencl")
     there = batch | dev
-    print(f"On {dev}, which is {queue.device.name}:\n\n{describe(there)}\n")
 
     images, (centres, guesses) = there["digits"]["images"], there["model"]
     kernel = cl.Program(queue.context, NEAREST).build().nearest
@@ -62,6 +54,8 @@ def main() -> None:
     print(
         f"The kernel's {len(expected)} guesses match NumPy's, and {right:.1%} are the true digit."
     )
+    print(f"\nIt ran on {dev}, which is {queue.device.name}:\n\n{describe(there)}\n")
+    print(f"gpu_device() gives {gpu_device(quiet=True)} here. Run `mldevices` to see why.")
 
 
 if __name__ == "__main__":

@@ -114,8 +114,8 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "plugins":
-            return __import__(f"{__name__}.{name}", fromlist=["register"])
+        if name in ("plugins", "testing"):
+            return __import__(f"{__name__}.{name}", fromlist=["__all__"])
         for home, names in _HOMES.items():
             if name in names.split():
                 module = __import__(f"{__name__}.{home}", fromlist=[name])

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
-from mldevices.adaptors import chunks, copies, own_ways, quick, records
+from mldevices.adaptors import chunks, copies, own_ways, quick, records, unsharing
 from mldevices.adaptors.arrays.plan import Plan, Result
 from mldevices.adaptors.choices import functions_of, remember_models
 from mldevices.adaptors.requests import Decide, Requests, blame
@@ -33,7 +33,7 @@ def finish(x: Any, moved: Any, dev: Device, snapshot: bool = False) -> Any:
         moved = move_generally(copies.clone(x) if policy.copy else x, dev, snapshot)
     if policy.share:
         return moved
-    return copies.unshare(moved, partial(move_generally, dev=_copier()))
+    return unsharing.unshare(moved, partial(move_generally, dev=_copier()))
 
 
 @cache

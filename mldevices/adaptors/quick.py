@@ -16,7 +16,8 @@ from mldevices.adaptors.transfer.routes import Route, find_route
 from mldevices.adaptors.walk import plain
 from mldevices.adaptors.walk.kinds import LOADER, OPEN_FILE, Edited
 from mldevices.adaptors.walk.registry import kind_of
-from mldevices.devices.hardware.places import HOST, SIM
+from mldevices.catalog import LIBRARIES
+from mldevices.devices.hardware.places import HOST, NOWHERE, SIM
 from mldevices.devices.values import Device
 from mldevices.errors import raise_if_interrupt
 
@@ -138,9 +139,10 @@ def _route(mover: Mover, key: Hashable, x: Any, dev: Device, copy: bool) -> Any:
     if route.dtype == "raw" and policy and host.has_lost_its_type(x.dtype):
         return None
     found = _IDLE if route.idle else route
-    # Whether NumPy has bfloat16, and what the simulated GPU holds, can change.
+    # What JAX, a plug-in or the simulated GPU holds can change, as can whether NumPy has bfloat16.
     standard = host.STANDARD.issuperset((route.dtype, route.result)) or mover is route.dst
-    steady = mover.steady and not route.dst.frozen and dev._place != SIM
+    steady = mover.steady and route.dst.name in LIBRARIES and not route.dst.frozen
+    steady = steady and dev._place not in (SIM, NOWHERE)
     if standard and steady and route.result == route.wanted:
         dev._hints.routes[mover, key, copy] = found
         on_host = dev._place == HOST and not (route.leaving or copy) and dev.adaptor.share

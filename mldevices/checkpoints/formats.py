@@ -163,7 +163,10 @@ def _safetensors(path: str) -> Parts:
         import safetensors
 
         with safetensors.safe_open(path, "pt" if mapped else "np") as file:
-            yield from map(part, _pieces(file.keys(), file.get_tensor))
+            if mapped:
+                yield part({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+            else:
+                yield from map(part, _pieces(file.keys(), file.get_tensor))
             # This is how safetensors' own `save_model` notes the ties that it drops.
             stored, notes = set(file.keys()), file.metadata() or {}
             ties = {k: v for k, v in notes.items() if v in stored and k not in (*stored, "format")}

@@ -229,7 +229,7 @@ def test_many_moves_and_epochs_leave_memory_and_threads_flat(opencl):
 
 
 def test_nothing_waits_for_the_garbage_collector(dev):
-    dev = dev.with_options(dtype="float16", skip=lambda path, leaf: False)
+    dev = dev.with_options(dtype="float16", scalars=(complex,))
     [np.ones(2, "float32")] | dev  # Imports make garbage of their own.
     gc.disable()
     try:

@@ -10,11 +10,14 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import HOME, need, read
+from support import HOME, PLUGINS, need, read
 
 import mldevices as md
 
-pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning"),
+    pytest.mark.skipif(bool(PLUGINS), reason="a plug-in's own threads may not survive Ctrl-C"),
+]
 
 
 def interrupt(work, times):

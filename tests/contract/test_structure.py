@@ -155,7 +155,7 @@ def arrived(x, dev):
 def test_a_container_keeps_its_type_and_the_input_is_unchanged(half, t, name):
     wrap, unwrap = CONTAINERS[name]
     container = wrap(t)
-    for dev in (half, half.with_options(skip=lambda path, leaf: False)):
+    for dev in (half, half.with_options(scalars=(complex,))):
         out = container | dev
         assert type(out) is type(container)
         assert arrived(unwrap(out), half)

@@ -19,7 +19,7 @@ def six(length=600):
 
 
 def with_paths(dev, walk):
-    return dev.with_options(skip=lambda path, leaf: False) if walk == "general" else dev
+    return dev.with_options(scalars=(complex,)) if walk == "general" else dev
 
 
 @pytest.mark.parametrize("walk", ["quick", "general"])

@@ -48,6 +48,13 @@ def trained():
     return model, optimizer
 
 
+def cached():
+    model = nn.Sequential(*(nn.BatchNorm1d(2) for _ in range(3)))
+    model[2].weight, model.cache, model.sizes = model[0].weight, torch.ones(2), [2, 2]
+    model[1].bias.grad = torch.ones(2)
+    return model
+
+
 LEAVES = {
     "float": lambda: torch.arange(3.0),
     "integer": lambda: torch.arange(3),
@@ -59,6 +66,9 @@ LEAVES = {
     "input with a graph": lambda: torch.ones(2, requires_grad=True),
     "matrix and transpose": lambda: [(x := torch.ones(2, 3)), x.T],
     "module": lambda: trained()[0],
+    "module with a tie and a cache": cached,
+    "tied state": lambda: cached().state_dict(),
+    "wide dict": lambda: {str(i): torch.full((1,), i / 2) for i in range(20)},
     "model and optimizer": trained,
     "model state": lambda: trained()[0].state_dict(),
     "optimizer state": lambda: trained()[1].state_dict(),
@@ -105,7 +115,7 @@ def outline(x, seen):
         return x.dtype, x.tolist()
     if isinstance(x, nn.Module | torch.optim.Optimizer):
         state = x.state_dict(keep_vars=True) if isinstance(x, nn.Module) else x.state_dict()
-        return type(x), outline(state, seen)
+        return type(x), outline(state, seen), outline(getattr(x, "cache", None), seen)
     items = (
         x.items() if isinstance(x, dict) else vars(x).items() if type(x) is Box else enumerate(x)
     )
@@ -127,9 +137,31 @@ def compiled(function, **how):
 def test_the_quick_and_general_walks_agree(place, recipe, dtype):
     dev = place.with_options(dtype=None if place.backend == "metal" else dtype)
     expected = outcome(recipe, lambda x: move_generally(x, dev))
-    assert outcome(recipe, dev) == expected
+    # The second move finds the routes and shortcuts that the first has left on the device.
+    assert outcome(recipe, dev) == outcome(recipe, dev) == expected
     if quick.move(build(recipe), dev) is not quick.DECLINED:
         assert outcome(recipe, lambda x: quick.move(x, dev)) == expected
+
+
+@settings(max_examples=100)
+@given(RECIPES)
+def test_both_walks_ask_a_function_the_same_and_agree(wide, recipe):
+    def asked(move):
+        paths = []
+        dev = wide.with_options(skip=lambda path, leaf: paths.append(path) or len(paths) % 2)
+        return outcome(recipe, lambda x: move(x, dev)), paths
+
+    assert asked(lambda x, dev: x | dev) == asked(move_generally)
+
+
+@pytest.mark.parametrize("leaf", LEAVES)
+def test_a_device_that_has_seen_plain_data_is_not_misled(leaf):
+    dev = md.cpu_device(dtype="float16", library="torch")
+    [LEAVES[name]() for name in ("float", "integer", "double", "numpy")] | dev
+    swapped = np.ones(2, ">f4")
+    assert (swapped | dev).tolist() == (swapped | dev).tolist() == [1, 1]
+    for recipe in (leaf, ("shared", [leaf]), ("pair", [leaf]), ("dict", [leaf, "float"])):
+        assert outcome(recipe, dev) == outcome(recipe, lambda x: move_generally(x, dev))
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers trace less Python")
@@ -245,9 +277,7 @@ def test_a_class_that_is_declared_after_a_move():
 
 
 @pytest.mark.parametrize("error", [TimeoutError, RuntimeError, ValueError])
-@pytest.mark.parametrize(
-    "options", [{}, {"skip": lambda path, leaf: False}], ids=["quick", "general"]
-)
+@pytest.mark.parametrize("options", [{}, {"scalars": (complex,)}], ids=["quick", "general"])
 def test_a_signal_handlers_error_reaches_the_caller(error, options):
     """The signal comes in each of the calls that a move makes to a tensor, in turn."""
     calls = []
@@ -265,7 +295,7 @@ def test_a_signal_handlers_error_reaches_the_caller(error, options):
 
     x, dev = [torch.ones(2).as_subclass(Signalling) for _ in range(2)], HALF.with_options(**options)
     moment = 0
-    x | dev
+    x | dev, calls.clear(), x | dev  # The first move makes more calls, to find its routes.
     before = signal.signal(signal.SIGINT, handler)
     try:
         for moment in range(1, len(calls) + 1):  # noqa: B007

@@ -148,7 +148,7 @@ def _take_all(
     new = dict(zip(map(id, level), level))
     if (
         len(new) < len(level)
-        or not containers.keys().isdisjoint(new)
+        or not containers.keys().isdisjoint(new.keys())
         or any(map(getweakrefcount, level))
     ):
         return False

@@ -13,8 +13,8 @@ import numpy as np
 from mldevices.adaptors.arrays.plan import Dense
 from mldevices.adaptors.libraries.jax import uploads
 from mldevices.adaptors.libraries.jax.abstract import Struct, as_sharding, fitted, for_rank
+from mldevices.adaptors.libraries.jax.sampler import JAXSampler
 from mldevices.adaptors.transfer import host
-from mldevices.adaptors.transfer.host import Shape
 from mldevices.adaptors.transfer.mover import (
     MANAGED_MEMORY,
     UNCOMMITTED,
@@ -30,7 +30,7 @@ from mldevices.adaptors.walk.kinds import A_DEVICE, A_SHARDING
 from mldevices.devices.hardware import simulator
 from mldevices.devices.hardware.places import NOWHERE, SIM, Place, Target
 from mldevices.devices.libraries.jax import DRIVER
-from mldevices.errors import DeviceError, LeafError
+from mldevices.errors import LeafError
 
 Tracer = jax.core.Tracer
 _SIGNATURE = attrgetter("dtype", "sharding")
@@ -64,36 +64,6 @@ def _are_live(xs: Sequence[Any]) -> bool:
     cls, *others = set(map(type, xs))
     ordinary = not others and not issubclass(cls, Tracer) and isinstance(xs[0].dtype, np.dtype)
     return ordinary and not any(map(type(xs[0]).is_deleted, xs))
-
-
-class JAXSampler(Sampler):
-    def __init__(self, native: Any, seed: int) -> None:
-        self._target = native
-        # These keep the key concrete under `jax.jit`, where a stored tracer would leak.
-        with jax.ensure_compile_time_eval():
-            words = np.array(divmod(seed, 2**32), np.uint32)
-            self.native = jax.random.wrap_key_data(words, impl="threefry2x32")
-            if isinstance(native, jax.Device):
-                self.native = jax.device_put(self.native, native)
-
-    def _draw(self, function: Any, *args: Any) -> Any:
-        try:
-            target = fitted(self._target, args[0])
-        except LeafError as error:
-            raise DeviceError(f"The draw {error}") from error.__cause__
-        with jax.ensure_compile_time_eval():
-            self.native, key = jax.random.split(self.native)
-        drawn = function(key, *args)
-        return drawn if target is None else jax.device_put(drawn, target)
-
-    def uniform(self, shape: Shape, dtype: str) -> Any:
-        return self._draw(jax.random.uniform, shape, jnp.dtype(dtype))
-
-    def normal(self, shape: Shape, dtype: str) -> Any:
-        return self._draw(jax.random.normal, shape, jnp.dtype(dtype))
-
-    def integers(self, low: int, high: int, shape: Shape, dtype: str) -> Any:
-        return self._draw(jax.random.randint, shape, low, high, jnp.dtype(dtype))
 
 
 class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):

@@ -89,12 +89,15 @@ def move(root: Any, kind: Kind, dev: Device, send: Callable[[list[Any]], Any]) -
         return True
     if type(new) is not list or list(map(Tensor.stride, new)) != list(map(Tensor.stride, old)):
         return False
-    with interrupts.held():
-        try:
-            _assign(parameters, graded, slots, new)
-        except RuntimeError:  # Some devices can't take another's data. The general move swaps it.
+    # Some devices can't take another's data. The general move swaps it instead.
+    if not torch._has_compatible_shallow_copy_type(old[0], new[0]):
+        return False
+    try:
+        _assign(parameters, graded, slots, new)
+    except BaseException:
+        with interrupts.held():
             _assign(parameters, graded, slots, old)
-            return False
+        raise
     return True
 
 

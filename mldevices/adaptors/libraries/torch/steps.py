@@ -41,7 +41,8 @@ def _cast(cast: Any, x: Any, seen: Seen) -> Any:
 
 
 def _from_numpy(cast: Any, x: Any, seen: Seen) -> Any:
-    if x.base is not None or id(x) in seen or x.nbytes > _SMALL or not x.flags.carray:
+    plain = x.base is None and x.flags.carray and x.dtype.isnative
+    if not plain or id(x) in seen or x.nbytes > _SMALL:
         raise LookupError
     seen.add(id(x))
     return cast(torch.from_numpy(x))

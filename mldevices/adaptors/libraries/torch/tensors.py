@@ -3,13 +3,14 @@
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import compress, count
-from operator import attrgetter, eq
+from operator import attrgetter, countOf, eq
 from typing import Any
 
 import numpy as np
 import torch
 
 from mldevices.adaptors.libraries.torch import cuda, forms, steps, way_back
+from mldevices.adaptors.libraries.torch.sampler import TorchSampler
 from mldevices.adaptors.transfer import host, pending
 from mldevices.adaptors.transfer.host import Layout, Shape
 from mldevices.adaptors.transfer.mover import (
@@ -38,32 +39,6 @@ _IS_CPU, _DEVICE, _DTYPE = attrgetter("is_cpu"), attrgetter("device"), attrgette
 _SIGNATURE = attrgetter("dtype", "device")
 _CPU = torch.device("cpu")
 _BY_CUDA = {("cpu", "cuda"), ("cuda", "cpu"), ("cuda", "cuda")}
-
-
-class TorchSampler(Sampler):
-    def __init__(self, device: Any, seed: int) -> None:
-        self._device = device
-        try:
-            self.native = torch.Generator(device)
-        except RuntimeError:  # A plug-in device may have no generator of its own.
-            self.native = torch.Generator("cpu")
-        self.native.manual_seed(
-            seed ^ ((seed >> 32) * 0x9E3779B1 & 0xFFFFFFFF)
-        )  # The CPU's reads only the low 32 bits.
-
-    def _draw(self, function: Any, dtype: str, *args: Any) -> Any:
-        generator = self.native
-        drawn = function(*args, generator=generator, dtype=DTYPES[dtype], device=generator.device)
-        return drawn.to(self._device)
-
-    def uniform(self, shape: Shape, dtype: str) -> Any:
-        return self._draw(torch.rand, dtype, shape)
-
-    def normal(self, shape: Shape, dtype: str) -> Any:
-        return self._draw(torch.randn, dtype, shape)
-
-    def integers(self, low: int, high: int, shape: Shape, dtype: str) -> Any:
-        return self._draw(torch.randint, dtype, low, high, shape)
 
 
 class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
@@ -129,7 +104,9 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
         first, place = xs[0], target.place
         if dtype in steps.CASTS and (place == NOWHERE or place == self.place(first)):
             # A subclass may give `to` a meaning that it doesn't give `half`.
-            return [steps.CASTS[dtype](x) if type(x) is Tensor else x.to(DTYPES[dtype]) for x in xs]
+            if countOf(map(type, xs), Tensor) == len(xs):
+                return list(map(steps.CASTS[dtype], xs))
+            return [x.to(DTYPES[dtype]) for x in xs]
         device = first.device if place == NOWHERE else self.native(target)
         return _send(xs, device, DTYPES[dtype] if dtype else first.dtype)
 
