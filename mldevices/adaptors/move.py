@@ -68,9 +68,9 @@ def move_generally(
 
 
 def move_in_batches(x: Any, dev: Device, copy: bool, advance: Callable[[int], Any]) -> Any:
-    """Move data that holds no model, with little in transit at once. `advance` gets its bytes."""
+    """Move what a file held, with little in transit at once. `advance` gets its bytes."""
     requests = Requests(x, dev.with_options(copy=copy))
-    graph = requests.graph
+    graph, requests.loaded = requests.graph, True
     made: dict[Visit, Any] = {}
     for batch, size in chunks.batches(graph.leaves):
         plan = Plan(dev.adaptor.strict)

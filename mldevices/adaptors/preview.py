@@ -25,12 +25,14 @@ class Step(NamedTuple):
 def steps(x: Any, dev: Device) -> list[Step]:
     requests, plan = Requests(x, dev), Plan(dry=True)
     graph, actions = requests.graph, {}
+    remade: set[Visit] = set()
     for visit in graph.leaves:
         if isinstance(visit.kind, Custom):
             actions[visit] = "moved by its registered function"
         elif isinstance(visit.kind, Array) or visit.kind is NUMBER:
             try:
-                requests.plan_leaf(plan, visit)
+                if requests.plan_leaf(plan, visit):
+                    remade.add(visit)
             except DeviceError as error:
                 actions[visit] = f"fails: {str(error).removeprefix(visit.name()).lstrip(': ')}"
             else:
@@ -47,6 +49,7 @@ def steps(x: Any, dev: Device) -> list[Step]:
             if not actions[job.token]:
                 caveat = ", unless its module decides otherwise" if job.token in theirs else ""
                 actions[job.token] = (_action(route) or "copy") + caveat
+    actions.update((visit, "make anew") for visit in remade if not actions[visit])
     found = [Step(v.name(), action or "nothing", sizes.get(v, 0)) for v, action in actions.items()]
     try:
         list(records.follow(graph, records.spread(graph, changes), dev))

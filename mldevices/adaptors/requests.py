@@ -26,6 +26,8 @@ _COPY_ONLY = Request(Target(NOWHERE), copy=True)
 class Requests:
     """A structure, as one move sees it. A `snapshot` also copies what doesn't change."""
 
+    loaded = False
+
     def __init__(
         self, x: Any, dev: Device, snapshot: bool = False, decide: Decide | None = None
     ) -> None:
@@ -63,9 +65,9 @@ class Requests:
         if dev is not None:
             if isinstance(kind, Custom):
                 return partial(kind.move, x, dev)
-            request = Request(dev._target, dtype, copy, owned, visit.rule.keeps_graph)
+            request = Request(dev._target, dtype, copy, owned, visit.rule.keeps_graph, self.loaded)
         elif copy and isinstance(kind, Array):
-            request = _COPY_ONLY._replace(owned=owned)
+            request = _COPY_ONLY._replace(owned=owned, loaded=self.loaded)
         else:
             return None
         plan.visit = visit
@@ -74,7 +76,7 @@ class Requests:
                 return partial(kind.move, x, request)
             if not isinstance(kind, Array):
                 return plan.add(_scalar_array(x), request)
-            kind = kind.refine(x, request.owned)
+            kind = kind.refine(x, owned or self.loaded)
             if not isinstance(kind, Array):
                 return plan.add_dense(mover_for("numpy"), x, request) if request.copy else None
             if visit.library and dev is not None:

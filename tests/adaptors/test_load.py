@@ -51,6 +51,15 @@ def test_ties_are_kept():
             model.load_state_dict(state)
 
 
+def test_what_required_grad_is_a_leaf_or_converts():
+    torch.save([torch.nn.Parameter(torch.ones(1)), torch.ones(1, requires_grad=True)], "a.pt")
+    for dtype in (None, "float64"):
+        assert all(
+            x.is_leaf and x.requires_grad for x in md.load("a.pt", CPU.with_options(dtype=dtype))
+        )
+    assert [type(x) for x in md.load("a.pt", md.cpu_device(library="numpy"))] == [np.ndarray] * 2
+
+
 def test_safetensors_without_torch():
     safetensors.save_file({"w": torch.ones(2, dtype=torch.bfloat16)}, "w.safetensors")
     python("""

@@ -104,6 +104,12 @@ def test_a_padded_transformer_in_evaluation(sim):
     torch.testing.assert_close(got.cpu()[:, :2], expected[:, :2])
 
 
+def test_operators_that_pass_numbers_or_lazy_zeros_on(sim):
+    x = torch.tensor([-1.0, 2.0], device=sim, requires_grad=True)
+    x.sgn().take_along_dim(torch.tensor([1], device=sim), 0).sum().backward()
+    assert x.grad.tolist() == [0, 0]
+
+
 def test_what_it_lacks_says_so(sim):
     x = torch.eye(2, device=sim)
     for lacking in (x.to_sparse, lambda: torch.eye(2).to_sparse().to(sim)):

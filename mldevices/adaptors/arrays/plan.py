@@ -32,6 +32,8 @@ class Request(NamedTuple):
     # Whether it belongs to a container that is edited.
     owned: bool = False
     keeps_graph: bool = False
+    # Whether it was just read from a file, so that no gradient is owed to it.
+    loaded: bool = False
 
     def into(self, library: str) -> Request:
         return self._replace(target=self.target._replace(library=library))

@@ -92,6 +92,7 @@ class Trainable(_Special):
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
         route = plan.route(MOVER, x, request)
         if route.dst is not MOVER or (request.keeps_graph and not request.owned):
+            x = x.detach() if request.loaded and route.dst is not MOVER else x
             return (DENSE if x.layout == torch.strided else SPARSE).plan(x, request, plan)
         old_data, old_grad = x.data, x.grad
         if route.idle and (old_grad is None or plan.route(MOVER, old_grad, request).idle):

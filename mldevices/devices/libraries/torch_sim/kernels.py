@@ -92,6 +92,8 @@ def _compute(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     try:
         return op._op(*args, **kwargs)
     except RuntimeError as error:
+        if "Expected a value of type 'Tensor'" in str(error):  # torch has unwrapped a number.
+            return op.overloadpacket(*args, **kwargs)
         if "Error code 12 (" in str(error):
             raise torch.OutOfMemoryError(
                 f"sim:0 is out of memory, as the host is: {error}"

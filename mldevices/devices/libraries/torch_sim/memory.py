@@ -41,8 +41,8 @@ def adopt(host: Any) -> Any:
         raise NotImplementedError("sim has no sparse, nested or quantized tensors.")
     if simulator.records and simulator.lacks(name := str(host.dtype).removeprefix("torch.")):
         raise TypeError(f"sim:0 is like Metal, which has no {name}. Use float32.")
-    if host.is_complex():
-        host = host.resolve_conj()
+    if host.is_conj() or host._is_zerotensor():  # Those are flags, with no such values behind them.
+        host = host.clone()
     blank = torch._C._acc.create_empty_tensor((0,), host.dtype)
     return _point(blank, storage_over(host.untyped_storage()), host)
 
