@@ -4,9 +4,9 @@ It keeps no paths, so it declines whatever needs one (a warning, an error, most 
 path) and whatever it can't prove plain. The general move then starts afresh, by the same routes.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
-from itertools import chain, islice, pairwise
+from itertools import chain
 from typing import Any
 
 from mldevices.adaptors.arrays.plan import Dense
@@ -105,28 +105,27 @@ def _transfer(
         route = dev._hints.routes.get((mover, key, copy)) or _route(mover, key, group[0], dev, copy)
         if route is _IDLE:
             continue
-        suspects = views.of(mover).suspects(group)
-        if route is None or any(kind.refine(group[i]) is not kind for i in suspects):
+        twins = views.of(mover).twins(group)
+        if route is None or (twins is None and any(kind.refine(x) is not kind for x in group)):
             return None
-        work.append((route, group, suspects))
+        work.append((route, group, twins))
     sent = [_send(*job) for job in work]
     if not work or work[0][1] is xs:
         return sent[0] if sent else xs
     return _merged(xs, chain.from_iterable(job[1] for job in work), chain.from_iterable(sent))
 
 
-def _send(route: Route, group: list[Any], suspects: Sequence[int]) -> list[Any]:
-    """Only the suspects pay for a look at their memory."""
-    if not suspects:
-        return route.send(group)
-    distinct = list({id(group[i]): group[i] for i in suspects}.values())
-    shared = _merged([group[i] for i in suspects], distinct, route.run(distinct))
-    gaps = list(pairwise((-1, *suspects, len(group))))
-    rest = list(chain.from_iterable(group[start + 1 : end] for start, end in gaps))
-    sent = iter(route.send(rest) if rest else ())
-    results: list[Any] = []
-    for i, (start, end) in enumerate(gaps):
-        results += chain(islice(sent, end - start - 1), shared[i : i + 1])
+def _send(route: Route, group: list[Any], twins: dict[int, int] | None) -> list[Any]:
+    if twins is None or (twins and route.dst is not route.src):
+        distinct = list({id(x): x for x in group}.values())
+        return _merged(group, distinct, route.run(distinct))
+    rest = group.copy() if twins else group
+    for i in reversed(twins):
+        del rest[i]
+    results = route.send(rest)
+    for i, first in twins.items():
+        same = group[i] is group[first]
+        results.insert(i, results[first] if same else views.of(route.dst).twin_of(results[first]))
     return results
 
 

@@ -151,9 +151,16 @@ class Views:
         """Return False, quickly, if no two of `xs` can share memory."""
         return len(set(map(id, xs))) < len(xs)
 
-    def suspects(self, xs: Sequence[Any]) -> Sequence[int]:
-        """Return the indices of those that may share memory with another, or need a closer look."""
-        return range(len(xs) if self.may_overlap(xs) else 0)
+    def twins(self, xs: Sequence[Any]) -> dict[int, int] | None:
+        """Return the few arrays that repeat an earlier one, as tied weights do, with its index.
+
+        None if they may share memory in any other way, or need a closer look.
+        """
+        return None if self.may_overlap(xs) else {}
+
+    def twin_of(self, x: Any) -> Any:
+        """Return another array object that is all of `x`."""
+        raise NotImplementedError
 
     def layout(self, x: Any) -> Layout | None:
         return None

@@ -44,26 +44,23 @@ def holds_only(root: Any, cls: type, test: Callable[[Any], bool]) -> bool:
     """
     if cls in REGISTERED:
         return False
-    groups: list[Any] = [(root,)]
+    groups: list[Any] = [root if type(root) is dict else (root,)]
     found = False
     for children in groups:
+        if type(children) is dict:
+            for key in _DICT_KEYS:
+                if key in children:
+                    return False
+            children = children.values()
         for x in children:
-            kind = type(x)
-            if kind is cls:
+            if (kind := type(x)) is cls:
                 if not test(x):
                     return False
                 found = True
-            elif kind is dict:
-                for key in _DICT_KEYS:
-                    if key in x:
-                        return False
+            elif kind in BUILT_IN:
                 if len(groups) > _FEW:
                     return False
-                groups.append(x.values())
-            elif kind is list or kind is tuple:
-                if len(groups) > _FEW:
-                    return False
-                if x and not (type(x[0]) in ATOMS and is_flat(x)):
+                if kind is dict or (x and not (type(x[0]) in ATOMS and is_flat(x))):
                     groups.append(x)
             elif kind not in ATOMS:
                 return False

@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import compress, count
-from operator import attrgetter, countOf, eq
+from itertools import count
+from operator import attrgetter, countOf
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,7 @@ _BITS = {1: "uint8", 2: "int16", 4: "int32"}
 _IS_CPU, _DEVICE, _DTYPE = attrgetter("is_cpu"), attrgetter("device"), attrgetter("dtype")
 _SIGNATURE = attrgetter("dtype", "device")
 _CPU = torch.device("cpu")
+_FEW_TIES = 16
 _BY_CUDA = {("cpu", "cuda"), ("cuda", "cpu"), ("cuda", "cuda")}
 
 
@@ -189,19 +190,25 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
             link.hold(lent)
 
     def may_overlap(self, xs: Sequence[Any]) -> bool:
-        return bool(self.suspects(xs))
+        return self.twins(xs) != {}
 
-    def suspects(self, xs: Sequence[Any]) -> Sequence[int]:
+    def twins(self, xs: Sequence[Any]) -> dict[int, int] | None:
         try:
             addresses = list(map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, xs)))
         except RuntimeError as error:
             raise_if_interrupt(error)
-            return range(len(xs))  # A sparse or wrapped tensor has no storage.
-        if len(set(addresses)) == len(xs) and all(addresses):
-            return []
-        ordered = sorted(addresses)
-        shared = {0, *compress(ordered, map(eq, ordered, ordered[1:]))}
-        return list(compress(count(), map(shared.__contains__, addresses)))
+            return None  # A sparse or wrapped tensor has no storage.
+        distinct = set(addresses)
+        if 0 in distinct or len(xs) - len(distinct) > _FEW_TIES:
+            return None
+        if len(distinct) == len(xs):
+            return {}
+        firsts: dict[int, int] = {}
+        twins = {i: j for i, j in enumerate(map(firsts.setdefault, addresses, count())) if i != j}
+        return twins if all(_are_twins(xs[i], xs[j]) for i, j in twins.items()) else None
+
+    def twin_of(self, x: Any) -> Any:
+        return x.view_as(x)
 
     def layout(self, x: Any) -> Layout | None:
         if type(x) is not Tensor or x.layout != torch.strided or x.is_nested or x.is_quantized:
@@ -260,6 +267,15 @@ def _send(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
     if kinds == ("cpu", "mps"):
         return [x.to(dtype).to(device) for x in xs]
     return [x.to(device, dtype) for x in xs]
+
+
+def _are_twins(x: Any, first: Any) -> bool:
+    for t in (x, first):
+        if type(t) is not Tensor or t.requires_grad or t.is_nested or t.is_quantized:
+            return False
+        if t.is_conj() or t.is_neg():
+            return False
+    return bool(x.is_set_to(first))
 
 
 def is_wrapper(x: Any) -> bool:
