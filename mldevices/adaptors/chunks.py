@@ -137,18 +137,19 @@ def take(graph: Graph, plan: Plan, results: dict[Visit, Result], losses: Losses)
         results.pop(visit, None)
     sizes = [sum(r.size(job.source) for leaf in group for r, job in leaf.jobs) for group in groups]
     chunks = [
-        (_Chunk(leaves, plan, losses), leaves[0].visit) for leaves, _ in _filled(zip(groups, sizes))
+        (_Chunk(leaves, plan, losses), leaves[0].visit)
+        for leaves, _ in _filled(zip(groups, sizes), CHUNK)
     ]
     chunks.sort(key=lambda pair: not pair[0].lossless)
     return [Edit(chunk.do, chunk.undo, visit) for chunk, visit in chunks]
 
 
-def _filled(groups: Iterable[tuple[list[T], int]]) -> Iterator[tuple[list[T], int]]:
+def _filled(groups: Iterable[tuple[list[T], int]], limit: int) -> Iterator[tuple[list[T], int]]:
     """Join groups, which come with their bytes, into chunks."""
     members: list[T] = []
     total = 0
     for group, size in groups:
-        if members and total + size > CHUNK:
+        if members and total + size > limit:
             yield members, total
             members, total = [], 0
         members += group
@@ -197,8 +198,8 @@ def _groups(graph: Graph, plan: Plan, results: dict[Visit, Result]) -> list[list
     return list(groups.values())
 
 
-def batches(leaves: list[Visit]) -> Iterator[tuple[list[Visit], int]]:
-    """Yield leaves by the chunk, with their bytes. Those that share memory stay together."""
+def batches(leaves: list[Visit], limit: int) -> Iterator[tuple[list[Visit], int]]:
+    """Yield leaves in batches, with their bytes. Those that share memory stay together."""
     groups: dict[Hashable, tuple[list[Visit], int]] = {}
     for visit in leaves:
         kind = visit.kind.refine(visit.obj) if isinstance(visit.kind, Array) else None
@@ -208,4 +209,4 @@ def batches(leaves: list[Visit]) -> Iterator[tuple[list[Visit], int]]:
         members, size = groups.get(key, ([], 0))
         members.append(visit)
         groups[key] = members, max(size, sum(high - low for _, low, high in spans))
-    return _filled(groups.values())
+    return _filled(groups.values(), limit)

@@ -12,7 +12,7 @@ from mldevices.adaptors.choices import functions_of, remember_models
 from mldevices.adaptors.requests import Decide, Requests, blame
 from mldevices.adaptors.walk.collect import Graph, Visit
 from mldevices.adaptors.walk.commit import commit
-from mldevices.adaptors.walk.kinds import Custom, Inert
+from mldevices.adaptors.walk.kinds import Custom, Inert, Leaf
 from mldevices.adaptors.walk.rebuild import above, rebuild
 from mldevices.devices.options import Adaptor
 from mldevices.devices.values import Device, UnknownDevice
@@ -72,7 +72,10 @@ def move_in_batches(x: Any, dev: Device, copy: bool, advance: Callable[[int], An
     requests = Requests(x, dev.with_options(copy=copy))
     graph, requests.loaded = requests.graph, True
     made: dict[Visit, Any] = {}
-    for batch, size in chunks.batches(graph.leaves):
+    # Only a change of library stages a whole batch, which a cast may make four times as large.
+    libraries = {v.kind.library_of(v.obj) for v in graph.leaves if isinstance(v.kind, Leaf)}
+    limit = chunks.WHOLE if libraries == {dev.adaptor.library} else chunks.CHUNK
+    for batch, size in chunks.batches(graph.leaves, limit):
         plan = Plan(dev.adaptor.strict)
         results = {visit: requests.plan_leaf(plan, visit) for visit in batch}
         try:

@@ -139,7 +139,9 @@ def _route(mover: Mover, key: Hashable, x: Any, dev: Device, copy: bool) -> Any:
         return None
     found = _IDLE if route.idle else route
     # What JAX, a plug-in or the simulated GPU holds can change, as can whether NumPy has bfloat16.
-    standard = host.STANDARD.issuperset((route.dtype, route.result)) or mover is route.dst
+    standard = host.STANDARD.issuperset((route.dtype, route.result)) or (
+        mover is route.dst and route.dtype != "raw"
+    )
     steady = mover.steady and route.dst.name in LIBRARIES and not route.dst.frozen
     steady = steady and dev._place not in (SIM, NOWHERE)
     if standard and steady and route.result == route.wanted:

@@ -44,6 +44,17 @@ def test_torchs_own_move_keeps_parameters_and_ties(sim):
     assert model[0].weight is model[1].weight is weight and weight.grad.device == torch.device(sim)
 
 
+def test_a_plug_in_whose_tensors_cannot_take_the_cpus_data(sim, monkeypatch):
+    monkeypatch.setattr(
+        torch, "_has_compatible_shallow_copy_type", lambda a, b: a.device == b.device
+    )
+    model, seen = torch.nn.Linear(2, 1), []
+    weight = model.weight
+    weight.register_hook(seen.append)
+    (model | sim)(torch.ones(2, device=sim)).backward()
+    assert model.weight is weight and [grad.tolist() for grad in seen] == [[[1, 1]]]
+
+
 def test_generators(sim):
     generator = torch.Generator("sim").manual_seed(1)
     twin = copy.deepcopy(generator)
