@@ -19,10 +19,12 @@ def load(path: str | os.PathLike[str], dev: Any) -> Any:
     It reads safetensors (a file, an index of shards, or their folder), ``.npz``, ``.npy`` and
     torch's files. No code from the file runs, and the result doesn't depend on the file.
 
+    >>> import tempfile
     >>> import numpy as np
     >>> from mldevices import cpu_device
-    >>> np.savez("weights.npz", w=np.ones(2))
-    >>> load("weights.npz", cpu_device(dtype="float16"))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     np.savez(f"{folder}/weights.npz", w=np.ones(2))
+    ...     load(f"{folder}/weights.npz", cpu_device(dtype="float16"))
     {'w': array([1., 1.], dtype=float16)}
     """
     device, whole = as_device(dev), {}
