@@ -29,6 +29,11 @@ def test_a_sharded_device_of_format_1():
     assert str((np.ones(2, "float32") | stored("sharded-1.b64")).sharding.spec).count("data") == 1
 
 
+def test_a_piped_loader_of_format_1():
+    loader = stored("loader-1.b64")
+    assert (type(loader), list(loader)) == (md.DeviceIterator, [1, 2])
+
+
 def test_wrappers_of_format_1():
     need("scipy")
     raw, masked, sparse = stored("wrappers-1.b64")
