@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any, NamedTuple, TypeVar, cast
 
 from mldevices import interrupts
-from mldevices.adaptors.arrays.plan import Array, Plan, Result
+from mldevices.adaptors.arrays.plan import Plan, Result, dense_parts
 from mldevices.adaptors.transfer.jobs import NOTHING_MOVED, Job
 from mldevices.adaptors.transfer.mover import Reversible
 from mldevices.adaptors.transfer.routes import Route
@@ -202,9 +202,7 @@ def batches(leaves: list[Visit], limit: int) -> Iterator[tuple[list[Visit], int]
     """Yield leaves in batches, with their bytes. Those that share memory stay together."""
     groups: dict[Hashable, tuple[list[Visit], int]] = {}
     for visit in leaves:
-        kind = visit.kind.refine(visit.obj) if isinstance(visit.kind, Array) else None
-        parts = kind.carriers(visit.obj) if isinstance(kind, Array) else []
-        spans = [span for mover, x in parts for span in mover.spans(x)]
+        spans = [span for mover, x in dense_parts(visit.kind, visit.obj) for span in mover.spans(x)]
         key = spans[0][0] if spans else visit
         members, size = groups.get(key, ([], 0))
         members.append(visit)

@@ -29,7 +29,7 @@ class Prefix:
 def read(tree: Any) -> Prefix | None:
     """Return None if `tree` is not a container of shardings."""
     graph = Graph(tree, keep=lambda obj, kind, parent: kind in (A_DEVICE, A_SHARDING))
-    devices = {}
+    devices: dict[Path, Device] = {}
     pending: list[tuple[Path, Visit]] = [((), graph.top)]
     while pending:
         path, visit = pending.pop()
@@ -39,4 +39,4 @@ def read(tree: Any) -> Prefix | None:
             devices[path] = xla_device(visit.obj)
         else:
             return None
-    return Prefix(dict(devices)) if devices else None
+    return Prefix(devices) if devices else None

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from mldevices.adaptors.arrays.plan import Array
+from mldevices.adaptors.arrays.plan import Array, dense_parts
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit
 from mldevices.adaptors.walk.kinds import Rebuilt
 from mldevices.adaptors.walk.weak import Weak
@@ -66,8 +66,7 @@ def _overlapping(graph: Graph) -> set[Visit]:
     """Return arrays that share memory with one that is not returned."""
     spans: dict[Any, list[tuple[int, int, int, Visit]]] = {}
     for order, visit in enumerate(graph.leaves):
-        kind = visit.kind.refine(visit.obj) if isinstance(visit.kind, Array) else None
-        for mover, array in kind.carriers(visit.obj) if isinstance(kind, Array) else ():
+        for mover, array in dense_parts(visit.kind, visit.obj):
             for memory, low, high in mover.spans(array):
                 spans.setdefault(memory, []).append((low, -high, order, visit))
     found = set()

@@ -169,5 +169,6 @@ def _safetensors(path: str) -> Parts:
                 yield from map(part, _pieces(file.keys(), file.get_tensor))
             # This is how safetensors' own `save_model` notes the ties that it drops.
             stored, notes = set(file.keys()), file.metadata() or {}
-            ties = {k: v for k, v in notes.items() if v in stored and k not in (*stored, "format")}
+            taken = stored | {"format"}
+            ties = {k: v for k, v in notes.items() if v in stored and k not in taken}
             yield part({}, ties=ties)

@@ -60,7 +60,7 @@ def _key(dev: Device) -> str:
     return f"{str(dev).partition(':')[0]}-{number or dev.index}"
 
 
-def choose(dev: Device, indices: Sequence[int], min_memory: Any, claim: bool = True) -> Device:
+def choose(dev: Device, indices: Sequence[int], min_memory: Any, claim: bool) -> Device:
     """Return the freest device of the backend of `dev`, with its options."""
     least = 0 if min_memory is None else parse_size(min_memory)
     if dev.backend == "cpu" or not indices:

@@ -89,6 +89,12 @@ class Array(Leaf):
         return mover.summary(array)
 
 
+def dense_parts(kind: Kind, x: Any) -> list[tuple[Mover, Any]]:
+    """Return the dense arrays that a leaf is made of: none, if it is not an array."""
+    kind = kind.refine(x) if isinstance(kind, Array) else kind
+    return kind.carriers(x) if isinstance(kind, Array) else []
+
+
 class Abstract(Kind):
     """It stands for an array that doesn't exist yet, and takes the place and dtype of one."""
 

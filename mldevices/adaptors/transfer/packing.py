@@ -10,7 +10,7 @@ FEWEST = 8
 
 
 def enabled() -> bool:
-    """The packed path is off until it has passed on a real GPU; `make gpu-check` tries both."""
+    """The packed path is off unless it is asked for; `make gpu-check` tries both."""
     return os.environ.get("MLDEVICES_PACKED", "").strip() == "1"
 
 

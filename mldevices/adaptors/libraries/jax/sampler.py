@@ -8,9 +8,7 @@ import numpy as np
 
 from mldevices.adaptors.libraries.jax.abstract import fitted
 from mldevices.adaptors.transfer.host import Shape
-from mldevices.adaptors.transfer.mover import (
-    Sampler,
-)
+from mldevices.adaptors.transfer.mover import Sampler
 from mldevices.errors import DeviceError, LeafError
 
 

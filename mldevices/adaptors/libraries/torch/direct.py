@@ -19,7 +19,7 @@ Tensor, Parameter = torch.Tensor, torch.nn.Parameter
 # Hooks are among these. A copy of one would write to a copy of the user's dict.
 MODULE_RECORDS = frozenset(vars(torch.nn.Module())) | {"_compiled_call_impl"}
 _NEED_TIDYING = (torch.nn.RNNBase, torch.nn.parallel.DistributedDataParallel)
-_GRAD, _DATA, _DTYPE = attrgetter("grad"), attrgetter("data"), attrgetter("dtype")
+_GRAD, _DATA = attrgetter("grad"), attrgetter("data")
 
 
 class _Contents(NamedTuple):

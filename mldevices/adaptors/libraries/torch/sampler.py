@@ -5,9 +5,7 @@ from typing import Any
 import torch
 
 from mldevices.adaptors.transfer.host import Shape
-from mldevices.adaptors.transfer.mover import (
-    Sampler,
-)
+from mldevices.adaptors.transfer.mover import Sampler
 
 
 class TorchSampler(Sampler):
