@@ -93,13 +93,15 @@ def _transfer(
     """Return the result for each of `xs`; `xs` itself if none changes; None to decline."""
     mover, target = kind.mover, dev._target
     copy = copy and not mover.frozen
-    if not (copy or dev.adaptor.dtype) and target.library in (None, mover.name):
-        if mover.resides(xs, target):
-            if dev.adaptor.share and not dev.adaptor.skip:
-                dev._hints.resident = mover.resident(target.place) or dev._hints.resident
-            return xs
+    as_they_are = not (copy or dev.adaptor.dtype) and target.library in (None, mover.name)
+    if as_they_are and mover.resides(xs, target):
+        if dev.adaptor.share and not dev.adaptor.skip:
+            dev._hints.resident = mover.resident(target.place) or dev._hints.resident
+        return xs
     if tree.has_shared or plain.needs_care(tree) or not kind.are_plain(xs):
         return None
+    if as_they_are and (carried := mover.carry(xs, target)):
+        return carried
     work = []
     for key, group in mover.groups(xs).items():
         route = dev._hints.routes.get((mover, key, copy)) or _route(mover, key, group[0], dev, copy)

@@ -14,9 +14,9 @@ from mldevices.adaptors.transfer.routes import find_route
 
 def test_packs_hold_each_small_array_once():
     full = packing.PACK // packing.SMALL
-    shapes = [(64, 1024)] * (2 * full + 3) + [(1, 1024)] * 5 + [(65, 1024), (0, 1024), (), (9,)]
+    shapes = [(64, 1024)] * (2 * full + 3) + [(1, 1024)] * 13 + [(65, 1024), (0, 1024), (), (9,)]
     packs, alone = packing.packs(shapes, [4 * int(np.prod(shape)) for shape in shapes])
-    assert [len(pack) for pack in packs] == [full, full, 8]
+    assert [len(pack) for pack in packs] == [full, full, packing.FEWEST]
     assert sorted(sum(packs, alone)) == list(range(len(shapes)))
     assert packing.packs([(2,), (2,)], [8, 8]) == ([], [0, 1])
 

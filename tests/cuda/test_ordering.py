@@ -15,7 +15,7 @@ def arrays(monkeypatch):
     """Arrays of many layouts, and limits so small that they take every way, many times over."""
     for name, size in (("STAGE", 1024), ("PIECE", 512), ("DIRECT", 128)):
         monkeypatch.setattr(staging, name, size)
-    for name, size in (("SMALL", 64), ("PACK", 256)):
+    for name, size in (("SMALL", 64), ("PACK", 256), ("FEWEST", 8)):
         monkeypatch.setattr(packing, name, size)
     rng = np.random.default_rng(0)
     shapes = [(2, 3), (), (0, 2), (5,), (1, 3), (3, 1, 2)] * 20 + [(40, 25), (3, 200), (4, 5, 60)]
@@ -62,7 +62,7 @@ def test_a_large_array_with_gaps_passes_both_ways(gpu, arrays):
 def test_every_dtype_passes_in_bulk(gpu):
     names = "bool uint8 int16 uint16 uint32 uint64 float16 float64 complex64 complex128".split()
     dtypes = [*map(np.dtype, names), np.dtype(need("ml_dtypes").bfloat16)]
-    arrays = [np.arange(i, 2 * i + 3).astype(dtype) for dtype in dtypes for i in range(12)]
+    arrays = [np.arange(i, 2 * i + 3).astype(dtype) for dtype in dtypes for i in range(20)]
     there = arrays | gpu.dev
     for x, back, a in zip(there, there | md.cpu_device(library="numpy"), arrays, strict=True):
         assert_same(x, a)
@@ -81,7 +81,7 @@ def test_an_upload_overtakes_queued_compute(gpu):
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
-@pytest.mark.parametrize("leaves", [1, 12])
+@pytest.mark.parametrize("leaves", [1, 20])
 @pytest.mark.parametrize("own_stream", [False, True])
 def test_a_dropped_batch_stays_until_its_kernels_have_run(gpu, prefetch, leaves, own_stream):
     batches = [[gpu.host(np.full(256, i, "float32")) for _ in range(leaves)] for i in range(12)]

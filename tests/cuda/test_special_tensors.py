@@ -119,3 +119,13 @@ def test_each_result_owns_its_memory(gpu):
         assert x.untyped_storage().nbytes() == x.nbytes
         assert x._base is None
         assert x.is_cuda or not x.is_pinned()
+
+
+@pytest.mark.parametrize(("length", "leaves"), [(2, 1), (2, 20), (1 << 19, 1)])
+@pytest.mark.parametrize("lazily", [torch.conj, torch._neg_view])
+def test_a_lazy_sign_is_applied_both_ways(gpu, lazily, length, leaves):
+    hosts = [torch.full((length,), 1 + 2j) for _ in range(leaves)]
+    up, there = list(map(lazily, hosts)) | gpu.dev, hosts | gpu.dev
+    gpu.queue_compute()
+    down = list(map(lazily, there)) | gpu.home
+    assert {x[-1].item() for x in down + (up | gpu.home)} == {lazily(hosts[0])[0].item()}

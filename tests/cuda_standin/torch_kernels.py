@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from cuda_standin import lib
 
 _ARITHMETIC = "add.Tensor add_.Tensor mul.Tensor mul_.Tensor bitwise_or.Tensor fill_.Scalar"
+_ARITHMETIC += " conj_physical_.default neg_.default"
 _library = torch.library.Library("aten", "IMPL")
 _own_copy = torch.library.get_kernel("aten::copy_", "CUDA")
 
@@ -55,6 +56,8 @@ def _is_one_block(target, source):
 
 def _copy(keys, target, source, non_blocking=False):
     plain = not any(x.is_quantized or x.is_conj() or x.is_neg() for x in (target, source))
+    if target.is_cuda and source.is_cuda and (source.is_conj() or source.is_neg()):
+        return _compute(torch.ops.aten.copy_.default, target, source)
     if not (plain and target.is_cuda and source.is_cuda) or _is_one_block(target, source):
         # Where the host is on one side, torch calls back here for any cast or transposition.
         return _own_copy.call_boxed(keys, target, source, non_blocking)
@@ -95,7 +98,10 @@ def _on_host(x):
     alias = torch._C._construct_storage_from_data_pointer(
         memory.data_ptr(), torch.device("cpu"), memory.nbytes()
     )
-    return torch.empty(0, dtype=x.dtype).set_(alias, x.storage_offset(), x.shape, x.stride())
+    view = torch.empty(0, dtype=x.dtype).set_(alias, x.storage_offset(), x.shape, x.stride())
+    torch._C._set_conj(view, x.is_conj())
+    torch._C._set_neg(view, x.is_neg())
+    return view
 
 
 def _compute(operator, x, *args, **kwargs):
@@ -119,4 +125,4 @@ def install():
         _library.impl("_foreach_copy_", _copy_each, "CUDA")
         for name in _ARITHMETIC.split():
             operator = functools.reduce(getattr, name.split("."), torch.ops.aten)
-            _library.impl(name, functools.partial(_compute, operator), "CUDA")
+            _library.impl(operator, functools.partial(_compute, operator), "CUDA")

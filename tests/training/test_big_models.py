@@ -87,7 +87,9 @@ def test_a_change_that_loses_nothing_is_moved_back(place, monkeypatch, error, cl
     pair, twin = trained(cls), trained(cls)
     mean = pair[0][1].running_mean
     interrupt = lambda: signal.raise_signal(signal.SIGINT)  # noqa: E731
-    at_call(monkeypatch, 9, run_out if error is md.DeviceError else interrupt)
+    # With memory of its own, a GPU takes the move in one piece, of few transfers.
+    late = 2 if place.native("torch").type in ("cuda", "xpu") else 9
+    at_call(monkeypatch, late, run_out if error is md.DeviceError else interrupt)
     with pytest.raises(error):
         pair | place.with_options(dtype="float64")
     assert contents(*pair) == contents(*twin) and pair[0][1].running_mean is mean

@@ -70,6 +70,10 @@ class Mover:
         """Move and cast within the library. Return None to go by way of the host."""
         return None
 
+    def carry(self, xs: list[Any], target: Target) -> list[Any] | None:
+        """Move a few arrays of any dtypes as they are. Return None to have them sorted first."""
+        return None
+
     def download(self, xs: list[Any], dtype: str | None) -> list[Any] | None:
         """Start to fill new NumPy arrays. Return None to leave it to `export`."""
         return None

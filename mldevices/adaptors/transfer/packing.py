@@ -6,12 +6,11 @@ from collections.abc import Sequence
 
 SMALL = 256 << 10
 PACK = 4 << 20
-FEWEST = 8
+FEWEST = 16
 
 
 def enabled() -> bool:
-    """The packed path is off unless it is asked for; `make gpu-check` tries both."""
-    return os.environ.get("MLDEVICES_PACKED", "").strip() == "1"
+    return os.environ.get("MLDEVICES_PACKED", "").strip() != "0"
 
 
 def packs(

@@ -8,14 +8,13 @@ import operator
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
-from mldevices import interrupts
 from mldevices.adaptors.transfer import host, packing, pending
 from mldevices.adaptors.transfer.ring import Ring
 
+T = TypeVar("T")
 # The size of each of the two pinned buffers, and of one copy through them.
 STAGE = 16 << 20
 PIECE = 4 << 20
@@ -42,8 +41,11 @@ class Runtime(Protocol):
     def side_stream(self) -> Any:
         """Return a stream that waits for no other."""
 
-    def active(self) -> AbstractContextManager[Any]:
-        """Return a context in which the GPU and `stream` are current."""
+    def call(self, work: Callable[[Any], T]) -> T:
+        """Return `work(self)`, with the GPU and `stream` current meanwhile.
+
+        Only calls into C may put the caller's back, as Ctrl-C can stop any other before it starts.
+        """
 
     def record(self, stream: Any) -> Any:
         """Return an event, whose `synchronize` waits for all that is now on `stream`."""
@@ -94,18 +96,16 @@ class Link(Runtime):
         self._ring: Ring | None = None
 
     @classmethod
-    @contextmanager
-    def open(cls, gpu: int, up: bool) -> Iterator[Self]:
-        """Yield this move's link, with its GPU and stream current. `pending.finish` ends it."""
+    def run(cls, gpu: int, up: bool, work: Callable[[Self], T]) -> T:
+        """Return `work(link)` for this move's link. `pending.finish` ends that."""
         started, key = pending.thread.started, (cls, gpu, up)
-        with interrupts.held():  # Or Ctrl-C could leave the caller on our stream.
+        link: Any = started.get(key) or cls(gpu, up)
+        try:
             # While it is in use, a move made by the user's own code must not finish it.
-            link: Any = started.pop(key, None) or cls(gpu, up)
-            try:
-                with link.active():
-                    yield link
-            finally:
-                started[key] = link
+            started.pop(key, None)
+            return link.call(work)  # type: ignore[no-any-return]
+        finally:
+            started[key] = link
 
     def finish(self) -> None:
         ring, self._ring = self._ring, None
@@ -113,7 +113,7 @@ class Link(Runtime):
         if ring:
             ring.close()
         if self.overtakes:
-            _leads[type(self), self.gpu].add(self.record(self.current), self._sent)
+            _leads[type(self), self.gpu].add(self._sent, partial(self.record, self.current))
 
     def hold(self, arrays: Any) -> None:
         """Keep memory from being used again until the work on this link has ended."""
@@ -128,9 +128,10 @@ class Link(Runtime):
     # To the GPU.
 
     def upload(self, xs: list[Any], dtype: Any) -> list[Any]:
+        """Here and in `download`, the arrays have one dtype, or with None each keeps its own."""
         self._sent += sum(map(operator.attrgetter("nbytes"), xs))
-        if not self._may_pack(xs, dtype) or self.is_pinned(xs[0]):
-            return [self._upload_one(x, dtype) for x in xs]
+        if not _may_pack(xs, dtype) or self.is_pinned(xs[0]):
+            return [self._upload_one(x, x.dtype if dtype is None else dtype) for x in xs]
         return self._packed(xs, dtype, self.upload_pack, self._upload_one)
 
     def _upload_one(self, x: Any, dtype: Any) -> Any:
@@ -154,13 +155,14 @@ class Link(Runtime):
     # To the host. A copy straight into pageable memory would make the host wait each time.
 
     def download(self, xs: list[Any], dtype: Any) -> list[Any]:
-        if not self._may_pack(xs, dtype):
-            return [self._download_one(x, dtype) for x in xs]
-        return self._packed(xs, dtype, self.download_pack, self._download_one)
+        if not _may_pack(xs, dtype):
+            return [self.download_one(x, x.dtype if dtype is None else dtype) for x in xs]
+        return self._packed(xs, dtype, self.download_pack, self.download_one)
 
-    def _download_one(self, x: Any, dtype: Any) -> Any:
+    def download_one(self, x: Any, dtype: Any) -> Any:
         result = self.empty_on_host(x, dtype)
-        for into, piece in _pieces(*self.in_memory_order(result, x)):
+        whole = 0 < x.nbytes <= PIECE and self.is_contiguous(x)
+        for into, piece in [(result, x)] if whole else _pieces(*self.in_memory_order(result, x)):
             self.receive(piece, partial(operator.setitem, into, ...))
         return result
 
@@ -171,9 +173,6 @@ class Link(Runtime):
         self.ring.then(partial(read, staged))
 
     # Packs.
-
-    def _may_pack(self, xs: list[Any], dtype: Any) -> bool:
-        return len(xs) >= packing.FEWEST and packing.enabled()
 
     def _packed(
         self,
@@ -190,6 +189,10 @@ class Link(Runtime):
         return [results[i] for i in range(len(xs))]
 
 
+def _may_pack(xs: list[Any], dtype: Any) -> bool:
+    return len(xs) >= packing.FEWEST and dtype is not None and packing.enabled()
+
+
 def _pieces(target: Any, source: Any) -> Iterator[tuple[Any, Any]]:
     count = PIECE // max(target.itemsize, source.itemsize)
     return (
@@ -202,22 +205,25 @@ class _Lead:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # For each move: an event after the work that it overtook, and its bytes.
-        self._moves: deque[tuple[Any, int]] = deque()
-        self._bytes = 0
+        # Events after work that was overtaken, each with the bytes sent since the one before.
+        self._marks: deque[tuple[Any, int]] = deque()
+        self._bytes = self._unmarked = 0
 
-    def add(self, event: Any, size: int) -> None:
+    def add(self, size: int, record: Callable[[], Any]) -> None:
         with self._lock:
-            self._moves.append((event, size))
-            self._bytes += size
+            self._unmarked += size
+            if self._unmarked >= AHEAD // 64:  # An event costs as much as a small copy.
+                self._marks.append((record(), self._unmarked))
+                self._bytes, self._unmarked = self._bytes + self._unmarked, 0
 
     def limit(self, is_done: Callable[[Any], bool]) -> None:
         with self._lock:
-            while self._moves and (self._bytes > AHEAD or is_done(self._moves[0][0])):
-                event, size = self._moves.popleft()
-                self._bytes -= size
+            while self._bytes > AHEAD and self._marks:
+                event, size = self._marks[0]
                 if not is_done(event):
                     event.synchronize()
+                del self._marks[0]
+                self._bytes -= size
 
 
 _leads: dict[tuple[type, int], _Lead] = defaultdict(_Lead)

@@ -81,12 +81,12 @@ class CuPyMover(Mover, Lending, Random, Threaded, Views):
         return hosts
 
     def download(self, xs: list[Any], dtype: str | None) -> list[Any]:
-        with cuda.Link.open(xs[0].device.id, up=False) as link:
-            return link.download(xs, host.target_dtype(xs[0], dtype))
+        wanted = host.target_dtype(xs[0], dtype)
+        return cuda.Link.run(xs[0].device.id, False, lambda link: link.download(xs, wanted))
 
     def upload(self, hosts: list[Any], target: Target, dtype: str | None) -> list[Any]:
-        with cuda.Link.open(self.native(target).id, up=True) as link:
-            return link.upload(hosts, host.target_dtype(hosts[0], dtype))
+        wanted = host.target_dtype(hosts[0], dtype)
+        return cuda.Link.run(self.native(target).id, True, lambda link: link.upload(hosts, wanted))
 
     def copy(self, x: Any) -> Any:
         with x.device:
@@ -116,8 +116,7 @@ class CuPyMover(Mover, Lending, Random, Threaded, Views):
         return cupy.from_dlpack(lent)
 
     def hold(self, lent: list[Any], target: Target) -> None:
-        with cuda.Link.open(self.native(target).id, up=False) as link:
-            link.hold(lent)
+        cuda.Link.run(self.native(target).id, False, lambda link: link.hold(lent))
 
     def may_overlap(self, xs: Sequence[Any]) -> bool:
         if len({x.data.mem.ptr for x in xs}) == len(xs):

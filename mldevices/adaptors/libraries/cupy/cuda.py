@@ -1,7 +1,6 @@
 """CuPy's side of the copies to, from and between GPUs."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate
 from typing import Any
@@ -59,10 +58,9 @@ class Link(staging.Link):
     def side_stream(self) -> Any:
         return _side_stream(self.gpu)
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
+    def call(self, work: Callable[[Any], staging.T]) -> staging.T:
         with self.device, self.stream:
-            yield
+            return work(self)
 
     # A default stream is that of whichever GPU is current.
 
@@ -153,10 +151,13 @@ def between(xs: list[Any], gpu: int) -> list[Any]:
     with xs[0].device:
         xs = list(map(densify, xs))
         ready = cupy.cuda.get_current_stream().record()
-    with Link.open(gpu, up=False) as link:
+
+    def copy_all(link: Link) -> list[Any]:
         link.hold(xs)
         link.stream.wait_event(ready)
         results = [link.empty(x, x.dtype) for x in xs]
         for result, x in zip(results, xs):
             result.data.copy_from_device_async(x.data, x.nbytes, link.stream)
-    return results
+        return results
+
+    return Link.run(gpu, False, copy_all)

@@ -1,9 +1,8 @@
 """torch's side of the copies to, from and between CUDA or ROCm GPUs."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,6 +12,8 @@ from mldevices.adaptors.walk.kinds import ATOMS
 
 Tensor = torch.Tensor
 _CPU = torch.device("cpu")
+# This many small downloads may use torch's own cache of pinned memory, which is the quicker.
+_FEW, _SMALL = 16, 256 << 10
 _has_names = getattr(Tensor, "has_names", None)  # Newer versions have no named tensors.
 
 
@@ -25,6 +26,7 @@ def _side_stream(gpu: int) -> Any:
 class Link(staging.Link):
     def __init__(self, gpu: int, up: bool) -> None:
         self.device = torch.device("cuda", gpu)
+        self._arriving: list[tuple[Any, Any]] = []
         super().__init__(gpu, up)
 
     def current_stream(self) -> Any:
@@ -33,8 +35,19 @@ class Link(staging.Link):
     def side_stream(self) -> Any:
         return _side_stream(self.gpu)
 
-    def active(self) -> AbstractContextManager[Any]:
-        return on_stream(self.stream, self.current) if self.overtakes else nullcontext()
+    def call(self, work: Callable[[Any], staging.T]) -> staging.T:
+        if not self.overtakes:
+            return work(self)
+        # This is `torch.cuda.stream`, but it touches no other GPU and is all calls into C.
+        before, kind = torch._C._cuda_getDevice(), self.stream.device_type
+        try:
+            torch._C._cuda_setStream(self.stream.stream_id, self.gpu, kind)
+            return work(self)
+        finally:
+            try:
+                torch._C._cuda_setStream(self.current.stream_id, self.gpu, kind)
+            finally:
+                torch._C._cuda_maybeExchangeDevice(before)
 
     def record(self, stream: Any) -> Any:
         return stream.record_event()
@@ -69,6 +82,20 @@ class Link(staging.Link):
     def send(self, x: Any, dtype: Any) -> Any:
         return (x if x.dtype is dtype else x.to(dtype)).to(self.device, non_blocking=True)
 
+    def download_one(self, x: Any, dtype: Any) -> Any:
+        if x.nbytes > _SMALL or len(self._arriving) == _FEW:
+            return super().download_one(x, dtype)
+        staged = x.to(_CPU, non_blocking=True)
+        result = torch.empty_like(staged, dtype=dtype)
+        self._arriving.append((result, staged))
+        return result
+
+    def finish(self) -> None:
+        arriving, self._arriving = self._arriving, []
+        super().finish()
+        for result, staged in arriving:
+            result.copy_(staged)
+
     # Each result owns its memory. Views of a pack would keep all of it alive, be saved whole,
     # and share one version counter in autograd.
 
@@ -90,14 +117,16 @@ class Link(staging.Link):
 
 
 @contextmanager
-def on_stream(stream: Any, previous: Any) -> Iterator[None]:
-    """Do what `torch.cuda.stream` does, but touch no other GPU."""
+def on_stream(stream: Any) -> Iterator[None]:
+    """Give a new thread the caller's stream, and touch no other GPU."""
     with torch.cuda.device(stream.device_index):
-        try:
-            torch.cuda.set_stream(stream)
-            yield
-        finally:
-            torch.cuda.set_stream(previous)
+        torch.cuda.set_stream(stream)
+        yield
+
+
+def carry(xs: list[Any], device: Any) -> list[Any] | None:
+    """Start to move plain tensors of any dtypes between the host and a GPU, or return None."""
+    return None if _is_traced() or not _are_plain(xs) else _send_plain(xs, device, None)
 
 
 def send(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
@@ -105,9 +134,8 @@ def send(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
     source = xs[0].device
     if _is_traced():
         return [x.to(device, dtype) for x in xs]
-    if source.type == device.type:
-        with Link.open(device.index, up=False):  # torch orders both GPUs' current streams.
-            return [x.to(device, dtype) for x in xs]
+    if source.type == device.type:  # torch orders both GPUs' current streams.
+        return Link.run(device.index, False, lambda _: [x.to(device, dtype) for x in xs])
     if _are_plain(xs):
         return _send_plain(xs, device, dtype)
     plain = [x for x in xs if _are_plain([x])]
@@ -126,37 +154,41 @@ def _is_traced() -> bool:
 
 
 def _are_plain(xs: list[Any]) -> bool:
-    """Return whether the tensors are only their values. This is in bulk, for speed."""
-    return (
-        set(map(type, xs)) == {Tensor}
-        and set(map(attrgetter("layout"), xs)) == {torch.strided}
-        and not any(map(attrgetter("is_nested"), xs))
-        and not any(map(attrgetter("is_quantized"), xs))
-        and not (torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), xs)))
-        and not (_has_names and any(map(_has_names, xs)))
-    )
+    """Return whether the tensors are only their values."""
+    grads = torch.is_grad_enabled()
+    for x in xs:
+        if type(x) is not Tensor or x.layout is not torch.strided or x.is_nested or x.is_quantized:
+            return False
+        # torch applies a lazy sign on the host as soon as a copy has started, and so too early.
+        if x.is_conj() or x.is_neg() or (grads and x.requires_grad):
+            return False
+    return not (_has_names and any(map(_has_names, xs)))
 
 
 def _send_plain(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
-    if device.type == "cpu":
-        with Link.open(xs[0].get_device(), up=False) as link:
-            return link.download(xs, dtype)
-    with Link.open(device.index, up=True) as link:
+    def upload(link: Link) -> list[Any]:
         results = link.upload(xs, dtype)
-    if link.overtakes:
-        _record(results, link.current)
-    return results
+        for x in results if link.overtakes else ():
+            x.record_stream(link.current)
+        return results
+
+    if xs[0].is_cpu:
+        return Link.run(device.index, True, upload)
+    return Link.run(xs[0].get_device(), False, lambda link: link.download(xs, dtype))
 
 
 def _send_special(x: Any, device: Any, dtype: Any) -> Any:
     """Leave it to the tensor's own `to`, and overtake only if all it allocates can be found."""
+
+    def upload(link: Link) -> Any:
+        result = x.to(device, dtype, non_blocking=True)
+        if link.overtakes:
+            _record([result], link.current)
+        return result
+
     if device.type == "cpu":
         return x.to(device, dtype)
-    with Link.open(device.index, up=_parts(x) is not None) as link:
-        result = x.to(device, dtype, non_blocking=True)
-    if link.overtakes:
-        _record([result], link.current)
-    return result
+    return Link.run(device.index, _parts(x) is not None, upload)
 
 
 def _parts(root: Any) -> list[Any] | None:

@@ -11,7 +11,7 @@ import torch
 
 from mldevices.adaptors.libraries.torch import cuda, forms, steps, way_back
 from mldevices.adaptors.libraries.torch.sampler import TorchSampler
-from mldevices.adaptors.transfer import host, pending
+from mldevices.adaptors.transfer import host, packing, pending
 from mldevices.adaptors.transfer.host import Layout, Shape
 from mldevices.adaptors.transfer.mover import (
     Lending,
@@ -111,6 +111,18 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
         device = first.device if place == NOWHERE else self.native(target)
         return _send(xs, device, DTYPES[dtype] if dtype else first.dtype)
 
+    def carry(self, xs: list[Any], target: Target) -> list[Any] | None:
+        if len(xs) >= packing.FEWEST:
+            return None
+        if target.place.backend in ("cuda", "rocm"):
+            crosses = all(map(_IS_CPU, xs))
+        else:
+            crosses = target.place == HOST and xs[0].is_cuda and len(set(map(_DEVICE, xs))) == 1
+        if not crosses or self.may_overlap(xs):
+            return None
+        DRIVER.check_fork()
+        return cuda.carry(xs, self.native(target))
+
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:
         name = self.dtype(xs[0])
         bare = [_bare(x) for x in xs]
@@ -186,8 +198,7 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
     def hold(self, lent: list[Any], target: Target) -> None:
         if target.place.backend not in ("cuda", "rocm"):
             return DRIVER.synchronize(target.place, None)
-        with cuda.Link.open(target.place.index, up=False) as link:
-            link.hold(lent)
+        cuda.Link.run(target.place.index, False, lambda link: link.hold(lent))
 
     def may_overlap(self, xs: Sequence[Any]) -> bool:
         return self.twins(xs) != {}
@@ -253,7 +264,7 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
 
 @contextmanager
 def _prefetching(stream: Any, grad_enabled: bool) -> Iterator[None]:
-    on_gpu = nullcontext() if stream is None else cuda.on_stream(stream, stream)
+    on_gpu = nullcontext() if stream is None else cuda.on_stream(stream)
     with torch.set_grad_enabled(grad_enabled), on_gpu:
         yield
 
