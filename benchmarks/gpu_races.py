@@ -20,7 +20,9 @@ HOME = cpu_device()
 Move = Callable[[Any], Any]
 
 
-def _race(dev: Device, work: str, peer: str, target: float | None, *parts: Any) -> Race:
+def _race(
+    dev: Device, work: str, peer: str, target: float | None, *parts: Any, rounds: int = 21
+) -> Race:
     """`parts` are our function, the peer's, and the data."""
 
     def waited(function: Move, x: Any) -> Any:
@@ -29,7 +31,9 @@ def _race(dev: Device, work: str, peer: str, target: float | None, *parts: Any) 
         return result
 
     ours, theirs = (partial(waited, function) for function in parts[:2])
-    return Race(work, peer, target, ours, theirs, lambda: parts[2], digest, once=True, rounds=21)
+    return Race(
+        work, peer, target, ours, theirs, lambda: parts[2], digest, once=True, rounds=rounds
+    )
 
 
 def _with_packing(setting: str, move: Move, x: Any) -> Any:
@@ -41,19 +45,23 @@ def _with_packing(setting: str, move: Move, x: Any) -> Any:
         os.environ["MLDEVICES_PACKED"] = before
 
 
-def _leaves() -> Any:
-    return {f"w{i}": workloads.floats(4096) for i in range(1000)}
+def _leaves(count: int = 1000) -> Any:
+    return {f"w{i}": workloads.floats(4096) for i in range(count)}
 
 
 def _small_races(dev: Device, name: str, make: Move, up: Move, down: Move) -> Iterator[Race]:
     """Race whole structures against a call of `up` or `down` for each leaf."""
-    works = [("1,000 leaves of 16 KiB", _leaves(), 3), ("STATE", workloads.state(), None)]
-    for work, data, target in [*works, ("BATCH", workloads.batch(), None)]:
+    for work, data, target in (
+        ("1,000 leaves of 16 KiB", _leaves(), 3),
+        ("16 leaves of 16 KiB", _leaves(16), None),
+        ("STATE", workloads.state(), None),
+        ("BATCH", workloads.batch(), None),
+    ):
         host = each(make, data)
         for way, ours, one, x in (("up", dev, up, host), ("down", HOME, down, host | dev)):
             label, peer = f"{name}: {work}, {way}", partial(each, one)
             yield _race(dev, label, "a call for each leaf", target, ours, peer, x)
-            if target:
+            if "leaves" in work:
                 unpacked = partial(_with_packing, "0", ours)
                 yield _race(dev, f"{label}, not packed", "the same", None, unpacked, peer, x)
 
@@ -124,6 +132,7 @@ def loop_races(dev: Device) -> Iterator[Race]:
                     lambda b, train=train, feed=feed: train(feed(b)),
                     lambda b, train=train: train(plain(b)),
                     data,
+                    rounds=11,
                 )
 
 

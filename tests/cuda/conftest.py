@@ -15,7 +15,9 @@ def gpu(request):
 
 @pytest.fixture(params=["packed", "not packed"])
 def packed(request, monkeypatch):
-    monkeypatch.setenv("MLDEVICES_PACKED", "1" if request.param == "packed" else "0")
+    monkeypatch.setenv("MLDEVICES_PACKED", "0")
+    if request.param == "packed":  # The default.
+        monkeypatch.delenv("MLDEVICES_PACKED")
     return request.param == "packed"
 
 

@@ -48,4 +48,5 @@ def test_every_name_exists(library):
     }
     assert len(names) > 10
     for name in names:
-        resolve(name)
+        if not name.startswith("torch._C._cuda_"):  # `make test-cuda` runs these, in a CUDA build.
+            resolve(name)

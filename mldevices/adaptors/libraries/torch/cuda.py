@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -23,6 +23,12 @@ def _side_stream(gpu: int) -> Any:
     return torch.cuda.Stream(gpu, priority=-1)
 
 
+@lru_cache(64)
+def _current_stream(gpu: int, key: Any) -> Any:
+    """Making torch's object for a stream costs as much as a small copy, so it is kept."""
+    return torch.cuda.current_stream(gpu)
+
+
 class Link(staging.Link):
     def __init__(self, gpu: int, up: bool) -> None:
         self.device = torch.device("cuda", gpu)
@@ -30,7 +36,8 @@ class Link(staging.Link):
         super().__init__(gpu, up)
 
     def current_stream(self) -> Any:
-        return torch.cuda.current_stream(self.gpu)
+        torch.cuda.init()
+        return _current_stream(self.gpu, torch._C._cuda_getCurrentStream(self.gpu))
 
     def side_stream(self) -> Any:
         return _side_stream(self.gpu)
@@ -124,9 +131,9 @@ def on_stream(stream: Any) -> Iterator[None]:
         yield
 
 
-def carry(xs: list[Any], device: Any) -> list[Any] | None:
+def carry(xs: list[Any], gpu: int) -> list[Any] | None:
     """Start to move plain tensors of any dtypes between the host and a GPU, or return None."""
-    return None if _is_traced() or not _are_plain(xs) else _send_plain(xs, device, None)
+    return None if _is_traced() or not _are_plain(xs) else _send_plain(xs, gpu, None)
 
 
 def send(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
@@ -136,10 +143,11 @@ def send(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
         return [x.to(device, dtype) for x in xs]
     if source.type == device.type:  # torch orders both GPUs' current streams.
         return Link.run(device.index, False, lambda _: [x.to(device, dtype) for x in xs])
+    gpu = device.index if source.type == "cpu" else source.index
     if _are_plain(xs):
-        return _send_plain(xs, device, dtype)
+        return _send_plain(xs, gpu, dtype)
     plain = [x for x in xs if _are_plain([x])]
-    moved = dict(zip(map(id, plain), _send_plain(plain, device, dtype))) if plain else {}
+    moved = dict(zip(map(id, plain), _send_plain(plain, gpu, dtype))) if plain else {}
     return [moved[id(x)] if id(x) in moved else _send_special(x, device, dtype) for x in xs]
 
 
@@ -165,7 +173,7 @@ def _are_plain(xs: list[Any]) -> bool:
     return not (_has_names and any(map(_has_names, xs)))
 
 
-def _send_plain(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
+def _send_plain(xs: list[Any], gpu: int, dtype: Any) -> list[Any]:
     def upload(link: Link) -> list[Any]:
         results = link.upload(xs, dtype)
         for x in results if link.overtakes else ():
@@ -173,8 +181,8 @@ def _send_plain(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
         return results
 
     if xs[0].is_cpu:
-        return Link.run(device.index, True, upload)
-    return Link.run(xs[0].get_device(), False, lambda link: link.download(xs, dtype))
+        return Link.run(gpu, True, upload)
+    return Link.run(gpu, False, lambda link: link.download(xs, dtype))
 
 
 def _send_special(x: Any, device: Any, dtype: Any) -> Any:

@@ -115,13 +115,15 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
         if len(xs) >= packing.FEWEST:
             return None
         if target.place.backend in ("cuda", "rocm"):
-            crosses = all(map(_IS_CPU, xs))
+            gpu, crosses = target.place.index, all(map(_IS_CPU, xs))
+        elif target.place == HOST and xs[0].is_cuda:
+            gpu, crosses = xs[0].get_device(), len(set(map(_DEVICE, xs))) == 1
         else:
-            crosses = target.place == HOST and xs[0].is_cuda and len(set(map(_DEVICE, xs))) == 1
+            return None
         if not crosses or self.may_overlap(xs):
             return None
         DRIVER.check_fork()
-        return cuda.carry(xs, self.native(target))
+        return cuda.carry(xs, gpu)
 
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:
         name = self.dtype(xs[0])
