@@ -187,7 +187,7 @@ def test_eight_threads_move_query_and_register(opencl):
 def test_caches_keep_no_array_and_no_passing_class(dev):
     array = np.ones(2, "float32")
     cls = type("Passing", (Link,), {"table": array})
-    for options in ({}, {"skip": lambda path, leaf: False}):
+    for options in ({}, {"skip": lambda path, leaf: False}, {"scalars": (complex,)}):
         out = cls(array) | dev.with_options(dtype="float16", **options)
     md.get_device(out), md.describe(out)
     refs = [weakref.ref(x) for x in (array, cls, out.rest)]

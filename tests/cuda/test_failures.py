@@ -8,7 +8,7 @@ from support.gpus import count, logged
 import mldevices as md
 
 torch = need("torch")
-WALKS = {"quick": {}, "general": {"skip": lambda path, leaf: False}}
+WALKS = {"quick": {}, "general": {"scalars": (complex,)}}
 
 
 @pytest.mark.standin

@@ -139,3 +139,26 @@ def test_a_move_inside_a_move_does_not_cut_it_short(gpu):
     with torch.cuda.stream(torch.cuda.Stream()):
         assert [x.tolist() for x in out] == [[1, 1, 1]] * 2
     assert gpu.read_elsewhere(inner[0]).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 4, 5), (2, 3, 1, 1)])
+def test_a_download_arrives_before_it_is_given_a_memory_format(gpu, shape):
+    a = np.random.default_rng(0).random(shape, "float32")
+    home = md.cpu_device(library="torch", memory_format="channels_last")
+    assert_same((gpu.put(a) + 1) | home, a + 1)  # No freed host memory has these values.
+
+
+@pytest.mark.skipif("torch@cuda:1" not in GPU_TARGETS, reason="it needs two GPUs")
+def test_a_dense_copy_stays_until_it_has_reached_the_other_gpu(gpu):
+    torch = need("torch")
+
+    class Nosy(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.to:
+                with type(gpu)(str(gpu.dev)):
+                    gpu.read(gpu.put(np.zeros(64, "float32")))
+            return super().__torch_function__(func, types, args, kwargs)
+
+    batch = [gpu.put(np.ones(128, "float32"))[::2], torch.ones(3).as_subclass(Nosy)]
+    assert_same((batch | md.as_device(f"cuda:{1 - gpu.index}"))[0], np.ones(64, "float32"))

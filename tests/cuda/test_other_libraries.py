@@ -52,3 +52,27 @@ def test_it_passes_to_and_from_our_libraries_without_a_copy(gpu, foreign):
     assert count(log, "copy") == 0
     assert_same(ours, A)
     assert_same(back._inner, A)
+
+
+def test_it_is_given_an_upload_that_is_complete(gpu, foreign):
+    def read_at_once(lender):
+        seen.append(Array(lender)._inner.get())
+        return Array(lender)
+
+    seen, dev = [], md.get_device(foreign)
+    sys.modules["dlpack_only"].from_dlpack = read_at_once
+    gpu.queue_compute()
+    (A + 7) | dev
+    assert_same(seen[-1], A + 7)
+
+
+def test_a_copy_that_is_made_for_it_is_complete(gpu, foreign):
+    a, dev = A[1] + 9, md.get_device(foreign)
+    if gpu.library == "torch":
+        view, expected = gpu.put(a).expand(2, 3), np.stack([a, a])
+    else:
+        view, expected = gpu.put(a)[::-1], a[::-1]
+    gpu.queue_compute()
+    out = (view | dev)._inner
+    with out.device, need("cupy").cuda.Stream(non_blocking=True):
+        assert_same(out.get(), expected)
