@@ -37,7 +37,7 @@ def test_one_script_runs_on_the_cpu_on_opencl_and_under_torchrun(opencl):
 
 def test_distributed_data_parallel():
     code = """
-        import mldevices as md, torch, torch.distributed as dist
+        import gc, mldevices as md, torch, torch.distributed as dist
         from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
         dist.init_process_group("gloo")
@@ -58,6 +58,10 @@ def test_distributed_data_parallel():
                 (model(inputs) - targets).square().mean().backward()
                 optimizer.step()
         print(f"{own} {model.module.weight.item()!r}\\n", end="", flush=True)
+        # gloo can abort at exit if a peer has gone, or if the model still holds its threads.
+        del model, optimizer
+        gc.collect()
+        dist.barrier()
         dist.destroy_process_group()
     """
     Path("ddp.py").write_text(textwrap.dedent(code))
