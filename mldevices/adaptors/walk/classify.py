@@ -3,8 +3,6 @@
 import enum
 import io
 import numbers
-import pathlib
-import random
 import sys
 from collections.abc import Mapping
 from types import BuiltinFunctionType, ModuleType, NoneType
@@ -31,11 +29,12 @@ from mldevices.catalog import LIBRARIES, RECORDS, adaptor
 _KINDS: dict[type, Kind] = {
     **dict.fromkeys((bool, int, float, complex), NUMBER),
     **dict.fromkeys((str, bytes, bytearray, memoryview), Inert("text or bytes")),
-    **dict.fromkeys((NoneType, range, slice, type(...), pathlib.PurePath), Inert("not an array")),
+    **dict.fromkeys((NoneType, range, slice, type(...)), Inert("not an array")),
     **dict.fromkeys((type, ModuleType, BuiltinFunctionType), RUNTIME),
-    random.Random: GENERATOR,
     **builtin_nodes.KINDS,
 }
+# By package and name, as importing these would add a quarter to the time of a first move.
+_NAMED = {("pathlib", "PurePath"): _KINDS[NoneType], ("random", "Random"): GENERATOR}
 _RUNTIME_PACKAGES = frozenset(
     "_thread _weakrefset asyncio concurrent contextvars http logging multiprocessing queue "  # noqa: SIM905
     "sched selectors socket sqlite3 ssl subprocess tarfile tempfile threading unittest weakref "
@@ -120,9 +119,12 @@ def classify(cls: type, registered: Mapping[type, Kind]) -> Verdict:
             continue
         if plugin := extensions.plugin_for(base):
             return Verdict(_array_kind(plugin.name))
-        if kind := _KINDS.get(base) or _cataloged(base, cls):
+        package = _module_of(base).partition(".")[0]
+        if kind := _KINDS.get(base) or _NAMED.get((package, base.__name__)):
             return Verdict(kind)
-        if _module_of(base).partition(".")[0] in _RUNTIME_PACKAGES:
+        if kind := _cataloged(base, cls):
+            return Verdict(kind)
+        if package in _RUNTIME_PACKAGES:
             return Verdict(RUNTIME if base is cls else BUILT_ON_RUNTIME)
         if base in BASES:
             builtin = builtin or base

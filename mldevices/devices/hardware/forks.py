@@ -6,11 +6,15 @@ The user may start a library, and fork, before mldevices is imported. So Linux i
 import os
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 from mldevices.errors import DeviceError
 
 _FORKED_WITHOUT_EXEC = 0x40
+
+
+def _read(name: str) -> bytes:
+    with open(f"/proc/self/{name}", "rb") as file:  # pathlib is slow to import.
+        return file.read()
 
 
 def is_forked() -> bool:
@@ -20,16 +24,16 @@ def is_forked() -> bool:
 @cache
 def _is_forked(pid: int) -> bool:
     try:
-        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+        fields = _read("stat").rpartition(b")")[2].split()
     except OSError:
         return False
     return bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
 
 
 def has_thread(prefix: bytes) -> bool:
-    for task in Path("/proc/self/task").iterdir():
+    for task in os.listdir("/proc/self/task"):
         with suppress(OSError):  # It has just ended.
-            if (task / "comm").read_bytes().startswith(prefix):
+            if _read(f"task/{task}/comm").startswith(prefix):
                 return True
     return False
 
