@@ -256,6 +256,16 @@ def test_importing_loads_no_library_and_starts_no_driver():
     """)
 
 
+def test_a_first_move_imports_no_slow_module_of_its_own_accord():
+    python("""
+        import sys, numpy
+        before = set(sys.modules)
+        from mldevices import cpu_device
+        [numpy.ones(2)] | cpu_device(dtype="float16")
+        assert {"pathlib", "random", "mldevices.adaptors.move"}.isdisjoint({*sys.modules} - before)
+    """)
+
+
 def test_importing_changes_nothing_in_the_process():
     need("scipy")
     python("""
