@@ -61,9 +61,10 @@ def _small_races(dev: Device, name: str, make: Move, up: Move, down: Move) -> It
         for way, ours, one, x in (("up", dev, up, host), ("down", HOME, down, host | dev)):
             label, peer = f"{name}: {work}, {way}", partial(each, one)
             yield _race(dev, label, "a call for each leaf", target, ours, peer, x)
-            if "leaves" in work:
-                unpacked = partial(_with_packing, "0", ours)
-                yield _race(dev, f"{label}, not packed", "the same", None, unpacked, peer, x)
+            if "leaves" in work:  # The setting that is not the library's default.
+                setting, how = ("0", "not packed") if name == "torch" else ("1", "packed")
+                other = partial(_with_packing, setting, ours)
+                yield _race(dev, f"{label}, {how}", "the same", None, other, peer, x)
 
 
 def torch_races(dev: Device) -> Iterator[Race]:

@@ -15,9 +15,7 @@ def gpu(request):
 
 @pytest.fixture(params=["packed", "not packed"])
 def packed(request, monkeypatch):
-    monkeypatch.setenv("MLDEVICES_PACKED", "0")
-    if request.param == "packed":  # The default.
-        monkeypatch.delenv("MLDEVICES_PACKED")
+    monkeypatch.setenv("MLDEVICES_PACKED", "1" if request.param == "packed" else "0")
     return request.param == "packed"
 
 

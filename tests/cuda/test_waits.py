@@ -115,6 +115,14 @@ def test_small_arrays_share_a_copy_when_packed(gpu, packed):
         assert (count(log, "copy") < 10, count(log, "wait")) == (packed, 1)
 
 
+def test_only_torch_packs_unasked(gpu, monkeypatch):
+    monkeypatch.delenv("MLDEVICES_PACKED")
+    hosts = [gpu.host(np.full(4, i, "float32")) for i in range(100)]
+    with logged() as log:
+        hosts | gpu.dev
+    assert (count(log, "copy") < 10) == (gpu.library == "torch")
+
+
 def test_uploads_run_only_so_far_ahead_of_the_gpu(gpu, monkeypatch):
     monkeypatch.setattr(staging, "AHEAD", 4 * MiB)
     x, addresses = gpu.host(np.ones(MiB, "uint8")), set()

@@ -9,8 +9,8 @@ PACK = 4 << 20
 FEWEST = 16
 
 
-def enabled() -> bool:
-    return os.environ.get("MLDEVICES_PACKED", "").strip() != "0"
+def enabled(default: bool) -> bool:
+    return {"0": False, "1": True}.get(os.environ.get("MLDEVICES_PACKED", "").strip(), default)
 
 
 def packs(

@@ -82,6 +82,9 @@ class Runtime(Protocol):
 class Link(Runtime):
     """One move's copies to or from one GPU."""
 
+    # True for a library whose packs have won on a real GPU.
+    packs_by_default = False
+
     def __init__(self, gpu: int, up: bool) -> None:
         self.gpu = gpu
         # The caller's stream, and the one that the copies go on.
@@ -130,7 +133,7 @@ class Link(Runtime):
     def upload(self, xs: list[Any], dtype: Any) -> list[Any]:
         """Here and in `download`, the arrays have one dtype, or with None each keeps its own."""
         self._sent += sum(map(operator.attrgetter("nbytes"), xs))
-        if not _may_pack(xs, dtype) or self.is_pinned(xs[0]):
+        if not self._may_pack(xs, dtype) or self.is_pinned(xs[0]):
             return [self._upload_one(x, x.dtype if dtype is None else dtype) for x in xs]
         return self._packed(xs, dtype, self.upload_pack, self._upload_one)
 
@@ -155,7 +158,7 @@ class Link(Runtime):
     # To the host. A copy straight into pageable memory would make the host wait each time.
 
     def download(self, xs: list[Any], dtype: Any) -> list[Any]:
-        if not _may_pack(xs, dtype):
+        if not self._may_pack(xs, dtype):
             return [self.download_one(x, x.dtype if dtype is None else dtype) for x in xs]
         return self._packed(xs, dtype, self.download_pack, self.download_one)
 
@@ -174,6 +177,10 @@ class Link(Runtime):
 
     # Packs.
 
+    def _may_pack(self, xs: list[Any], dtype: Any) -> bool:
+        many = len(xs) >= packing.FEWEST and dtype is not None
+        return many and packing.enabled(self.packs_by_default)
+
     def _packed(
         self,
         xs: list[Any],
@@ -187,10 +194,6 @@ class Link(Runtime):
         for pack in packs:
             results.update(zip(pack, together([xs[i] for i in pack], dtype)))
         return [results[i] for i in range(len(xs))]
-
-
-def _may_pack(xs: list[Any], dtype: Any) -> bool:
-    return len(xs) >= packing.FEWEST and dtype is not None and packing.enabled()
 
 
 def _pieces(target: Any, source: Any) -> Iterator[tuple[Any, Any]]:

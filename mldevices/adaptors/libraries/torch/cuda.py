@@ -30,6 +30,8 @@ def _current_stream(gpu: int, key: Any) -> Any:
 
 
 class Link(staging.Link):
+    packs_by_default = True
+
     def __init__(self, gpu: int, up: bool) -> None:
         self.device = torch.device("cuda", gpu)
         self._arriving: list[tuple[Any, Any]] = []
