@@ -155,3 +155,24 @@ def test_an_array_comes_back_from_pinned_host_memory(second):
         assert (parked | dev).sharding.memory_kind == "device"
         assert_same(parked | dev.with_options(dtype="float16"), A.astype("float16"))
         assert_same(parked | HOME, A)
+
+
+@pytest.mark.parametrize("odd", ["device", "memory", "mesh", "dtype"])
+def test_one_odd_array_among_many_is_noticed(second, odd):
+    native = second.native("jax")
+    stray = {
+        "device": jax.device_put(A, jax.devices("cpu")[0]),
+        "memory": jax.device_put(
+            A, jax.sharding.SingleDeviceSharding(native, memory_kind="pinned_host")
+        ),
+        "mesh": jax.device_put(A, sharding("data")),
+        "dtype": jax.device_put(A.astype("float16"), native),
+    }[odd]
+    xs = [jax.device_put(A, native) for _ in range(20)]
+    xs[10] = stray
+    for dev in (second, second.with_options(dtype="float32")):
+        moved = xs | dev
+        assert moved[0] is xs[0]
+        assert_same(sum(moved), 20 * A)
+        assert {x.sharding for x in moved} == {xs[0].sharding}
+    assert moved[10].dtype == "float32"

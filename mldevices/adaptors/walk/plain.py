@@ -236,7 +236,7 @@ def rebuild(root: Any, tree: Tree, results: dict[type, list[Any]], copy_all: boo
         cls = type(old)
         kind: Any = None if cls in BUILT_IN else kinds[cls]
         is_state = key in tree.states
-        if (cls is dict or is_state) and len(old) > _FEW and (row := _last_row(old, results)):
+        if (cls is dict or is_state) and len(old) > _MANY and (row := _last_row(old, results)):
             if copy_all or any(map(is_not, row, old.values())):
                 made[key] = cls(zip(old, row))
                 if is_state:

@@ -34,6 +34,10 @@ from mldevices.errors import LeafError
 
 Tracer = jax.core.Tracer
 _SIGNATURE = attrgetter("dtype", "sharding")
+# The same, for an array on one device. Each has its own sharding object, and JAX compares those
+# slowly, in Python.
+_ON_ONE_DEVICE = attrgetter("aval.dtype", "sharding._device", "sharding._memory_kind")
+_FEW = 8
 _WIDE = ("float64", "complex128", "int64", "uint64")
 
 
@@ -94,12 +98,17 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
         return self.place(x), self.handle(x), None if committed else UNCOMMITTED
 
     def groups(self, xs: list[Any]) -> dict[Hashable, list[Any]]:
-        if _are_live(xs):
+        if not _are_live(xs):
+            return grouped([(x.dtype, _sharding(x)) for x in xs], xs)
+        try:
+            return grouped(map(_ON_ONE_DEVICE, xs), xs)
+        except AttributeError:  # Some have another kind of sharding.
             return grouped(map(_SIGNATURE, xs), xs)
-        return grouped([(x.dtype, _sharding(x)) for x in xs], xs)
 
     def places(self, xs: Sequence[Any]) -> set[Place]:
-        return {NOWHERE if s is None else _place_of(s) for s in set(map(_sharding, xs))}
+        if len(xs) > _FEW:
+            xs = [group[0] for group in self.groups(list(xs)).values()]
+        return set(map(self.place, xs))
 
     def resides(self, xs: Sequence[Any], target: Target) -> bool:
         if isinstance(target.handle, jax.sharding.NamedSharding) and target.place.detail is None:
