@@ -1,4 +1,5 @@
 import os
+import signal
 
 # These must be set before the libraries start.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
@@ -10,6 +11,9 @@ from hypothesis import HealthCheck, settings
 from support import CUDA_STANDIN, GPU_TARGETS, SECOND_TORCH, TARGETS, device_or_skip
 
 import mldevices
+
+# A shell's background job starts with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if SECOND_TORCH:
     mldevices.as_device("sim", library="torch")
