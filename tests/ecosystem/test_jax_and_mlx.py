@@ -1,4 +1,4 @@
-"""Flax NNX, Equinox, Optax, Diffrax and MLX. Their own way is a map over the tree."""
+"""Flax NNX, Equinox, Optax, Diffrax, NumPyro and MLX. Their own way is a map over the tree."""
 
 import io
 
@@ -114,6 +114,21 @@ def test_diffrax(ways):
         return path.evaluate(0.5), diffrax.diffeqsolve(
             term, diffrax.Euler(), 0, 1, 0.5, jnp.ones(2)
         ).ys
+
+    agree(make, use, ways)
+
+
+def test_numpyro(ways):
+    distributions = need("numpyro.distributions")
+
+    def make():
+        normal = distributions.Normal(jnp.asarray(X), jnp.ones(2))
+        scaling = distributions.transforms.AffineTransform(jnp.ones(2), jnp.full(2, 2.0))
+        return distributions.TransformedDistribution(normal, scaling).to_event(1)
+
+    def use(prior):
+        sample = prior.sample(ways[1](jax.random.key(0)))
+        return sample, jax.jit(lambda d: d.log_prob(sample))(prior)
 
     agree(make, use, ways)
 

@@ -1,9 +1,9 @@
-"""Packages that the catalog says nothing of. Diffrax is with the other JAX packages."""
+"""Packages that the catalog says nothing of. Diffrax and NumPyro are with those on JAX."""
 
 import numpy as np
 import pytest
 from support import missing, need
-from support.twins import agree, trained
+from support.twins import agree, assert_close, fresh, moved, plain, trained
 
 torch = need("torch")
 
@@ -69,5 +69,79 @@ def test_stable_baselines3(way):
                 policy.action_space.low.dtype,
             )
         return policy.predict(np.ones(3, "float32"), deterministic=True)[0], policy.device
+
+    agree(make, use, way)
+
+
+def test_opacus(way):
+    opacus = need("opacus")
+
+    def make():
+        module = opacus.GradSampleModule(torch.nn.Linear(2, 3))
+        sgd = torch.optim.SGD(module.parameters(), 0.1)
+        private = opacus.optimizers.DPOptimizer(
+            sgd, noise_multiplier=0, max_grad_norm=1, expected_batch_size=4
+        )
+        return module, private
+
+    def use(pair):
+        module, optimizer = pair
+        module(way(torch.rand(4, 2))).square().sum().backward()
+        optimizer.step()
+        return [(p, p.grad_sample) for p in module.parameters()]
+
+    agree(make, use, way, own=lambda pair: (way(pair[0]), pair[1]))
+
+
+def test_e3nn(way):
+    o3, gated = need("e3nn.o3"), need("e3nn.nn")
+
+    def make():
+        product = o3.FullyConnectedTensorProduct("0e + 1o", "1o", "2x0e + 1o")
+        return torch.nn.ModuleList(
+            [product, gated.Gate("0e", [torch.tanh], "0e", [torch.sigmoid], "1o")]
+        )
+
+    def use(layers):
+        product, gate = layers
+        return trained(layers, gate(product(way(torch.rand(3, 4)), way(torch.rand(3, 3)))).sum())
+
+    agree(make, use, way)
+
+
+def test_botorch(way):
+    botorch = need("botorch")
+
+    def make():
+        x = torch.rand(5, 2)
+        scaling = botorch.models.transforms.Normalize(2)
+        model = botorch.models.SingleTaskGP(x, x.sum(1, keepdim=True), input_transform=scaling)
+        return botorch.acquisition.UpperConfidenceBound(model.eval(), 0.2)
+
+    def use(acquisition):
+        x = way(torch.rand(3, 1, 2)).requires_grad_()
+        value = acquisition(x)
+        return value, torch.autograd.grad(value.sum(), x)
+
+    agree(make, use, way)
+    # `train` brings back the unscaled inputs, which its own `.to` leaves behind.
+    (inputs,) = moved(make, way.dev).model.train().train_inputs
+    assert_close(plain(inputs), plain(way(fresh(make).model.train().train_inputs[0])))
+
+
+def test_keras(way, monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "torch")
+    keras = need("keras")
+
+    def make():
+        keras.utils.set_random_seed(0)
+        layers = keras.layers.Dense(4), keras.layers.BatchNormalization(), keras.layers.Dense(1)
+        return keras.Sequential([keras.Input((2,)), *layers])
+
+    def use(model):
+        with keras.device(way.device):
+            loss = model(way(torch.rand(3, 2)), training=True).square().sum()
+        loss.backward()
+        return loss, [(w.value, w.value.grad) for w in model.weights], model.get_weights()
 
     agree(make, use, way)
