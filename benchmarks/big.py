@@ -19,9 +19,8 @@ import torch
 import mldevices as md
 from benchmarks.harness import Figure, figure
 
-# Layers of 16 MiB: the usual size, and ten times it.
-_LAYERS = (40, 400)
-_ROUNDS = 3
+# By the number of 16 MiB layers: the usual size, whose short runs vary most, and ten times it.
+_ROUNDS = {40: 15, 400: 3}
 _PEERS = {
     "cast to bfloat16": "Module.to",
     "moved within one memory": "Module.to",
@@ -93,7 +92,7 @@ def _apart(*args: Any) -> Any:
 
 
 def figures() -> Iterator[Figure]:
-    for layers in _LAYERS:
+    for layers, count in _ROUNDS.items():
         for work, peer in _PEERS.items():
             with tempfile.TemporaryDirectory() as folder:
                 path, is_file = str(Path(folder, "weights")), peer != "Module.to"
@@ -101,7 +100,7 @@ def figures() -> Iterator[Figure]:
                     _save(work, layers, path), _save(work, 1, f"{path}.small")
                 rounds = [
                     [_apart(work, side, layers, path) for side in (True, False)]
-                    for _ in range(_ROUNDS)
+                    for _ in range(count)
                 ]
             (_, ours), (_, theirs) = np.median(rounds, axis=0)
             what = f"{layers * 16:,} MiB {f'from {work}, as bfloat16' if is_file else work}"
