@@ -119,7 +119,7 @@ def _move(
             if visit not in made and (result := requests.plan_leaf(plan, visit)):
                 results[visit] = result
         _check(plan)
-        for route, jobs in plan.jobs.all():
+        for route, jobs in plan.jobs.all() if graph.branches else ():
             changes.append((records.change_by(route, jobs[0].source), [job.token for job in jobs]))
         below = records.spread(graph, changes) if changes else {}
         made.update(records.follow(graph, below, dev))

@@ -44,3 +44,13 @@ def test_a_type_that_a_file_lost_gets_a_warning(library):
         loaded | dev
     assert len(caught) == 1
     assert (loaded["w"].view(bfloat16) | dev).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(("start", "shared"), [(1, True), (4, False)])
+def test_two_arrays_over_a_foreign_buffer_share_as_they_did(start, shared):
+    buffer = bytearray(np.arange(8, dtype="float32").tobytes())
+    pair = [np.frombuffer(buffer, "float32", n, 4 * at) for n, at in ((4, 0), (2, start))]
+    first, second = pair | md.cpu_device(dtype="float64")
+    assert second.tolist() == [start, start + 1]
+    first[:] = -1
+    assert second.tolist() == ([-1, -1] if shared else [4, 5])

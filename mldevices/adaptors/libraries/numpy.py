@@ -94,7 +94,8 @@ class NumPyMover(Mover, Random, Views):
         for x in xs:
             owner = x if x.base is None else x.base
             if type(owner) is not np.ndarray or owner.base is not None:
-                return True
+                # The owner is unknown. A pair, such as sparse indices, is quick to compare.
+                return len(xs) != 2 or np.may_share_memory(np.asarray(xs[0]), np.asarray(xs[1]))
             owners.add(id(owner))
         return len(owners) < len(xs)
 

@@ -40,13 +40,16 @@ class JAXSparse(Sparse):
             sound = whole and sparse_formats.is_in_range(indices, x.shape[x.n_batch + 1])
             order = order if sound else (False, False)
             return SparseArray("csr", x.shape, data, indices, indptr, _order=order)
-        parts = SparseArray("csr", x.shape, data[: indptr[-1]], indices[: indptr[-1]], indptr)
-        if x.n_dense:
+        count = int(indptr[-1])
+        data, indices = data[:count], indices[:count]
+        canonical = (
+            not x.n_dense
+            and sparse_formats.is_in_range(indices, x.shape[1])
+            and (all(order) or sparse_formats.is_rising(indices, indptr))
+        )
+        parts = SparseArray("csr", x.shape, data, indices, indptr, _order=(canonical, canonical))
+        if canonical or x.n_dense:
             return parts
-        if sparse_formats.is_in_range(parts.indices, x.shape[1]) and (
-            all(order) or sparse_formats.is_rising(parts.indices, indptr)
-        ):
-            return replace(parts, _order=(True, True))
         entries = _in_range(sparse_formats.convert(parts, "coo", ()))
         return sparse_formats.convert(entries, "csr", ())
 
