@@ -1,5 +1,7 @@
 """PyOpenCL's quirks, and the pool."""
 
+import threading
+
 import numpy as np
 import pytest
 from support import HOME, assert_same, need, python
@@ -98,6 +100,16 @@ def test_many_reads_wait_for_kernels_and_survive_ctrl_c(opencl, monkeypatch):
         there | HOME
     for x in there | HOME:
         assert_same(x, A + 1)
+
+
+@pytest.mark.parametrize("step", [1, 3], ids=["dense", "strided"])
+def test_a_read_waits_for_a_write_on_another_queue(opencl, step):
+    there = np.zeros(12, "int32") | opencl
+    gate, other = cl.UserEvent(there.context), cl.CommandQueue(there.context)
+    late = np.arange(12, dtype="int32")
+    there.add_event(cl.enqueue_copy(other, there.data, late, wait_for=[gate], is_blocking=False))
+    threading.Timer(0.1, gate.set_status, [cl.command_execution_status.COMPLETE]).start()
+    assert_same(there[::step] | HOME, late[::step])
 
 
 def test_many_arrays_come_home_from_a_driver_that_blocks_on_each_read(opencl):

@@ -1,6 +1,8 @@
 """Copies between NumPy and OpenCL. For small arrays the cost is Python's, so it is kept low."""
 
+import operator
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -39,11 +41,8 @@ def _wrap_quickly(queue: Any, context: Any, like: Any, data: Any) -> Any:
 
 _PRIVATE = ("events", "_flags", "_fast", "_size", "_context", "_queue")
 _wrap = _wrap_quickly if Array.__init__.__code__.co_varnames[9:15] == _PRIVATE else _wrap_publicly
-
-
-def _read_quickly(queue: Any, data: Any, into: Any, offset: int, after: Any) -> Any:
-    """Call what `enqueue_copy` calls, without its dispatch."""
-    return cl._cl._enqueue_read_buffer(queue, data, into, offset, after, False)
+# What `enqueue_copy` calls for a buffer, after its dispatch.
+_read_quickly = getattr(cl._cl, "_enqueue_read_buffer", None)
 
 
 def upload(hosts: list[Any], queue: Any, dtype: Any) -> list[Any]:
@@ -100,45 +99,49 @@ def _upload_large(x: Any, queue: Any, dtype: Any) -> Any:
 def download(xs: list[Any]) -> list[Any]:
     """Queue all the reads, then wait once."""
     queue, results, reads = queue_of(xs[0]), [], []
-    quick = (cl.Buffer, buffers.Buffer) if hasattr(cl._cl, "_enqueue_read_buffer") else ()
+    quick = (cl.Buffer, buffers.Buffer) if _read_quickly else ()
     for x in xs:
+        if x.events:  # Giving them to the read would slow it, even once they have ended.
+            x.finish()
         into = result = np.empty(x.shape, x.dtype)
-        if result.strides != x.strides and x.nbytes:
+        if not x.nbytes:
+            results.append(result)
+            continue
+        if result.strides != x.strides:
             if not host.is_dense(x.shape, x.strides, result.itemsize):
                 results.append(_download_strided(x, queue))
                 continue
             result = np.ndarray(x.shape, x.dtype, into.reshape(-1).view(np.uint8), 0, x.strides)
         results.append(result)
-        if x.nbytes:
-            reads.append((x, into))
-    events = []  # Dropping one would wait for it.
-    for x, into in reads:
         read = _read_quickly if type(x.base_data) in quick else _read_publicly
-        events.append(read(queue, x.base_data, into, x.offset, x.events or None))
+        reads.append((read, queue, x.base_data, into, x.offset, None, False))
+    # The closer the reads follow each other, the less often the driver's thread has to be woken.
+    events = list(starmap(operator.call, reads))
     cl.enqueue_marker(queue).wait()
+    del events  # Dropping one earlier would have waited for it.
     return results
 
 
-def _read_publicly(queue: Any, data: Any, into: Any, offset: int, after: Any) -> Any:
+def _read_publicly(queue: Any, data: Any, into: Any, offset: int, after: Any, block: bool) -> Any:
     """Read from a buffer, or from shared virtual memory, which takes no offset."""
     if isinstance(data, cl.MemoryObjectHolder):
         return cl.enqueue_copy(
-            queue, into, data, src_offset=offset, wait_for=after, is_blocking=False
+            queue, into, data, src_offset=offset, wait_for=after, is_blocking=block
         )
     window = cl.SVM(np.frombuffer(data.buf, np.uint8, into.nbytes, offset))
-    return cl.enqueue_copy(queue, into, window, wait_for=after, is_blocking=False)
+    return cl.enqueue_copy(queue, into, window, wait_for=after, is_blocking=block)
 
 
 def _download_strided(x: Any, queue: Any) -> Any:
     result = np.empty(x.shape, x.dtype, _order(x))
-    read = partial(_read_publicly, queue, x.base_data, after=x.events or None)
+    read = partial(_read_publicly, queue, x.base_data, after=None, block=True)
     pending = [(result, x.offset)]
     while pending:
         part, offset = pending.pop()
         low, high = host.extent(Layout(0, offset, part.shape, x.strides, part.itemsize))
         if high - low <= CHUNK or part.size == 1:
             span = np.empty(high - low, np.uint8)
-            read(span, low).wait()
+            read(span, low)
             part[...] = np.ndarray(part.shape, x.dtype, span, offset - low, x.strides)
         else:  # Halve it along the axis that reaches furthest.
             axis = max(range(part.ndim), key=lambda i: (part.shape[i] - 1) * abs(x.strides[i]))
