@@ -5,7 +5,7 @@ import gc
 
 import numpy as np
 import pytest
-from support import device_or_skip, library_of, missing, need
+from support import assert_same, device_or_skip, library_of, missing, need
 
 import mldevices as md
 
@@ -77,3 +77,15 @@ def test_running_out_of_memory_leaves_a_model_as_it_was(gpu, little_room, busy):
     del caught
     fits = model[0].state_dict() | gpu.dev
     assert np.array_equal(gpu.read(fits["bias"]), twin[0].bias.detach())
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("gpu", ["cupy@cuda:0"], indirect=True)  # torch keeps no dense copies.
+def test_arrays_go_one_at_a_time_where_their_dense_copies_do_not_all_fit(gpu, little_room):
+    other = device_or_skip("cupy@cuda:1")
+    # They leave 10 MiB, and a dense copy of each takes 4.
+    strided = [gpu.put(np.full(2 * MiB, i, "float32"))[::2] for i in range(5)]
+    moved = strided | other
+    assert md.get_device(moved) == other
+    for i, x in enumerate(moved):
+        assert_same(x, np.full(MiB, i, "float32"))
