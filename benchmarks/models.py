@@ -1,4 +1,4 @@
-"""Real objects: a small GPT-2, where our overhead is what shows, and MiniLM."""
+"""Real objects: a small GPT-2, where our overhead is what shows, MiniLM, and two real files."""
 
 import copy
 import sys
@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 import optree
 import torch
+from huggingface_hub import hf_hub_download
 from pyopencl.array import to_device
+from safetensors.torch import load_file
 
 from benchmarks.harness import Race
 from benchmarks.peers import CPU, devices, named, to_cpu, to_half
+from benchmarks.simulated import GPT
 from benchmarks.workloads import digest, each
-from mldevices import as_device, cpu_device, get_device, like
+from mldevices import as_device, cpu_device, get_device, like, load
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -47,6 +50,20 @@ def _races(name: str, model: Any, targets: tuple[float | None, ...]) -> Iterator
     )
 
 
+def _loading(name: str, path: str) -> Race:
+    half = cpu_device(dtype="bfloat16", library="torch")
+
+    def theirs(path: str) -> Any:
+        state = load_file(path)
+        return {k: x.to(torch.bfloat16) if x.is_floating_point() else x for k, x in state.items()}
+
+    def exactly(state: Any) -> Any:
+        return {k: (x.dtype, digest(x.float())) for k, x in state.items()}  # NumPy lacks bfloat16.
+
+    work, ours = f"{name} from safetensors, as bfloat16", partial(load, dev=half)
+    return Race(work, "load_file, .to", 1, ours, theirs, lambda: path, exactly, once=True)
+
+
 def races() -> Iterator[Race]:
     import transformers as hf
 
@@ -64,9 +81,12 @@ def races() -> Iterator[Race]:
     yield from _races("MODEL", hf.GPT2LMHeadModel(config), (2, 1.2, 1, 0.67, 1.5, 0.8))
     try:
         model = hf.AutoModel.from_pretrained(MINILM)
+        small, large = (hf_hub_download(name, "model.safetensors") for name in (MINILM, GPT))
     except OSError:
-        print(f"Skipping {MINILM}, which could not be downloaded.", file=sys.stderr)
+        print(f"Skipping {MINILM} and {GPT}, as a download failed.", file=sys.stderr)
         return
+    yield _loading("MiniLM", small)
+    yield _loading("distilgpt2", large)
     yield from _races("MiniLM", model, (None,) * 6)
     dev = as_device("opencl", library="pyopencl")
     queue = dev.native()

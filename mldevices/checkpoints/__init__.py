@@ -2,15 +2,20 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
+from mldevices.adaptors import quick
 from mldevices.adaptors.move import move_in_batches
 from mldevices.checkpoints import formats
 from mldevices.devices.hardware import detection
 from mldevices.devices.selection import as_device
 from mldevices.devices.values import Device
+
+Advance = Callable[[int], Any]
+# Within one library nothing is staged, so a piece need only be small enough to show progress.
+_STEP = 256 << 20
 
 
 def load(path: str | os.PathLike[str], dev: Any) -> Any:
@@ -27,18 +32,36 @@ def load(path: str | os.PathLike[str], dev: Any) -> Any:
     ...     load(f"{folder}/weights.npz", cpu_device(dtype="float16"))
     {'w': array([1., 1.], dtype=float16)}
     """
-    device, whole = as_device(dev), {}
+    device = as_device(dev)
     source = formats.recognise(os.path.expanduser(os.fspath(path)))
-    with closing(source.read()) as parts, _progress(source) as advance:
-        for part in parts:
-            target = _in_library(device, part.libraries)
-            moved = move_in_batches(part.data, target, part.mapped, advance)
-            if not part.is_piece:
-                return moved if device.adaptor.share else target(moved, copy=False)
+    whole: dict[str, Any] = {}
+    try:
+        with closing(source.read()) as parts, _progress(source) as advance:
+            for part in parts:
+                target = _in_library(device, part.libraries)
+                if not part.is_piece:
+                    moved = move_in_batches(part.data, target, part.mapped, advance)
+                    return moved if device.adaptor.share else target(moved, copy=False)
+                _add(whole, part, target, advance)
+                del part
+        return whole if device.adaptor.share else device(whole, copy=False)
+    except BaseException:
+        whole.clear()  # The traceback keeps this frame, which must not keep the device's memory.
+        raise
+
+
+def _add(whole: dict[str, Any], part: formats.Part, dev: Device, advance: Advance) -> None:
+    if part.separate_in and part.separate_in == dev.adaptor.library:
+        for piece in formats.pieces(part.data, part.data.get, _STEP):
+            if (moved := quick.move(piece, dev, snapshot=part.mapped)) is quick.DECLINED:
+                moved = move_in_batches(piece, dev, part.mapped, advance)
+            else:
+                advance(sum(x.nbytes for x in piece.values()))
             whole.update(moved)
-            whole.update((name, whole[same]) for name, same in part.ties.items())
-            del part, moved
-    return whole if device.adaptor.share else device(whole, copy=False)
+            del moved
+    else:
+        whole.update(move_in_batches(part.data, dev, part.mapped, advance))
+    whole.update((name, whole[same]) for name, same in part.ties.items())
 
 
 def _in_library(dev: Device, libraries: tuple[str, ...]) -> Device:
@@ -50,7 +73,7 @@ def _in_library(dev: Device, libraries: tuple[str, ...]) -> Device:
 
 
 @contextmanager
-def _progress(source: formats.Source) -> Iterator[Any]:
+def _progress(source: formats.Source) -> Iterator[Advance]:
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda size: None
         return

@@ -34,6 +34,8 @@ class Part(NamedTuple):
     libraries: tuple[str, ...] = ()
     # For a name that was not stored: the name of the same array.
     ties: Mapping[str, str] = MappingProxyType({})
+    # The library of a piece's arrays, if no two of them share memory.
+    separate_in: str | None = None
 
 
 Parts = Generator[Part, None, None]
@@ -126,14 +128,17 @@ def _sharded(path: str, index: Any) -> Source:
     return Source(read, sum(source.size for source in sources))
 
 
-def _pieces(names: Iterable[str], read: Callable[[str], Any]) -> Iterator[dict[str, Any]]:
+def pieces(
+    names: Iterable[str], read: Callable[[str], Any], limit: int = CHUNK
+) -> Iterator[dict[str, Any]]:
     piece, size = {}, 0
     for name in names:
         piece[name] = read(name)
-        if (size := size + piece[name].nbytes) >= CHUNK:
+        if (size := size + piece[name].nbytes) >= limit:
             yield piece
             piece, size = {}, 0
-    yield piece
+    if piece:
+        yield piece
 
 
 def _npy(path: str) -> Parts:
@@ -144,7 +149,7 @@ def _npy(path: str) -> Parts:
 
 def _npz(path: str) -> Parts:
     with _reading(path), np.load(path) as file:
-        yield from map(partial(Part, mapped=False, is_piece=True), _pieces(file, file.get))
+        yield from map(partial(Part, mapped=False, is_piece=True), pieces(file, file.get))
 
 
 def _torch(path: str, is_zip: bool) -> Parts:
@@ -157,18 +162,19 @@ def _torch(path: str, is_zip: bool) -> Parts:
 def _safetensors(path: str) -> Parts:
     libraries = (*filter(detection.is_users, ("torch", "jax", "mlx")), "numpy")
     mapped = detection.is_imported("torch")  # Its tensors map the file, and have every dtype.
-    numpy_dtype("bfloat16")  # NumPy knows the name once this has imported ml_dtypes.
     part = partial(Part, mapped=mapped, is_piece=True, libraries=libraries)
     with _reading(path):
         import safetensors
 
         with safetensors.safe_open(path, "pt" if mapped else "np") as file:
             if mapped:
-                yield part({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                yield part(tensors, separate_in="torch")
             else:
-                yield from map(part, _pieces(file.keys(), file.get_tensor))
+                numpy_dtype("bfloat16")  # NumPy knows the name once this has imported ml_dtypes.
+                yield from map(part, pieces(file.keys(), file.get_tensor))
             # This is how safetensors' own `save_model` notes the ties that it drops.
             stored, notes = set(file.keys()), file.metadata() or {}
             taken = stored | {"format"}
-            ties = {k: v for k, v in notes.items() if v in stored and k not in taken}
-            yield part({}, ties=ties)
+            if ties := {k: v for k, v in notes.items() if v in stored and k not in taken}:
+                yield part({}, ties=ties)

@@ -1,5 +1,6 @@
 """``copy=True``, ``share=False`` and `load`, in every library."""
 
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -84,3 +85,17 @@ def test_a_file_loads_and_is_then_not_needed(dev, name, dtype):
     }
     assert all((read(x) == arrays[key]).all() for key, x in out.items())
     assert len(out) == (1 if name == "a.npy" else 3)
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+@pytest.mark.parametrize("step", [1, 1 << 20], ids=["in pieces", "at once"])
+def test_safetensors_with_one_dtype_for_all_is_then_not_needed(dev, dtype, step, monkeypatch):
+    monkeypatch.setattr("mldevices.checkpoints._STEP", step)
+    arrays = {"a": A, "empty": A[:0], "ids": np.int32([7]), "one": A[:1] + 1, "z": A + 2}
+    save("a.safetensors", arrays)
+    out = md.load("a.safetensors", dev.with_options(dtype=dtype))
+    with open("a.safetensors", "r+b") as file:
+        file.write(bytes(os.path.getsize("a.safetensors")))
+    assert list(out) == list(arrays) and md.get_device(out) == dev
+    for key, x in arrays.items():
+        assert_same(out[key], x.astype(dtype) if dtype and key != "ids" else x)

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from support import need
 from torch.utils.data import DataLoader
 
 import mldevices as md
@@ -132,6 +133,19 @@ def test_what_it_lacks_says_so(sim):
         x.to("sim:1")
     with pytest.raises(md.DeviceError, match="out of range"):
         md.as_device("sim:1")
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.safetensors"])
+def test_a_load_that_runs_out_of_memory_keeps_none(name, monkeypatch):
+    monkeypatch.setattr("mldevices.checkpoints._STEP", 1)
+    arrays = {key: np.ones(16 << 20, "uint8") for key in "abc"}
+    np.savez("a.npz", **arrays), need("safetensors.numpy").save_file(arrays, "a.safetensors")
+    with simulate(memory="40MiB"):
+        dev = md.gpu_device(library="torch")
+        with pytest.raises(md.DeviceError, match=r"x\['c'\] needs .* out of memory") as caught:
+            md.load(name, dev)
+        assert dev.memory_info().free == 40 << 20  # Though the error is still held.
+        del caught
 
 
 def test_memory_is_limited_and_measured():
