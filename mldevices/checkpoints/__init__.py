@@ -51,7 +51,9 @@ def load(path: str | os.PathLike[str], dev: Any) -> Any:
 
 
 def _add(whole: dict[str, Any], part: formats.Part, dev: Device, advance: Advance) -> None:
-    if part.separate_in and part.separate_in == dev.adaptor.library:
+    """Move a piece into `whole`: by the quick move, if its arrays stay in their library."""
+    library = dev.adaptor.library or ("numpy" if dev.backend == "cpu" else None)
+    if library and library == part.separate_in:
         for piece in formats.pieces(part.data, part.data.get, _STEP):
             if (moved := quick.move(piece, dev, snapshot=part.mapped)) is quick.DECLINED:
                 moved = move_in_batches(piece, dev, part.mapped, advance)

@@ -149,7 +149,8 @@ def _npy(path: str) -> Parts:
 
 def _npz(path: str) -> Parts:
     with _reading(path), np.load(path) as file:
-        yield from map(partial(Part, mapped=False, is_piece=True), pieces(file, file.get))
+        part = partial(Part, mapped=False, is_piece=True, separate_in="numpy")
+        yield from map(part, pieces(file, file.get))
 
 
 def _torch(path: str, is_zip: bool) -> Parts:
@@ -172,7 +173,9 @@ def _safetensors(path: str) -> Parts:
                 yield part(tensors, separate_in="torch")
             else:
                 numpy_dtype("bfloat16")  # NumPy knows the name once this has imported ml_dtypes.
-                yield from map(part, pieces(file.keys(), file.get_tensor))
+                yield from map(
+                    partial(part, separate_in="numpy"), pieces(file.keys(), file.get_tensor)
+                )
             # This is how safetensors' own `save_model` notes the ties that it drops.
             stored, notes = set(file.keys()), file.metadata() or {}
             taken = stored | {"format"}
