@@ -93,12 +93,11 @@ def gpu_device(
             return announce(choose(index, backend, force, options))
         arguments = (index, backend, force, tuple(options.items()), types)  # As 1 == True.
     # The number of modules stands for which libraries are imported, and is quicker to get.
-    situation = (block_default.get(), process_default, settings.fingerprint(), len(sys.modules))
-    choice = _remembered(arguments, situation)
+    modules = len(sys.modules)
+    key = (arguments, block_default.get(), process_default, settings.fingerprint(), modules)
+    choice = _remembered(*key)
     if len(choice.indices) > 1:
-        choice = _remembered(
-            arguments, situation, default_index(choice.device.backend, choice.indices)
-        )
+        choice = _remembered(*key, default_index(choice.device.backend, choice.indices))
     return choice.device
 
 

@@ -93,15 +93,15 @@ _edition = 0
 def fingerprint() -> tuple[Any, ...]:
     """Return a value that changes with the working directory, the variables, and `forget`."""
     try:
-        folder = os.getcwd()
+        folder = os.getcwdb()
     except OSError:
-        folder = ""
+        folder = b""
     return (folder, _edition, *starmap(_getenv, _WATCHED))
 
 
 @lru_cache(maxsize=1)
-def _file_layers(folder: str, *rest_of_fingerprint: Any) -> list[Layer]:
-    return [parse_layer(path, table) for path, table in files.read_all(folder)]
+def _file_layers(folder: bytes, *rest_of_fingerprint: Any) -> list[Layer]:
+    return list(starmap(parse_layer, files.read_all(os.fsdecode(folder))))
 
 
 def layers() -> list[Layer]:
