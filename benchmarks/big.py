@@ -20,7 +20,7 @@ import mldevices as md
 from benchmarks.harness import Figure, figure
 
 # By the number of 16 MiB layers: the usual size, whose short runs vary most, and ten times it.
-_ROUNDS = {40: 15, 400: 3}
+_ROUNDS = {40: 8, 400: 2}
 _PEERS = {
     "cast to bfloat16": "Module.to",
     "moved within one memory": "Module.to",
@@ -91,6 +91,12 @@ def _apart(*args: Any) -> Any:
     return json.loads(subprocess.check_output(command))
 
 
+def _round(work: str, layers: int, path: str) -> Any:
+    """Return the mean figures of ours and the peer. Each goes first once, which costs a tenth."""
+    a, b, c, d = (_apart(work, ours, layers, path) for ours in (True, False, False, True))
+    return np.mean([(a, b), (d, c)], axis=0)
+
+
 def figures() -> Iterator[Figure]:
     for layers, count in _ROUNDS.items():
         for work, peer in _PEERS.items():
@@ -98,10 +104,7 @@ def figures() -> Iterator[Figure]:
                 path, is_file = str(Path(folder, "weights")), peer != "Module.to"
                 if is_file:
                     _save(work, layers, path), _save(work, 1, f"{path}.small")
-                rounds = [
-                    [_apart(work, side, layers, path) for side in (True, False)]
-                    for _ in range(count)
-                ]
+                rounds = [_round(work, layers, path) for _ in range(count)]
             (_, ours), (_, theirs) = np.median(rounds, axis=0)
             what = f"{layers * 16:,} MiB {f'from {work}, as bfloat16' if is_file else work}"
             ratio = float(np.median([mine[0] / peers[0] for mine, peers in rounds]))
