@@ -79,14 +79,18 @@ def races() -> Iterator[Race]:
     )
     config = hf.GPT2Config(n_layer=12, n_embd=32, n_head=4, n_positions=64, vocab_size=256)
     yield from _races("MODEL", hf.GPT2LMHeadModel(config), (2, 1.2, 1, 0.67, 1.5, 0.8))
+    for name, repository in (("MiniLM", MINILM), ("distilgpt2", GPT)):
+        try:
+            path = hf_hub_download(repository, "model.safetensors")
+        except OSError:
+            print(f"Skipping {repository}'s file, which could not be downloaded.", file=sys.stderr)
+            continue
+        yield _loading(name, path)
     try:
         model = hf.AutoModel.from_pretrained(MINILM)
-        small, large = (hf_hub_download(name, "model.safetensors") for name in (MINILM, GPT))
     except OSError:
-        print(f"Skipping {MINILM} and {GPT}, as a download failed.", file=sys.stderr)
+        print(f"Skipping {MINILM}, which could not be downloaded.", file=sys.stderr)
         return
-    yield _loading("MiniLM", small)
-    yield _loading("distilgpt2", large)
     yield from _races("MiniLM", model, (None,) * 6)
     dev = as_device("opencl", library="pyopencl")
     queue = dev.native()
