@@ -163,19 +163,17 @@ def _torch(path: str, is_zip: bool) -> Parts:
 def _safetensors(path: str) -> Parts:
     libraries = (*filter(detection.is_users, ("torch", "jax", "mlx")), "numpy")
     mapped = detection.is_imported("torch")  # Its tensors map the file, and have every dtype.
-    part = partial(Part, mapped=mapped, is_piece=True, libraries=libraries)
+    reader = "torch" if mapped else "numpy"
+    part = partial(Part, mapped=mapped, is_piece=True, libraries=libraries, separate_in=reader)
     with _reading(path):
         import safetensors
 
         with safetensors.safe_open(path, "pt" if mapped else "np") as file:
             if mapped:
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-                yield part(tensors, separate_in="torch")
+                yield part({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
             else:
                 numpy_dtype("bfloat16")  # NumPy knows the name once this has imported ml_dtypes.
-                yield from map(
-                    partial(part, separate_in="numpy"), pieces(file.keys(), file.get_tensor)
-                )
+                yield from map(part, pieces(file.keys(), file.get_tensor))
             # This is how safetensors' own `save_model` notes the ties that it drops.
             stored, notes = set(file.keys()), file.metadata() or {}
             taken = stored | {"format"}
