@@ -123,7 +123,10 @@ def download(xs: list[Any]) -> list[Any]:
 
 
 def _read_publicly(queue: Any, data: Any, into: Any, offset: int, after: Any, block: bool) -> Any:
-    """Read from a buffer, or from shared virtual memory, which takes no offset."""
+    """Read from a buffer, or from shared virtual memory, which takes no offset.
+
+    The arguments are those of `_read_quickly`, so that `download` can call either.
+    """
     if isinstance(data, cl.MemoryObjectHolder):
         return cl.enqueue_copy(
             queue, into, data, src_offset=offset, wait_for=after, is_blocking=block
