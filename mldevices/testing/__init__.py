@@ -34,7 +34,7 @@ def simulate(
         try:
             yield record
         finally:
-            simulator.records.remove(record)
+            simulator.close(record)
 
 
 def pytest_configure(config: Any) -> None:

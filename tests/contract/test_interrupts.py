@@ -1,16 +1,13 @@
 """Ctrl-C at any moment: it is raised, nothing hangs and nothing is lost."""
 
-import gc
 import itertools
-import random
-import signal
 import threading
-import time
 from functools import partial
 
 import numpy as np
 import pytest
 from support import HOME, PLUGINS, need, read
+from support.signals import interrupt
 
 import mldevices as md
 
@@ -18,27 +15,6 @@ pytestmark = [
     pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning"),
     pytest.mark.skipif(bool(PLUGINS), reason="a plug-in's own threads may not survive Ctrl-C"),
 ]
-
-
-def interrupt(work, times):
-    """Repeat `work`, with a real signal at a seeded moment within about two of its calls."""
-    for _ in range(4):
-        start = time.perf_counter()
-        work()
-        span = 2 * (time.perf_counter() - start) + 2e-4
-    moments, before = random.Random(0), signal.signal(signal.SIGALRM, signal.default_int_handler)
-    gc.disable()  # JAX has a callback for each collection, in which Python ignores Ctrl-C.
-    try:
-        for _ in range(times):
-            deadline = time.monotonic() + 3
-            with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-5, min(span, 0.01)))
-                while time.monotonic() < deadline:
-                    work()
-    finally:
-        gc.enable()
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
 
 
 def test_uploads_and_downloads(dev):

@@ -1,6 +1,7 @@
 """What works on the simulated GPU, what it lacks, and what it records."""
 
 import copy
+import gc
 import io
 import pickle
 import sys
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support import need
+from support.signals import interrupt
 from torch.utils.data import DataLoader
 
 import mldevices as md
@@ -162,6 +164,18 @@ def test_memory_is_limited_and_measured():
             {"big": torch.ones(200_000)} | dev
     assert record.peak_memory == 800_000
     assert x.repeat(9).sum() == 900_000
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_arrives_while_memory_is_freed():
+    data = [np.ones(100, "float32") for _ in range(20)]
+    with simulate(memory="1MiB") as record:
+        dev = md.gpu_device()
+        interrupt(lambda: data | dev, 300)
+        gc.collect()
+        assert dev.memory_info() == (2**20, 2**20)
+        kept = data | dev
+    assert pickle.loads(pickle.dumps(record)).peak_memory >= sum(x.nbytes for x in kept)
 
 
 def test_like_metal():

@@ -3,6 +3,9 @@
 import os
 import sys
 import sysconfig
+import threading
+import weakref
+from collections import deque
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
@@ -29,6 +32,9 @@ class Record:
     _capacity: int | None = None
     _like: str = "cuda"
     _used: int = 0
+    # The bytes of each allocation that `_used` counts, and those of them that have died.
+    _sizes: dict[Any, int] = field(default_factory=dict)
+    _freed: deque[Any] = field(default_factory=deque)
     #: The most bytes that the block's arrays held at once.
     peak_memory: int = 0
     #: Each copy to or from the host, with its ``file``, ``line``, ``what`` and ``bytes``.
@@ -51,35 +57,50 @@ class Record:
 
 # Those of the open blocks, the innermost last.
 records: list[Record] = []
+_lock = threading.RLock()
 
 
 class Allocation:
-    """Counts against the blocks that were open when it was made, for as long as it lives."""
+    """Counts against the blocks that were open when it was made, for as long as it lives.
 
-    _records: tuple[Record, ...] = ()
+    No Python runs when it dies, as a Ctrl-C there would be lost.
+    """
 
     def __init__(self, size: int) -> None:
-        for record in records:
-            if record._capacity is not None and record._used + size > record._capacity:
-                raise MemoryError(
-                    f"sim:0 is out of memory. Tried to allocate {format_bytes(size)}; it has "
-                    f"{format_bytes(record._capacity)}, with {format_bytes(record._used)} in use."
-                )
-        self._size, self._records = size, tuple(records)
-        for record in self._records:
-            record._used += size
-            record.peak_memory = max(record.peak_memory, record._used)
+        with _lock:
+            for record in records:
+                used = _in_use(record)
+                if record._capacity is not None and used + size > record._capacity:
+                    raise MemoryError(
+                        f"sim:0 is out of memory. Tried to allocate {format_bytes(size)}; it has "
+                        f"{format_bytes(record._capacity)}, with {format_bytes(used)} in use."
+                    )
+            for record in records:
+                record._sizes[weakref.ref(self, record._freed.append)] = size
+                record._used += size
+                record.peak_memory = max(record.peak_memory, record._used)
 
-    def __del__(self) -> None:
-        for record in self._records:
-            record._used -= self._size
+
+def _in_use(record: Record) -> int:
+    with _lock:
+        while record._freed:  # Ctrl-C comes at a call, so a turn without any is never cut short.
+            record._used -= record._sizes[record._freed[0]]
+            del record._sizes[record._freed[0]], record._freed[0]
+        return record._used
+
+
+def close(record: Record) -> None:
+    with _lock:
+        records.remove(record)
+        record._sizes.clear()
+        record._freed.clear()
 
 
 def memory() -> tuple[int | None, int | None]:
     """Return the free and total bytes, if a block has limited them."""
     for record in reversed(records):
         if record._capacity is not None:
-            return record._capacity - record._used, record._capacity
+            return record._capacity - _in_use(record), record._capacity
     return None, None
 
 
