@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from mldevices.adaptors.arrays.plan import Array, Dense
 from mldevices.adaptors.libraries import compiler
-from mldevices.adaptors.transfer.mover import UNCOMMITTED, Resident
+from mldevices.adaptors.transfer.mover import UNCOMMITTED
 from mldevices.adaptors.walk import plain
 from mldevices.adaptors.walk.collect import Graph, Visit
 from mldevices.adaptors.walk.registry import kind_of
@@ -20,8 +20,6 @@ from mldevices.devices.values import Device, device_at
 from mldevices.errors import DeviceError, MixedDevicesError
 
 T = TypeVar("T")
-# The last answer, with the array type and the test that would show it to be right again.
-_guess: tuple[Resident, Device] | None = None
 
 
 def get_device(x: Any) -> Device | None:
@@ -61,11 +59,6 @@ def _device(place: Place, library: str | None, handle: Any) -> Device:
 
 def _locate_quickly(x: Any) -> Device | None:
     """Answer for a plain tree with one type of array in one place, and for nothing else."""
-    global _guess
-    if _guess:
-        (cls, test), dev = _guess
-        if plain.holds_only(x, cls, test):
-            return dev
     tree = plain.gather(x)
     if tree is None or len(tree.arrays) != 1:
         return None
@@ -78,10 +71,7 @@ def _locate_quickly(x: Any) -> Device | None:
         return None
     if len(places) != 1:
         return None
-    dev = _device(places.pop(), kind.mover.name, kind.mover.handle(arrays[0]))
-    if resident := kind.mover.resident(dev._place):
-        _guess = resident, dev
-    return dev
+    return _device(places.pop(), kind.mover.name, kind.mover.handle(arrays[0]))
 
 
 def _leaves(x: Any) -> Iterator[tuple[Visit, Array]]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from mldevices.adaptors import quick
 from mldevices.adaptors.move import move_in_batches
 from mldevices.checkpoints import formats
 from mldevices.devices.hardware import detection
@@ -14,8 +13,6 @@ from mldevices.devices.selection import as_device
 from mldevices.devices.values import Device
 
 Advance = Callable[[int], Any]
-# Within one library nothing is staged, so a piece need only be small enough to show progress.
-_STEP = 256 << 20
 
 
 def load(path: str | os.PathLike[str], dev: Any) -> Any:
@@ -42,28 +39,13 @@ def load(path: str | os.PathLike[str], dev: Any) -> Any:
                 if not part.is_piece:
                     moved = move_in_batches(part.data, target, part.mapped, advance)
                     return moved if device.adaptor.share else target(moved, copy=False)
-                _add(whole, part, target, advance)
+                whole.update(move_in_batches(part.data, target, part.mapped, advance))
+                whole.update((name, whole[same]) for name, same in part.ties.items())
                 del part
         return whole if device.adaptor.share else device(whole, copy=False)
     except BaseException:
         whole.clear()  # The traceback keeps this frame, which must not keep the device's memory.
         raise
-
-
-def _add(whole: dict[str, Any], part: formats.Part, dev: Device, advance: Advance) -> None:
-    """Move a piece into `whole`: by the quick move, if its arrays stay in their library."""
-    library = dev.adaptor.library or ("numpy" if dev.backend == "cpu" else None)
-    if library and library == part.separate_in:
-        for piece in formats.pieces(part.data, part.data.get, _STEP):
-            if (moved := quick.move(piece, dev, snapshot=part.mapped)) is quick.DECLINED:
-                moved = move_in_batches(piece, dev, part.mapped, advance)
-            else:
-                advance(sum(x.nbytes for x in piece.values()))
-            whole.update(moved)
-            del moved
-    else:
-        whole.update(move_in_batches(part.data, dev, part.mapped, advance))
-    whole.update((name, whole[same]) for name, same in part.ties.items())
 
 
 def _in_library(dev: Device, libraries: tuple[str, ...]) -> Device:

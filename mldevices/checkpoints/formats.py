@@ -34,8 +34,6 @@ class Part(NamedTuple):
     libraries: tuple[str, ...] = ()
     # For a name that was not stored: the name of the same array.
     ties: Mapping[str, str] = MappingProxyType({})
-    # The library of a piece's arrays, if no two of them share memory.
-    separate_in: str | None = None
 
 
 Parts = Generator[Part, None, None]
@@ -149,7 +147,7 @@ def _npy(path: str) -> Parts:
 
 def _npz(path: str) -> Parts:
     with _reading(path), np.load(path) as file:
-        part = partial(Part, mapped=False, is_piece=True, separate_in="numpy")
+        part = partial(Part, mapped=False, is_piece=True)
         yield from map(part, pieces(file, file.get))
 
 
@@ -163,8 +161,7 @@ def _torch(path: str, is_zip: bool) -> Parts:
 def _safetensors(path: str) -> Parts:
     libraries = (*filter(detection.is_users, ("torch", "jax", "mlx")), "numpy")
     mapped = detection.is_imported("torch")  # Its tensors map the file, and have every dtype.
-    reader = "torch" if mapped else "numpy"
-    part = partial(Part, mapped=mapped, is_piece=True, libraries=libraries, separate_in=reader)
+    part = partial(Part, mapped=mapped, is_piece=True, libraries=libraries)
     with _reading(path):
         import safetensors
 

@@ -9,7 +9,6 @@ if TYPE_CHECKING:
 
 
 def apply(dev: Any, x: Any) -> Any:
-    """Importing `dispatch` puts the real function in the place of this one."""
     from mldevices import dispatch
 
     return dispatch.apply(dev, x)

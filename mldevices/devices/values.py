@@ -45,12 +45,8 @@ class Hints:
     """What the quick move has learnt about one device. None of it can change a result."""
 
     def __init__(self) -> None:
-        # The array type that was last found here, and a test for that.
-        self.resident: tuple[type, Callable[[Any], bool]] | None = None
         # By mover, group and whether to copy.
         self.routes: dict[Any, Any] = {}
-        # By array type and dtype: what converts one array.
-        self.steps: dict[type, dict[Any, Any]] = {}
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -13,8 +13,6 @@ from support import HOME, library_of, read
 import mldevices as md
 from mldevices.adaptors import quick
 from mldevices.adaptors.move import move_generally
-from mldevices.adaptors.transfer.mover import mover_for
-from mldevices.adaptors.walk.plain import holds_only
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -104,8 +102,6 @@ def test_the_quick_walk_agrees_with_the_general_one(dev, x, dtype):
     dev = dev.with_options(dtype=dtype)
     for data in (x, move_generally(x, dev)):
         fast, general = quick.move(data, dev), move_generally(data, dev)
-        if hint := mover_for(dev.adaptor.library).resident(dev._place):
-            assert not holds_only(data, *hint) or (data | dev.with_options(dtype=None)) is data
         if fast is not quick.DECLINED:
             assert outline(fast) == outline(general)
             assert (fast is data) == (general is data)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -16,13 +16,6 @@ from mldevices.devices.hardware.places import Place, Target
 MANAGED_MEMORY = 13
 # The manner of an array that goes wherever the arrays that it is used with are.
 UNCOMMITTED = "uncommitted"
-
-
-class Resident(NamedTuple):
-    """A library's plain array type, and a cheap test that one is at a certain place."""
-
-    cls: type
-    test: Callable[[Any], bool]
 
 
 class Mover:
@@ -78,11 +71,6 @@ class Mover:
         """Start to fill new NumPy arrays. Return None to leave it to `export`."""
         return None
 
-    @staticmethod
-    def step(cls: type, dtype: str | None) -> Callable[[Any, set[int]], Any] | None:
-        """Return what converts one array of `cls` on the host, for `shortcuts`."""
-        return None
-
     def copy(self, x: Any) -> Any:
         there = Target(self.place(x), self.handle(x))
         return self.upload(self.export([x], leaving=True), there, None)[0]
@@ -97,9 +85,6 @@ class Mover:
     def resides(self, xs: Sequence[Any], target: Target) -> bool:
         """Return whether all of `xs` can be used at `target` as they are."""
         return self.place(xs[0]) == target.place and self.places(xs) <= {target.place}
-
-    def resident(self, place: Place) -> Resident | None:
-        return None
 
     def handle(self, x: Any) -> Any:
         """Return what else a device needs, to make arrays that can be used with `x`."""
@@ -154,17 +139,6 @@ class Views:
     def may_overlap(self, xs: Sequence[Any]) -> bool:
         """Return False, quickly, if no two of `xs` can share memory."""
         return len(set(map(id, xs))) < len(xs)
-
-    def twins(self, xs: Sequence[Any]) -> dict[int, int] | None:
-        """Return the few arrays that repeat an earlier one, as tied weights do, with its index.
-
-        None if they may share memory in any other way, or need a closer look.
-        """
-        return None if self.may_overlap(xs) else {}
-
-    def twin_of(self, x: Any) -> Any:
-        """Return another array object that is all of `x`."""
-        raise NotImplementedError
 
     def layout(self, x: Any) -> Layout | None:
         return None

@@ -158,9 +158,9 @@ class Edited(Node):
         """Return the attributes that a copy of it has copies of."""
         return dict(vars(obj))
 
-    def move_directly(self, obj: Any, dev: Any, send: Callable[[list[Any]], Any]) -> bool:
-        """Make the whole move with `send`, if it is plain. Or else change nothing, and say so."""
-        return False
+    def plain_arrays(self, obj: Any) -> list[Any] | None:
+        """Return all its arrays, or None if only the general walk can be sure to find them."""
+        return None
 
     def tidy(self, obj: Any) -> None:
         """Finish off, after a move has changed something in it."""

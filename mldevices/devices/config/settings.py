@@ -1,6 +1,5 @@
 """The checked settings of each source."""
 
-import ctypes
 import os
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -83,10 +82,7 @@ def parse_layer(source: str, table: Mapping[str, Any]) -> Layer:
     return layer
 
 
-_WATCHED = [(name.encode(),) for name in (*_VARIABLES.values(), "XDG_CONFIG_HOME", "HOME")]
-# `os.environ` takes a microsecond to miss a name, which would be most of a `gpu_device()`.
-_getenv = ctypes.PyDLL("ucrtbase" if os.name == "nt" else None).getenv
-_getenv.restype = ctypes.c_char_p
+_WATCHED = (*_VARIABLES.values(), "XDG_CONFIG_HOME", "HOME")
 _edition = 0
 
 
@@ -96,7 +92,7 @@ def fingerprint() -> tuple[Any, ...]:
         folder = os.getcwdb()
     except OSError:
         folder = b""
-    return (folder, _edition, *starmap(_getenv, _WATCHED))
+    return (folder, _edition, *map(os.environ.get, _WATCHED))
 
 
 @lru_cache(maxsize=1)

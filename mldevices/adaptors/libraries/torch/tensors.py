@@ -2,14 +2,13 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import count
 from operator import attrgetter, countOf
 from typing import Any
 
 import numpy as np
 import torch
 
-from mldevices.adaptors.libraries.torch import cuda, forms, steps, way_back
+from mldevices.adaptors.libraries.torch import cuda, forms, way_back
 from mldevices.adaptors.libraries.torch.sampler import TorchSampler
 from mldevices.adaptors.transfer import host, packing, pending
 from mldevices.adaptors.transfer.host import Layout, Shape
@@ -17,7 +16,6 @@ from mldevices.adaptors.transfer.mover import (
     Lending,
     Mover,
     Random,
-    Resident,
     Reversible,
     Sampler,
     Threaded,
@@ -38,7 +36,13 @@ _BITS = {1: "uint8", 2: "int16", 4: "int32"}
 _IS_CPU, _DEVICE, _DTYPE = attrgetter("is_cpu"), attrgetter("device"), attrgetter("dtype")
 _SIGNATURE = attrgetter("dtype", "device")
 _CPU = torch.device("cpu")
-_FEW_TIES = 16
+# These skip the argument parsing of `Tensor.to`, which costs as much as a small cast.
+_CASTS = {
+    "float16": Tensor.half,
+    "bfloat16": Tensor.bfloat16,
+    "float32": Tensor.float,
+    "float64": Tensor.double,
+}
 _BY_CUDA = {("cpu", "cuda"), ("cuda", "cpu"), ("cuda", "cuda")}
 
 
@@ -71,11 +75,6 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
             )
         return places == {target.place}
 
-    def resident(self, place: Place) -> Resident | None:
-        if place.backend in ("cuda", "rocm"):
-            return Resident(Tensor, lambda x: x.is_cuda and x.get_device() == place.index)
-        return Resident(Tensor, _IS_CPU) if place == HOST else None
-
     def holds(self, dtype: str, place: Place) -> bool:
         if place == SIM and simulator.lacks(dtype):
             return False
@@ -103,10 +102,10 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
 
     def move(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
         first, place = xs[0], target.place
-        if dtype in steps.CASTS and (place == NOWHERE or place == self.place(first)):
+        if dtype in _CASTS and (place == NOWHERE or place == self.place(first)):
             # A subclass may give `to` a meaning that it doesn't give `half`.
             if countOf(map(type, xs), Tensor) == len(xs):
-                return list(map(steps.CASTS[dtype], xs))
+                return list(map(_CASTS[dtype], xs))
             return [x.to(DTYPES[dtype]) for x in xs]
         device = first.device if place == NOWHERE else self.native(target)
         return _send(xs, device, DTYPES[dtype] if dtype else first.dtype)
@@ -180,8 +179,6 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
     def spans(self, x: Any) -> list[tuple[Hashable, int, int]]:
         return super().spans(x.data if type(x) is torch.nn.Parameter else x)
 
-    step = staticmethod(steps.step)
-
     def lending(self, x: Any) -> AbstractContextManager[Any]:
         return torch.cuda.device(x.device) if x.is_cuda else nullcontext()
 
@@ -203,25 +200,12 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
         cuda.Link.run(target.place.index, False, lambda link: link.hold(lent))
 
     def may_overlap(self, xs: Sequence[Any]) -> bool:
-        return self.twins(xs) != {}
-
-    def twins(self, xs: Sequence[Any]) -> dict[int, int] | None:
         try:
-            addresses = list(map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, xs)))
+            addresses = set(map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, xs)))
         except RuntimeError as error:
             raise_if_interrupt(error)
-            return None  # A sparse or wrapped tensor has no storage.
-        distinct = set(addresses)
-        if 0 in distinct or len(xs) - len(distinct) > _FEW_TIES:
-            return None
-        if len(distinct) == len(xs):
-            return {}
-        firsts: dict[int, int] = {}
-        twins = {i: j for i, j in enumerate(map(firsts.setdefault, addresses, count())) if i != j}
-        return twins if all(_are_twins(xs[i], xs[j]) for i, j in twins.items()) else None
-
-    def twin_of(self, x: Any) -> Any:
-        return x.view_as(x)
+            return True  # A sparse or wrapped tensor has no storage to compare.
+        return 0 in addresses or len(addresses) < len(xs)
 
     def layout(self, x: Any) -> Layout | None:
         if type(x) is not Tensor or x.layout != torch.strided or x.is_nested or x.is_quantized:
@@ -280,15 +264,6 @@ def _send(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
     if kinds == ("cpu", "mps"):
         return [x.to(dtype).to(device) for x in xs]
     return [x.to(device, dtype) for x in xs]
-
-
-def _are_twins(x: Any, first: Any) -> bool:
-    for t in (x, first):
-        if type(t) is not Tensor or t.requires_grad or t.is_nested or t.is_quantized:
-            return False
-        if t.is_conj() or t.is_neg():
-            return False
-    return bool(x.is_set_to(first))
 
 
 def is_wrapper(x: Any) -> bool:

@@ -1,17 +1,21 @@
 """Modules, optimizers and schedulers, which change in place."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from mldevices.adaptors.libraries.torch import direct, own_way, recall
+from mldevices.adaptors.libraries.torch import own_way, recall
+from mldevices.adaptors.libraries.torch.parameters import DENSE
 from mldevices.adaptors.own_ways import SelfMoving, Turn
-from mldevices.adaptors.walk.kinds import Edited, Follower, Parts, Rule, Slot
+from mldevices.adaptors.walk import plain
+from mldevices.adaptors.walk.kinds import ATOMS, Edited, Follower, Parts, Rule, Slot
 from mldevices.adaptors.walk.paths import Attr, Path, Steps
-from mldevices.adaptors.walk.registry import verdict_on
+from mldevices.adaptors.walk.registry import Kinds, verdict_on
 from mldevices.errors import warn
 
+# Hooks are among these. A copy of one would write to a copy of the user's dict.
+_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) | {"_compiled_call_impl"}
 _REGISTERS = ("_parameters", "_buffers", "_modules")
 # Per-parameter counts and rates, which a 16-bit float would freeze.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -28,9 +32,7 @@ class ModuleNode(_Edited, SelfMoving):
         for register in _REGISTERS:
             store = state.get(register, {})
             yield from ((Attr(name), store, name) for name, _ in store.items())
-        yield from (
-            (Attr(name), state, name) for name in state if name not in direct.MODULE_RECORDS
-        )
+        yield from ((Attr(name), state, name) for name in state if name not in _MODULE_ATTRIBUTES)
 
     def split_to_locate(self, obj: Any) -> Parts:
         named = dict([*obj.named_parameters(), *obj.named_buffers()])
@@ -52,8 +54,33 @@ class ModuleNode(_Edited, SelfMoving):
     def state(self, obj: Any) -> dict[str, Any]:
         return {k: v for k, v in vars(obj).items() if k != "_compiled_call_impl"}  # As torch does.
 
-    def move_directly(self, obj: Any, dev: Any, send: Callable[[list[Any]], Any]) -> bool:
-        return type(self) is ModuleNode and direct.move(obj, self, dev, send)
+    def plain_arrays(self, obj: Any) -> list[Any] | None:
+        if type(self) is not ModuleNode:
+            return None
+        modules, seen, kinds = [obj], {id(obj)}, Kinds()
+        tensors, others = [], []
+        for module in modules:
+            state = vars(module)
+            tensors += state["_parameters"].values()
+            tensors += state["_buffers"].values()
+            for child in state["_modules"].values():
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    modules.append(child)
+            for name in state.keys() - _MODULE_ATTRIBUTES:
+                if type(state[name]) not in ATOMS:
+                    others.append(state[name])
+        for cls in set(map(type, modules)):
+            if kinds[cls] is not self or own_way.overrides_moves(cls):
+                return None
+        rest = plain.gather(others)
+        if rest is None or not rest.arrays.keys() <= {torch.Tensor}:
+            return None
+        tensors = [x for x in tensors if x is not None] + rest.arrays.get(torch.Tensor, [])
+        for cls in set(map(type, tensors)):
+            if cls not in (torch.Tensor, torch.nn.Parameter) or kinds[cls] is not DENSE:
+                return None
+        return None if kinds.fields else tensors
 
     def has_own_way(self, obj: Any) -> bool:
         return own_way.has_own_way(obj)
