@@ -52,7 +52,7 @@ class Record(NamedTuple):
 
 
 def _known(*modules: str) -> list[Record]:
-    return [Record(module, kinds={module: f"packages.{module}"}) for module in modules]
+    return [Record(module, kinds={module: "packages"}) for module in modules]
 
 
 def _left_alone(what: str, *modules: str) -> list[Record]:
@@ -67,7 +67,7 @@ RECORDS = [
         aliases=("np", "scipy"),
         install="pip install numpy",
         sparse=("scipy", "libraries.scipy"),
-        kinds={"numpy": "libraries.numpy", "numpy.ma": "libraries.numpy_masked"},
+        kinds={"numpy": "libraries.numpy", "numpy.ma": "packages"},
         open_files=(("numpy.lib.npyio", "NpzFile"),),
     ),
     Record(
@@ -85,8 +85,8 @@ RECORDS = [
         sparse=("torch", "libraries.torch.sparse"),
         kinds={"torch": "libraries.torch"},
         left_alone={"torch.distributed": "the state of distributed training"},
-        pytrees="libraries.torch.pytrees",
-        dict_keys={"param_groups": "libraries.torch.training"},
+        pytrees="libraries.torch.containers",
+        dict_keys={"param_groups": "libraries.torch.optimizers"},
     ),
     Record(
         "jax",
@@ -105,7 +105,7 @@ RECORDS = [
         "mlx.core",
         backends=("cpu", "metal"),
         install="pip install mlx",
-        kinds={"mlx": "libraries.mlx", "mlx.optimizers": "packages.mlx"},
+        kinds={"mlx": "libraries.mlx", "mlx.optimizers": "packages"},
         pipes={"mlx.core": ("array",)},
     ),
     Record(
@@ -138,7 +138,7 @@ RECORDS = [
         left_alone={"mldevices.loaders": "a loader whose batches arrive on a device"},
     ),
     Record("torchmetrics", pipes={"torchmetrics.metric": ("Metric",)}),
-    Record("sklearn", kinds={"sklearn": "packages.sklearn"}, left_alone={"sklearn": _HOST_ONLY}),
+    Record("sklearn", kinds={"sklearn": "packages"}, left_alone={"sklearn": _HOST_ONLY}),
     Record(
         "xarray",
         kinds={"xarray": "packages.xarray"},
@@ -146,10 +146,11 @@ RECORDS = [
         pipes={"xarray": ("DataArray", "Dataset", "Variable")},
     ),
     Record("anndata", kinds={"anndata": "packages.anndata"}, left_alone={"anndata": _HOST_ONLY}),
-    Record("lightning_fabric", kinds={"lightning_fabric": "packages.lightning"}),
     Record("datasets", loaders={"datasets.iterable_dataset": ("IterableDataset",)}),
     Record("grain", loaders={"grain._src.python.dataset.dataset": ("IterDataset", "MapDataset")}),
-    *_known("accelerate", "diffusers", "lightning", "monai", "optax", "transformers"),
+    *_known(
+        "accelerate", "diffusers", "lightning", "lightning_fabric", "monai", "optax", "transformers"
+    ),
     *_left_alone(_HOST_ONLY, "astropy"),
     *_left_alone("a data frame", "pandas", "polars", "pyarrow", "dask", "cudf"),
     *_left_alone("a picture", "matplotlib", "PIL"),

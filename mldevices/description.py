@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mldevices.adaptors.arrays.plan import Array
-from mldevices.adaptors.preview import Step, steps
+from mldevices.adaptors.arrays.kinds import Array
+from mldevices.adaptors.move.preview import Step, steps
 from mldevices.adaptors.walk.collect import Graph, Visit
 from mldevices.adaptors.walk.kinds import ATOMS, GENERATOR, LOADER, RUNTIME, Custom, Inert
 from mldevices.devices.hardware import detection

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from mldevices.adaptors import quick
 from mldevices.adaptors.libraries import compiler
+from mldevices.adaptors.move import fast_path
 from mldevices.adaptors.walk.plain import BUILT_IN
 from mldevices.devices.options import Adaptor
 from mldevices.devices.values import Device, UnknownDevice
@@ -18,9 +18,9 @@ def apply(dev: Device, x: Any) -> Any:
         from mldevices.loaders.iterator import DeviceIterator
 
         return DeviceIterator(dev, x)
-    moved = quick.move(x, dev)
-    if moved is quick.DECLINED or not dev.adaptor.share:
-        from mldevices.adaptors.move import finish
+    moved = fast_path.move(x, dev)
+    if moved is fast_path.DECLINED or not dev.adaptor.share:
+        from mldevices.adaptors.move.general import finish
 
         return finish(x, moved, dev)
     return moved

@@ -1,6 +1,5 @@
 """The errors and warnings of the whole package."""
 
-import itertools
 import os
 import sys
 import warnings
@@ -43,21 +42,6 @@ def caused(message: str, cause: BaseException | None) -> DeviceError:
     error = DeviceError(message)
     error.__cause__ = cause
     return error
-
-
-def raise_if_interrupt(error: BaseException) -> None:
-    """Raise a timeout or a signal handler's error, which is no fault of the code it landed in."""
-    import traceback
-
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    # A handler is called with the frame that it interrupts.
-    for interrupted, frame in itertools.pairwise(frames):
-        values = list(frame.f_locals.values())
-        values += [item for value in values if type(value) is tuple for item in value[:3]]
-        if any(value is interrupted for value in values):
-            raise error
-    if isinstance(error, TimeoutError):
-        raise error
 
 
 def warn(message: str) -> None:

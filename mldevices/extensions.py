@@ -6,7 +6,8 @@ from functools import cache
 from typing import Any
 
 from mldevices.catalog import LIBRARIES, RECORDS
-from mldevices.errors import DeviceError, quote, raise_if_interrupt, summarize, warn
+from mldevices.errors import DeviceError, quote, summarize, warn
+from mldevices.interrupts import raise_if_interrupt
 
 PROTOCOLS = ("__array_namespace__", "__dlpack__")
 # Our own plug-in, which is loaded only when the simulated GPU is asked for.

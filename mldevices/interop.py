@@ -3,7 +3,7 @@
 from typing import Any
 
 from mldevices.adaptors.libraries import compiler
-from mldevices.adaptors.prefixes import read as read_prefix  # noqa: F401
+from mldevices.adaptors.move.prefixes import read as read_prefix  # noqa: F401
 from mldevices.adaptors.transfer.host import STANDARD
 from mldevices.adaptors.transfer.mover import mover_for
 from mldevices.devices.dtypes import parse_dtype, spell

@@ -2,6 +2,7 @@
 
 import _signal as signal  # type: ignore[import-not-found]  # Its wrapper is ten times slower.
 import _thread
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,6 +12,21 @@ from typing import Any
 
 # The signals whose handlers commonly raise: Ctrl-C, a scheduler's notice, and timeouts.
 _RAISING = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, n)]
+
+
+def raise_if_interrupt(error: BaseException) -> None:
+    """Raise a timeout or a signal handler's error, which is no fault of the code it landed in."""
+    import traceback
+
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # A handler is called with the frame that it interrupts.
+    for interrupted, frame in itertools.pairwise(frames):
+        values = list(frame.f_locals.values())
+        values += [item for value in values if type(value) is tuple for item in value[:3]]
+        if any(value is interrupted for value in values):
+            raise error
+    if isinstance(error, TimeoutError):
+        raise error
 
 
 @contextmanager

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from mldevices.adaptors.arrays.plan import Array
-from mldevices.adaptors.choices import Choice
-from mldevices.adaptors.move import move_generally
+from mldevices.adaptors.arrays.kinds import Array
+from mldevices.adaptors.move.general import move_generally
+from mldevices.adaptors.move.planning import Choice
 from mldevices.adaptors.walk.collect import Graph
 from mldevices.adaptors.walk.kinds import Edited, Follower
 from mldevices.adaptors.walk.paths import Path

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from mldevices.adaptors.arrays.plan import Array, Dense
+from mldevices.adaptors.arrays.kinds import Array, Dense
 from mldevices.adaptors.libraries import compiler
 from mldevices.adaptors.transfer.mover import UNCOMMITTED
 from mldevices.adaptors.walk import plain

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from mldevices.adaptors.move import move_in_batches
+from mldevices.adaptors.move.general import move_in_batches
 from mldevices.checkpoints import formats
 from mldevices.devices.hardware import detection
 from mldevices.devices.selection import as_device

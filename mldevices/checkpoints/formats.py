@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mldevices.adaptors.chunks import CHUNK
+from mldevices.adaptors.move.chunks import CHUNK
 from mldevices.adaptors.transfer.host import numpy_dtype
 from mldevices.devices.hardware import detection
-from mldevices.errors import DeviceError, printable, quote, raise_if_interrupt, summarize
+from mldevices.errors import DeviceError, printable, quote, summarize
+from mldevices.interrupts import raise_if_interrupt
 
 _MAX_INDEX = 100 << 20
 _IN_FOLDER = ("model.safetensors.index.json", "model.safetensors")

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from mldevices.adaptors.move import move
+from mldevices.adaptors.move.general import move
 from mldevices.adaptors.transfer.mover import Threaded
 from mldevices.devices.values import Device
-from mldevices.errors import DeviceError, raise_if_interrupt
+from mldevices.errors import DeviceError
+from mldevices.interrupts import raise_if_interrupt
 from mldevices.loaders import positions
 from mldevices.loaders.positions import Positions
 from mldevices.loaders.prefetch import Bell, Worker, arrays_in

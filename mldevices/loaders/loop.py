@@ -11,10 +11,10 @@ from mldevices import interrupts
 from mldevices.catalog import RECORDS
 from mldevices.devices.values import Device
 from mldevices.errors import quote, warn
-from mldevices.loaders import positions, rewinding
-from mldevices.loaders.bytecode import only_returns_itself
+from mldevices.loaders import positions
 from mldevices.loaders.feed import Feed, Work
 from mldevices.loaders.prefetch import wait_until_free
+from mldevices.loaders.recognise import only_returns_itself
 
 # The modules whose loaders are known to start afresh in each loop.
 _RESTARTING = {module for record in RECORDS for module in record.loaders}
@@ -87,14 +87,14 @@ def begin(dev: Device, loader: Any, depth: int, last: tuple[Any, Feed] | None) -
     """Call `iter(loader)`. `last` is the feed of the loop before, with its iterator if kept."""
     if not only_returns_itself(loader):
         wait_until_free(loader)
-    held = [loader, *(value for _, value in rewinding.attributes(loader))]
+    held = [loader, *(value for _, value in positions.attributes(loader))]
     behind = [(x, feed) for x in held if (feed := _known(x, last)) and feed.start is not None]
-    before = {id(x): rewinding.marks_of(x) for x, _ in behind}
+    before = {id(x): positions.marks_of(x) for x, _ in behind}
     source = iter(loader)
-    kept = source is loader or any(x is source for _, x in rewinding.attributes(loader))
+    kept = source is loader or any(x is source for _, x in positions.attributes(loader))
     feed = _known(source, last) if kept else None
     if feed and feed.start is not None and id(source) in before:
-        if rewinding.went_back(feed.start, before[id(source)], rewinding.marks_of(source)):
+        if positions.went_back(feed.start, before[id(source)], positions.marks_of(source)):
             feed.restart()
     elif last and last[1].abandoned and not hasattr(loader, "__len__"):
         _warn_if_lost(loader, last[1])
@@ -112,7 +112,7 @@ def _known(source: Any, last: tuple[Any, Feed] | None) -> Feed | None:
 def _loop(work: Work, feed: Feed | None) -> Loop:
     feed = feed or Feed()
     if feed.start is None and (work.kept or work.depth):
-        feed.start = rewinding.marks_of(work.source if work.kept else work.loader).counts
+        feed.start = positions.marks_of(work.source if work.kept else work.loader).counts
     if work.kept and work.depth:
         with suppress(TypeError):  # Most built-in iterators have no weak references.
             key = id(work.source)
@@ -123,7 +123,7 @@ def _loop(work: Work, feed: Feed | None) -> Loop:
 def _warn_if_lost(loader: Any, feed: Feed) -> None:
     if getattr(getattr(loader, "__iter__", None), "__module__", "") in _RESTARTING:
         return
-    if rewinding.went_on(feed.start or {}, rewinding.marks_of(loader)):
+    if positions.went_on(feed.start or {}, positions.marks_of(loader)):
         warn(
             f"{feed.abandoned} prefetched batches of {quote(loader)} were dropped, as each loop "
             "over it is a new epoch. If it goes on where it stopped, they are lost: give "

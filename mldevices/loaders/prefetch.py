@@ -14,8 +14,8 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from mldevices import interrupts
-from mldevices.adaptors.arrays.plan import Array
-from mldevices.adaptors.transfer import staging
+from mldevices.adaptors.arrays.kinds import Array
+from mldevices.adaptors.transfer.gpu import staging
 from mldevices.adaptors.transfer.mover import Threaded, mover_for
 from mldevices.adaptors.walk import plain
 from mldevices.adaptors.walk.collect import Graph

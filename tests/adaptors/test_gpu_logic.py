@@ -7,7 +7,7 @@ import pytest
 from support import assert_same, need
 
 import mldevices as md
-from mldevices.adaptors.transfer import packing
+from mldevices.adaptors.transfer.gpu import packing
 from mldevices.adaptors.transfer.mover import mover_for
 from mldevices.adaptors.transfer.routes import find_route
 

@@ -5,7 +5,7 @@ import pytest
 from support import GPU_TARGETS, assert_same, device_or_skip, need
 
 import mldevices as md
-from mldevices.adaptors.transfer import packing, staging
+from mldevices.adaptors.transfer.gpu import packing, staging
 
 pytestmark = pytest.mark.usefixtures("packed")
 

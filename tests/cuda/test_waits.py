@@ -6,7 +6,7 @@ from support import need
 from support.gpus import count, logged
 
 import mldevices as md
-from mldevices.adaptors.transfer import staging
+from mldevices.adaptors.transfer.gpu import staging
 
 pytestmark = [pytest.mark.standin, pytest.mark.usefixtures("packed")]
 torch = need("torch")

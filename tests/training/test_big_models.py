@@ -7,7 +7,7 @@ import pytest
 from support import SECOND_TORCH, need, python
 
 import mldevices as md
-from mldevices.adaptors import chunks
+from mldevices.adaptors.move import chunks
 
 torch = need("torch")
 nn = torch.nn

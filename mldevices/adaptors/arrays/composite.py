@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mldevices.adaptors.arrays.plan import Array, Plan, Request, Result, keeping_class
+from mldevices.adaptors.arrays.kinds import Array, keeping_class
+from mldevices.adaptors.arrays.plan import Plan, Request, Result
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.mover import Mover, OwnDtypes
 from mldevices.adaptors.transfer.policy import destination

@@ -15,7 +15,7 @@ import mlx.core as mx
 import numpy as np
 
 from mldevices import interrupts
-from mldevices.adaptors.arrays.plan import Dense
+from mldevices.adaptors.arrays.kinds import Dense
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.host import Shape
 from mldevices.adaptors.transfer.mover import Mover, Random, Sampler, Threaded

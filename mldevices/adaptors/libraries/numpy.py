@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mldevices.adaptors.arrays.plan import Dense, Plan, Request, Result, keeping_class
+from mldevices.adaptors.arrays.kinds import Dense, keeping_class
+from mldevices.adaptors.arrays.plan import Plan, Request, Result
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.host import Layout, Shape
 from mldevices.adaptors.transfer.mover import Mover, Random, Sampler, Views, grouped
@@ -158,7 +159,7 @@ def _bare(x: Any) -> Any:
 
 
 MOVER = NumPyMover(DRIVER)
-_GENERATORS = ("Generator", "RandomState", "BitGenerator", "SeedSequence")
+_GENERATORS = ("numpy.Generator", "numpy.RandomState", "numpy.BitGenerator", "numpy.SeedSequence")
 KINDS: dict[Any, Kind] = {
     np.ndarray: NumPyKind(MOVER),
     **dict.fromkeys((np.number, np.bool_), NUMBER),

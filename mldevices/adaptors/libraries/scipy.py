@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 
 from mldevices.adaptors.arrays import sparse_formats
-from mldevices.adaptors.arrays.sparse_like_scipy import VIA_COO, SciPyLike
+from mldevices.adaptors.arrays.sparse import VIA_COO, SciPyLike
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.wrappers import Origin, SparseArray
 from mldevices.devices.hardware.places import Place

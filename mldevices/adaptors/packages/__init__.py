@@ -1,1 +1,79 @@
-"""What is known of the classes of packages that have no arrays of their own."""
+"""What is known of other packages' classes, as ``package.Class``. No package is imported.
+
+A package that needs more than a few lines has a module of its own beside this table.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from mldevices.adaptors.arrays.composite import MASKED
+from mldevices.adaptors.walk.containers import Structure, structure_for
+from mldevices.adaptors.walk.kinds import Fields, Inert, Rule
+
+_HOOK = Inert(
+    "a hook that places its module",
+    pins="was placed by accelerate, whose hooks would send its inputs to the old device. Dispatch "
+    "it again, or first call accelerate.hooks.remove_hook_from_submodules on it.",
+)
+_HOST_ONLY = Inert("an estimator that doesn't declare array API support", hides=True)
+
+
+class EstimatorNode(Structure):
+    """Of scikit-learn's estimators, only some work with other arrays than NumPy's."""
+
+    def why_left(self, obj: Any, in_object: bool) -> Inert | None:
+        tags = obj.__sklearn_tags__() if hasattr(obj, "__sklearn_tags__") else None
+        # A pipeline has no arrays of its own, and each of its steps answers for itself.
+        return (
+            None
+            if getattr(tags, "array_api_support", False) or hasattr(obj, "steps")
+            else _HOST_ONLY
+        )
+
+
+class MLXOptimizerNode(Structure):
+    """An optimizer of MLX's, which keeps its rate among its state."""
+
+    owns_all = True
+
+    def rules(self, obj: Any) -> Iterable[tuple[Any, Rule]]:
+        return [(vars(obj).get("_state", {}).get("learning_rate"), Rule(exact=True))]
+
+
+KINDS = {
+    "accelerate.AlignDevicesHook": _HOOK,
+    "accelerate.SequentialHook": _HOOK,
+    "accelerate.ModelHook": Inert(_HOOK.reason),
+    "diffusers.SchedulerMixin": Inert(
+        "a scheduler, whose tables stay on the host in full precision"
+    ),
+    "mlx.Optimizer": MLXOptimizerNode,
+    "numpy.MaskedArray": MASKED,
+    "numpy.MaskedConstant": Inert("not an array"),
+    "sklearn.BaseEstimator": EstimatorNode,
+    # It can be iterated, but is no loader.
+    "transformers.Cache": partial(structure_for, base=object, declared=True),
+}
+
+_LIGHTNING = Fields(follow=("_device", "_dtype"))
+# In 16 bits, Adam's 0.999 would be 1.
+_OPTAX = Fields(keep_dtype=("hyperparams", "hyperparams_states"))
+FIELDS = {
+    "lightning._DeviceDtypeModuleMixin": _LIGHTNING,
+    "lightning_fabric._DeviceDtypeModuleMixin": _LIGHTNING,
+    # Its transforms read an image's affine and history on the host.
+    "monai.MetaTensor": Fields(
+        keep_on_host=("_meta", "_applied_operations", "_pending_operations")
+    ),
+    "optax.InjectHyperparamsState": _OPTAX,
+    "optax.InjectStatefulHyperparamsState": _OPTAX,
+}
+
+# The modules whose `to` does no more than a move does, and so is not called.
+PLAIN_TO = {
+    "diffusers.ModelMixin",  # It adds warnings and refusals.
+    "lightning._DeviceDtypeModuleMixin",  # It sets the two attributes above.
+    "lightning_fabric._DeviceDtypeModuleMixin",
+    "transformers.PreTrainedModel",  # It refuses to cast quantized weights, and we cast none.
+}

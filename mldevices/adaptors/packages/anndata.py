@@ -30,4 +30,4 @@ class AnnDataNode(Rebuilt):
             ) from error
 
 
-KINDS = {"AnnData": AnnDataNode()}
+KINDS = {"anndata.AnnData": AnnDataNode()}

@@ -4,7 +4,8 @@ from functools import partial
 from typing import Any
 
 from mldevices.adaptors.arrays.composite import MASKED, RAW
-from mldevices.adaptors.arrays.plan import Array, Likeness, Plan, Request, Result
+from mldevices.adaptors.arrays.kinds import Array, Likeness
+from mldevices.adaptors.arrays.plan import Plan, Request, Result
 from mldevices.adaptors.arrays.sparse import WRAPPED
 from mldevices.adaptors.transfer.mover import Mover, mover_for
 from mldevices.adaptors.transfer.policy import destination, result_dtype
@@ -51,7 +52,7 @@ class _Generator(Array):
 
 
 KINDS = {
-    "DeviceRNG": _Generator(),
+    "mldevices.DeviceRNG": _Generator(),
     Device: A_DEVICE,
     Adaptor: RUNTIME,
     RawArray: RAW,

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from mldevices.adaptors.libraries.torch.training import ModuleNode
+from mldevices.adaptors.libraries.torch.modules import ModuleNode
 from mldevices.adaptors.walk.containers import Structure
 from mldevices.adaptors.walk.kinds import Kind, Parts
 from mldevices.adaptors.walk.paths import NO_STEP
@@ -74,7 +74,7 @@ def node_for(cls: type, builtin: type | None) -> Kind | None:
 
 
 KINDS = {
-    "TensorDictBase": lambda cls: (
+    "tensordict.TensorDictBase": lambda cls: (
         ModuleNode() if issubclass(cls, sys.modules["torch"].nn.Module) else TensorDictNode(cls)
     )
 }

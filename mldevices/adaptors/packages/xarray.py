@@ -44,8 +44,8 @@ class DatasetNode(Rebuilt):
 
 
 KINDS = {
-    "DataArray": ArrayNode(),
-    "Variable": ArrayNode(),
-    "IndexVariable": Inert("an index, which works on the host"),
-    "Dataset": DatasetNode(),
+    "xarray.DataArray": ArrayNode(),
+    "xarray.Variable": ArrayNode(),
+    "xarray.IndexVariable": Inert("an index, which works on the host"),
+    "xarray.Dataset": DatasetNode(),
 }

@@ -4,11 +4,38 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from mldevices.adaptors.transfer import overflow, pending
+from mldevices.adaptors.transfer.gpu import pending
 from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.transfer.routes import Route, find_route, needs_reshaping
 from mldevices.devices.hardware.places import Target
-from mldevices.errors import DeviceError, at, caused, raise_if_interrupt, summarize, warn
+from mldevices.errors import DeviceError, LeafError, at, caused, summarize, warn
+from mldevices.interrupts import raise_if_interrupt
+
+# The least value that rounds to infinity, or to NaN in a type that has no infinity.
+_LIMITS = {
+    "float8_e4m3fnuz": 248.0,
+    "float8_e4m3fn": 464.0,
+    "float8_e5m2": 61440.0,
+    "float8_e5m2fnuz": 61440.0,
+    "float16": 65520.0,
+    "bfloat16": (2 - 2**-8) * 2.0**127,
+    "float32": (2 - 2**-24) * 2.0**127,
+    "complex64": (2 - 2**-24) * 2.0**127,
+    "float64": float("inf"),
+    "complex128": float("inf"),
+}
+
+
+def _check_stays_finite(route: Route, x: Any) -> None:
+    limit = _LIMITS.get(route.cast or "")
+    if limit is None or _LIMITS.get(route.dtype, float("nan")) <= limit:
+        return
+    if (largest := route.src.largest(x)) >= limit:
+        raise LeafError(
+            f"has the value {largest:g}, which would not be finite as {route.cast}. "
+            "Give it a wider type with a dtype function, or leave it out with skip=."
+        )
+
 
 NOTHING_MOVED = " Nothing was moved."
 
@@ -74,7 +101,7 @@ class Jobs:
         for route, jobs in self._jobs.values() if self._strict else ():
             for job in jobs:
                 try:
-                    overflow.check(route, job.source)
+                    _check_stays_finite(route, job.source)
                 except Exception as error:
                     raise self._explain(route, job, error)
         for route, jobs in self._jobs.values():

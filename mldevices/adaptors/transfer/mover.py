@@ -248,4 +248,4 @@ def grouped(keys: Iterable[Hashable], xs: list[Any]) -> dict[Hashable, list[Any]
 def mover_for(library: str) -> Mover:
     if library in LIBRARIES:
         return cast(Mover, adaptor(f"libraries.{library}").MOVER)
-    return cast(Mover, adaptor("libraries.protocols").mover(driver_for(library)))
+    return cast(Mover, adaptor("libraries.extended").mover(driver_for(library)))

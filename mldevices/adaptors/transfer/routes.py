@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mldevices.adaptors.transfer import host, pending, views
+from mldevices.adaptors.transfer import host, views
+from mldevices.adaptors.transfer.gpu import pending
 from mldevices.adaptors.transfer.mover import Lending, Mover, Reversible
 from mldevices.adaptors.transfer.policy import cast_dtype, destination, result_dtype
 from mldevices.devices.dtypes import is_complex, is_float

@@ -1,5 +1,6 @@
-"""Containers that can't be subclassed: closures, bound methods and views of mappings."""
+"""Containers that can't be subclassed: closures, methods, views of mappings and weak references."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from types import CellType, FunctionType, MappingProxyType, MethodType
 from typing import Any
@@ -79,3 +80,37 @@ KINDS: dict[type, Kind] = {
     type({}.values()): Frozen(lambda obj: dict(enumerate(obj)), lambda obj, items: items.values()),
     type({}.items()): Frozen(dict, lambda obj, items: items.items()),
 }
+
+
+class Weak(Rebuilt):
+    """The walk doesn't follow a weak reference, but points it at its target's copy."""
+
+    def split(self, obj: Any) -> Parts:
+        return Parts((), ())  # The graph adds the target, if it meets that by another way.
+
+    def target(self, obj: Any) -> Any:
+        if type(obj) not in weakref.ProxyTypes:
+            return weakref.ref.__call__(obj)
+        try:
+            return getattr(obj.__repr__, "__self__", None)  # A proxy has no other way to tell.
+        except ReferenceError:
+            return None
+
+    def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
+        if type(obj) is weakref.WeakMethod:
+            method: Any = obj()
+            return weakref.WeakMethod(MethodType(method.__func__, fixed[0]))
+        return (weakref.proxy if type(obj) in weakref.ProxyTypes else weakref.ref)(fixed[0])
+
+
+# Only these very classes, and not their subclasses.
+WEAK_KINDS: dict[type, Kind] = dict.fromkeys(
+    (weakref.ref, weakref.WeakMethod, *weakref.ProxyTypes), Weak()
+)
+
+
+def has_finalizer(obj: Any) -> bool:
+    return any(
+        type(ref) is weakref.ref and isinstance(ref.__callback__, weakref.finalize)
+        for ref in weakref.getweakrefs(obj)
+    )

@@ -9,18 +9,19 @@ from types import BuiltinFunctionType, ModuleType, NoneType
 from typing import Any, NamedTuple, cast
 
 from mldevices import extensions
-from mldevices.adaptors.walk import builtin_nodes, weak
+from mldevices.adaptors.walk import builtin_nodes
 from mldevices.adaptors.walk.containers import BASES, structure_for
-from mldevices.adaptors.walk.fields import NO_FIELDS, Fields
 from mldevices.adaptors.walk.kinds import (
     BUILT_ON_RUNTIME,
     FINALIZED,
     GENERATOR,
     LOADER,
+    NO_FIELDS,
     NUMBER,
     OPAQUE,
     OPEN_FILE,
     RUNTIME,
+    Fields,
     Inert,
     Kind,
 )
@@ -63,6 +64,11 @@ def _module_of(cls: type) -> str:
     return module if isinstance(module, str) else ""
 
 
+def table_name(cls: type) -> str:
+    """Return what our tables call a class that they don't import, such as ``monai.MetaTensor``."""
+    return f"{_module_of(cls).partition('.')[0]}.{cls.__name__}"
+
+
 def package_module(cls: type) -> Any:
     """Return our module about the package of `cls`, if the catalog names one."""
     module = _module_of(cls)
@@ -77,8 +83,7 @@ def _cataloged(base: type, cls: type) -> Kind | None:
     if (_module_of(base), base.__name__) in _OPEN_FILES:
         return OPEN_FILE
     kinds = getattr(package_module(base), "KINDS", {})
-    # A package's module lists classes by name, as it doesn't import the package.
-    kind = kinds.get(base) or kinds.get(base.__name__)
+    kind = kinds.get(base) or kinds.get(table_name(base))
     # A kind that depends on the subclass is listed as the function that makes it.
     return kind if kind is None or isinstance(kind, Kind) else kind(cls)
 
@@ -96,7 +101,7 @@ def _left_alone(cls: type) -> Kind | None:
 def fields_of(cls: type, registered: Mapping[type, Fields]) -> Fields:
     found = NO_FIELDS
     for base in cls.__mro__:
-        known = getattr(package_module(base), "FIELDS", {}).get(base.__name__, NO_FIELDS)
+        known = getattr(package_module(base), "FIELDS", {}).get(table_name(base), NO_FIELDS)
         found = found.merged(known).merged(registered.get(base, NO_FIELDS))
     return found
 
@@ -110,8 +115,8 @@ def _is_written_in_python(cls: type) -> bool:
 def classify(cls: type, registered: Mapping[type, Kind]) -> Verdict:
     builtin: type | None = None
     hidden = False
-    if cls in weak.KINDS and cls not in registered:
-        return Verdict(weak.KINDS[cls])
+    if cls in builtin_nodes.WEAK_KINDS and cls not in registered:
+        return Verdict(builtin_nodes.WEAK_KINDS[cls])
     for base in cls.__mro__:
         if kind := registered.get(base):
             return Verdict(kind)
@@ -162,7 +167,7 @@ def _owner_of_protocols(cls: type) -> type | None:
 
 
 def _array_kind(library: str) -> Kind:
-    return cast(Kind, adaptor("libraries.protocols").kind(library))
+    return cast(Kind, adaptor("libraries.extended").kind(library))
 
 
 def declared(cls: type, builtin: type | None) -> Kind | None:

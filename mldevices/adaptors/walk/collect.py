@@ -8,6 +8,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+from mldevices.adaptors.walk.builtin_nodes import Weak
 from mldevices.adaptors.walk.containers import Attachments, Structure
 from mldevices.adaptors.walk.kinds import (
     ATOMS,
@@ -25,8 +26,8 @@ from mldevices.adaptors.walk.kinds import (
 )
 from mldevices.adaptors.walk.paths import NO_STEP, Path, format_path, steps
 from mldevices.adaptors.walk.registry import Kinds
-from mldevices.adaptors.walk.weak import Weak
-from mldevices.errors import DeviceError, at, caused, raise_if_interrupt
+from mldevices.errors import DeviceError, at, caused
+from mldevices.interrupts import raise_if_interrupt
 
 MAX_DEPTH = 10_000
 _BUILT_IN = (dict, list, tuple)

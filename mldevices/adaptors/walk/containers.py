@@ -11,9 +11,9 @@ from functools import partial
 from types import GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from mldevices.adaptors.walk.builtin_nodes import has_finalizer
 from mldevices.adaptors.walk.kinds import FINALIZED, Inert, Parts, Rebuilt, Rule
 from mldevices.adaptors.walk.paths import NO_STEP, Attr, Exposed, Hidden
-from mldevices.adaptors.walk.weak import has_finalizer
 from mldevices.catalog import RECORDS, adaptor
 
 Items = tuple[Sequence[Any], Sequence[Any]]

@@ -6,8 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from mldevices.adaptors.walk.classify import Verdict, classify, declared, fields_of
-from mldevices.adaptors.walk.fields import NO_FIELDS, Fields
-from mldevices.adaptors.walk.kinds import Custom, Inert, Kind, Parts, Rebuilt
+from mldevices.adaptors.walk.kinds import NO_FIELDS, Custom, Fields, Inert, Kind, Parts, Rebuilt
 from mldevices.errors import DeviceError, quote
 
 REGISTERED: dict[type, Kind] = {}

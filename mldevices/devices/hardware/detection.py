@@ -11,7 +11,8 @@ from mldevices import extensions
 from mldevices.catalog import LIBRARIES
 from mldevices.devices.hardware.driver import Driver, Probe, driver_for
 from mldevices.devices.hardware.places import HOST, SIM, Place, Target
-from mldevices.errors import DeviceError, raise_if_interrupt, summarize
+from mldevices.errors import DeviceError, summarize
+from mldevices.interrupts import raise_if_interrupt
 
 GPU_BACKENDS = ("cuda", "rocm", "metal", "oneapi", "opencl")
 # The order of the automatic choice. A TPU is a device of XLA's once it is chosen.

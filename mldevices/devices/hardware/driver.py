@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 from mldevices.catalog import LIBRARIES
 from mldevices.devices.hardware import forks
 from mldevices.devices.hardware.places import Place, Target
-from mldevices.errors import DeviceError, raise_if_interrupt, summarize
+from mldevices.errors import DeviceError, summarize
 from mldevices.extensions import Extension, by_protocols
+from mldevices.interrupts import raise_if_interrupt
 
 T = TypeVar("T")
 

@@ -8,8 +8,9 @@ from mldevices.devices.hardware.detection import GPU_BACKENDS
 from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe
 from mldevices.devices.hardware.places import HOST, SIM, Place
 from mldevices.devices.hardware.specs import parse_index
-from mldevices.errors import raise_if_interrupt, summarize
+from mldevices.errors import summarize
 from mldevices.extensions import Extension, package_of
+from mldevices.interrupts import raise_if_interrupt
 
 # DLPack's device types. Pinned memory is the host's, and managed memory a GPU's.
 _TYPES = {

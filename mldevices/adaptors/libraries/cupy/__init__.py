@@ -8,10 +8,11 @@ from typing import Any
 import cupy
 import numpy as np
 
-from mldevices.adaptors.arrays.plan import Dense
+from mldevices.adaptors.arrays.kinds import Dense
 from mldevices.adaptors.libraries.cupy import cuda
 from mldevices.adaptors.libraries.numpy import GeneratorSampler
-from mldevices.adaptors.transfer import host, pending
+from mldevices.adaptors.transfer import host
+from mldevices.adaptors.transfer.gpu import pending
 from mldevices.adaptors.transfer.host import Layout, Shape
 from mldevices.adaptors.transfer.mover import (
     MANAGED_MEMORY,

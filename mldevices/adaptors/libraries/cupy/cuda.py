@@ -10,7 +10,8 @@ import cupyx
 import numpy as np
 
 from mldevices.adaptors.libraries.cupy import arenas
-from mldevices.adaptors.transfer import host, staging
+from mldevices.adaptors.transfer import host
+from mldevices.adaptors.transfer.gpu import staging
 
 runtime = cupy.cuda.runtime
 # Each array of a pack starts at a multiple of this many bytes, as it would on its own.

@@ -5,7 +5,7 @@ from typing import Any
 import cupyx.scipy.sparse
 
 from mldevices.adaptors.arrays import sparse_formats
-from mldevices.adaptors.arrays.sparse_like_scipy import SciPyLike
+from mldevices.adaptors.arrays.sparse import SciPyLike
 from mldevices.adaptors.wrappers import Origin, SparseArray
 from mldevices.devices.hardware.places import Place
 

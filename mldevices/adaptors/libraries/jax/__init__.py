@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mldevices.adaptors.arrays.plan import Dense
+from mldevices.adaptors.arrays.kinds import Dense
 from mldevices.adaptors.libraries.jax import uploads
 from mldevices.adaptors.libraries.jax.abstract import Struct, as_sharding, fitted, for_rank
 from mldevices.adaptors.libraries.jax.sampler import JAXSampler

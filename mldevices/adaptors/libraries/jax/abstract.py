@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from mldevices.adaptors.arrays.plan import Abstract, Request
+from mldevices.adaptors.arrays.kinds import Abstract
+from mldevices.adaptors.arrays.plan import Request
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.host import Shape
 from mldevices.adaptors.transfer.policy import cast_dtype

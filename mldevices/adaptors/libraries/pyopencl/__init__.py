@@ -6,7 +6,7 @@ from typing import Any
 import pyopencl as cl
 from pyopencl.array import Array
 
-from mldevices.adaptors.arrays.plan import Dense
+from mldevices.adaptors.arrays.kinds import Dense
 from mldevices.adaptors.libraries.pyopencl import buffers, transfers
 from mldevices.adaptors.libraries.pyopencl.sampler import OpenCLSampler
 from mldevices.adaptors.transfer import host

@@ -11,8 +11,8 @@ from pyopencl.array import Array
 
 from mldevices.adaptors.libraries.pyopencl import buffers
 from mldevices.adaptors.transfer import host
+from mldevices.adaptors.transfer.gpu.ring import Ring
 from mldevices.adaptors.transfer.host import Layout
-from mldevices.adaptors.transfer.ring import Ring
 from mldevices.devices.libraries.pyopencl import DRIVER
 
 _COPY = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR

@@ -2,7 +2,7 @@
 
 import torch
 
-from mldevices.adaptors.libraries.torch import containers, programs, training
+from mldevices.adaptors.libraries.torch import containers, modules, optimizers, programs
 from mldevices.adaptors.libraries.torch.parameters import DENSE
 from mldevices.adaptors.libraries.torch.tensors import MOVER
 from mldevices.adaptors.walk.kinds import A_DEVICE, GENERATOR, LOADER, RUNTIME, Inert
@@ -11,15 +11,15 @@ __all__ = ["KINDS", "MOVER"]
 
 KINDS = {
     torch.Tensor: DENSE,
-    torch.nn.Module: training.ModuleNode(),
+    torch.nn.Module: modules.ModuleNode(),
     torch.jit.ScriptModule: programs.ScriptNode(),
-    "ExportedProgram": programs.Exported(),
+    "torch.ExportedProgram": programs.Exported(),
     torch.fx.Graph: RUNTIME,
     torch.utils.data.Dataset: containers.DatasetNode,
     torch.device: A_DEVICE,
-    torch.optim.Optimizer: training.OptimizerNode(),
-    torch.optim.lr_scheduler.LRScheduler: training.SchedulerNode(),
-    torch.amp.GradScaler: training.ScalerNode(),
+    torch.optim.Optimizer: optimizers.OptimizerNode(),
+    torch.optim.lr_scheduler.LRScheduler: optimizers.SchedulerNode(),
+    torch.amp.GradScaler: optimizers.ScalerNode(),
     torch.nn.utils.rnn.PackedSequence: containers.PackedSequenceNode,
     torch.distributions.Distribution: containers.DistributionNode,
     torch.distributions.Transform: containers.DistributionNode,

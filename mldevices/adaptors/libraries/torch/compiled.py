@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from mldevices.adaptors.libraries.torch.forms import META
+from mldevices.adaptors.libraries.torch.layouts import META
+from mldevices.adaptors.libraries.torch.modules import ModuleNode
 from mldevices.adaptors.libraries.torch.parameters import DENSE
 from mldevices.adaptors.libraries.torch.tensors import DTYPES, MOVER
-from mldevices.adaptors.libraries.torch.training import ModuleNode
 from mldevices.adaptors.transfer.policy import cast_dtype
 from mldevices.adaptors.walk.containers import DICT_KEYS, Record, Structure
 from mldevices.adaptors.walk.kinds import A_DEVICE, Inert

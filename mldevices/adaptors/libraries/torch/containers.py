@@ -1,13 +1,15 @@
-"""torch's containers that need more care than their attributes show."""
+"""torch's containers that need more care than their attributes show, and those in its pytrees."""
 
+import sys
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch.nn import Parameter
 
-from mldevices.adaptors.walk.containers import Structure
-from mldevices.adaptors.walk.kinds import Inert, Parts, Rule
+from mldevices.adaptors.walk.containers import Structure, structure_for
+from mldevices.adaptors.walk.kinds import Inert, Node, Parts, Rule
+from mldevices.adaptors.walk.registry import Registered
 
 _DATA_SET = Inert("a data set; pipe it on its own, or pipe its loader", hides=True)
 
@@ -43,3 +45,13 @@ class DatasetNode(Structure):
         if hasattr(obj, "__del__"):
             return _DATA_SET
         return _DATA_SET if in_object else super().why_left(obj, in_object)
+
+
+def node_for(cls: type, builtin: type | None) -> Node | None:
+    # The registry has no public reader.
+    entry = getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {}).get(cls)
+    if entry is None:
+        return None
+    if builtin is not None:  # Its attributes are enough, and no `__init__` runs again.
+        return structure_for(cls, builtin, declared=True)
+    return Registered(entry.flatten_fn, lambda aux, children: entry.unflatten_fn(children, aux))

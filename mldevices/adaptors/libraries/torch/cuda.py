@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from mldevices.adaptors.transfer import host, staging
+from mldevices.adaptors.transfer import host
+from mldevices.adaptors.transfer.gpu import staging
 from mldevices.adaptors.walk.kinds import ATOMS
 
 Tensor = torch.Tensor

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from mldevices.adaptors.arrays.plan import Array, Dense, Plan, Request, Result
+from mldevices.adaptors.arrays.kinds import Array, Dense
+from mldevices.adaptors.arrays.plan import Plan, Request, Result
 from mldevices.adaptors.libraries.torch.sparse import LAYOUTS, SPARSE
 from mldevices.adaptors.libraries.torch.tensors import MOVER, is_wrapper
 from mldevices.adaptors.transfer import host
@@ -18,7 +19,8 @@ from mldevices.adaptors.transfer.jobs import Job
 from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.walk.commit import Edit
 from mldevices.adaptors.walk.kinds import Kind
-from mldevices.errors import LeafError, raise_if_interrupt
+from mldevices.errors import LeafError
+from mldevices.interrupts import raise_if_interrupt
 
 _SPARSE_LAYOUTS = frozenset(LAYOUTS.values())
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from mldevices.adaptors.arrays.plan import Array, Plan, Request, Result
+from mldevices.adaptors.arrays.kinds import Array
+from mldevices.adaptors.arrays.plan import Plan, Request, Result
+from mldevices.adaptors.libraries.torch.modules import ModuleNode
 from mldevices.adaptors.libraries.torch.tensors import MOVER
-from mldevices.adaptors.libraries.torch.training import ModuleNode
 from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.walk.kinds import OPAQUE, Kind, Slot
 from mldevices.adaptors.walk.paths import Attr, Steps

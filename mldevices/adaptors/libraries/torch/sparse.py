@@ -14,7 +14,8 @@ from mldevices.adaptors.libraries.torch.tensors import MOVER
 from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.wrappers import Origin, SparseArray
 from mldevices.devices.hardware.places import Place
-from mldevices.errors import LeafError, raise_if_interrupt
+from mldevices.errors import LeafError
+from mldevices.interrupts import raise_if_interrupt
 
 LAYOUTS = {name: getattr(torch, f"sparse_{name}") for name in ("coo", "csr", "csc", "bsr", "bsc")}
 _FORMATS = {layout: name for name, layout in LAYOUTS.items()}

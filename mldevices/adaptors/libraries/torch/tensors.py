@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from mldevices.adaptors.libraries.torch import cuda, forms, way_back
+from mldevices.adaptors.libraries.torch import cuda, layouts, undo
 from mldevices.adaptors.libraries.torch.sampler import TorchSampler
-from mldevices.adaptors.transfer import host, packing, pending
+from mldevices.adaptors.transfer import host
+from mldevices.adaptors.transfer.gpu import packing, pending
 from mldevices.adaptors.transfer.host import Layout, Shape
 from mldevices.adaptors.transfer.mover import (
     Lending,
@@ -25,7 +26,8 @@ from mldevices.adaptors.transfer.mover import (
 from mldevices.devices.hardware import simulator
 from mldevices.devices.hardware.places import HOST, NOWHERE, SIM, Place, Target
 from mldevices.devices.libraries.torch import DRIVER
-from mldevices.errors import LeafError, raise_if_interrupt
+from mldevices.errors import LeafError
+from mldevices.interrupts import raise_if_interrupt
 
 Tensor = torch.Tensor
 _NAMES = {d: str(d).rpartition(".")[2] for d in vars(torch).values() if type(d) is torch.dtype}
@@ -155,13 +157,13 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
     def likeness(self, x: Any) -> tuple[Place, Any, Any]:
         if type(x) is not Tensor and hasattr(x, "device_mesh"):  # A DTensor.
             return self.place(x), None, x.device_mesh
-        return self.place(x), None, forms.META if x.is_meta else None
+        return self.place(x), None, layouts.META if x.is_meta else None
 
     def suits(self, x: Any, target: Target) -> bool:
-        return forms.has_format(x, target.memory_format) and forms.has_manner(x, target.manner)
+        return layouts.has_format(x, target.memory_format) and layouts.has_manner(x, target.manner)
 
     def suit(self, x: Any, target: Target) -> Any:
-        return forms.with_manner(forms.with_format(x, target.memory_format), target.manner)
+        return layouts.with_manner(layouts.with_format(x, target.memory_format), target.manner)
 
     def computes(self, dtype: str, place: Place) -> bool:
         if dtype == "bfloat16" and place.backend == "cuda":  # Older GPUs only emulate it.
@@ -173,8 +175,8 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
             return bool(torch.cuda.get_device_properties(place.index).is_integrated)
         return place in (HOST, SIM) or place.backend == "metal"
 
-    memory_of = staticmethod(way_back.memory_of)
-    way_back = staticmethod(way_back.note)
+    memory_of = staticmethod(undo.memory_of)
+    way_back = staticmethod(undo.note)
 
     def spans(self, x: Any) -> list[tuple[Hashable, int, int]]:
         return super().spans(x.data if type(x) is torch.nn.Parameter else x)

@@ -11,7 +11,8 @@ from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe, counted
 from mldevices.devices.hardware.places import HOST, SIM, Place
 from mldevices.devices.hardware.specs import parse_index
 from mldevices.devices.libraries.jax import shardings
-from mldevices.errors import DeviceError, quote, raise_if_interrupt, summarize
+from mldevices.errors import DeviceError, quote, summarize
+from mldevices.interrupts import raise_if_interrupt
 
 _GPUS = ("cuda", "rocm", "oneapi")
 

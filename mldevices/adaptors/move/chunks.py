@@ -13,7 +13,8 @@ from types import TracebackType
 from typing import Any, NamedTuple, TypeVar, cast
 
 from mldevices import interrupts
-from mldevices.adaptors.arrays.plan import Plan, Result, dense_parts
+from mldevices.adaptors.arrays.kinds import dense_parts
+from mldevices.adaptors.arrays.plan import Plan, Result
 from mldevices.adaptors.transfer.jobs import NOTHING_MOVED, Job
 from mldevices.adaptors.transfer.mover import Reversible
 from mldevices.adaptors.transfer.routes import Route

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
-from mldevices.adaptors import chunks, copies, own_ways, quick, records, unsharing
 from mldevices.adaptors.arrays.plan import Plan, Result
-from mldevices.adaptors.choices import functions_of, remember_models
-from mldevices.adaptors.requests import Decide, Requests, blame
+from mldevices.adaptors.move import chunks, copies, device_attributes, fast_path, overrides
+from mldevices.adaptors.move.parameter_paths import remember_models
+from mldevices.adaptors.move.planning import Decide, Requests, blame, functions_of
 from mldevices.adaptors.walk.collect import Graph, Visit
 from mldevices.adaptors.walk.commit import commit
 from mldevices.adaptors.walk.kinds import Custom, Inert, Leaf
@@ -23,17 +23,17 @@ _REFILLABLE = (dict, list, tuple, set, deque, OrderedDict, defaultdict)
 
 def move(x: Any, dev: Device, snapshot: bool = False) -> Any:
     """Return `x` on `dev`."""
-    return finish(x, quick.move(x, dev, snapshot), dev, snapshot)
+    return finish(x, fast_path.move(x, dev, snapshot), dev, snapshot)
 
 
 def finish(x: Any, moved: Any, dev: Device, snapshot: bool = False) -> Any:
     """Do what is left, after the quick move has given `moved`."""
     policy = dev.adaptor
-    if moved is quick.DECLINED:
+    if moved is fast_path.DECLINED:
         moved = move_generally(copies.clone(x) if policy.copy else x, dev, snapshot)
     if policy.share:
         return moved
-    return unsharing.unshare(moved, partial(move_generally, dev=_copier()))
+    return copies.unshare(moved, partial(move_generally, dev=_copier()))
 
 
 @cache
@@ -47,17 +47,17 @@ def move_generally(
     """Move anything. A `snapshot` also copies what didn't change, for a source that is reused."""
     requests = Requests(x, dev, snapshot, decide)
     if dev.adaptor.strict:
-        from mldevices.adaptors.strict import check_nothing_is_left
+        from mldevices.adaptors.move.strict import check_nothing_is_left
 
         check_nothing_is_left(requests.graph, dev)
     _advise(requests.graph, dev)
     with chunks.Losses() as losses:
-        if not (branches := own_ways.find(requests.graph)):
+        if not (branches := overrides.find(requests.graph)):
             return _move(x, requests, snapshot, losses, {}, [])
         with ExitStack() as undoing:
-            turn = own_ways.run(requests, branches, undoing, losses)
+            turn = overrides.run(requests, branches, undoing, losses)
             requests = Requests(x, dev, snapshot, decide)
-            visits, made = requests.graph.visits, own_ways.settle(requests.graph, turn)
+            visits, made = requests.graph.visits, overrides.settle(requests.graph, turn)
             changes = [
                 (c, [visits[i] for i in ids if i in visits]) for c, ids in turn.changes.items()
             ]
@@ -109,7 +109,7 @@ def _move(
     snapshot: bool,
     losses: chunks.Losses,
     made: dict[Visit, Any],
-    changes: list[tuple[records.Change, list[Visit]]],
+    changes: list[tuple[device_attributes.Change, list[Visit]]],
 ) -> Any:
     """`made` and `changes` start with what own ways have done."""
     graph, dev = requests.graph, requests.dev
@@ -120,9 +120,11 @@ def _move(
                 results[visit] = result
         _check(plan)
         for route, jobs in plan.jobs.all() if graph.branches else ():
-            changes.append((records.change_by(route, jobs[0].source), [job.token for job in jobs]))
-        below = records.spread(graph, changes) if changes else {}
-        made.update(records.follow(graph, below, dev))
+            changes.append(
+                (device_attributes.change_by(route, jobs[0].source), [job.token for job in jobs])
+            )
+        below = device_attributes.spread(graph, changes) if changes else {}
+        made.update(device_attributes.follow(graph, below, dev))
         pieces = (
             []
             if dev.adaptor.copy or not requests.owned

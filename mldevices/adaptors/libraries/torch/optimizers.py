@@ -1,22 +1,14 @@
-"""Modules, optimizers and schedulers, which change in place."""
+"""Optimizers, schedulers and gradient scalers, which change in place."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from mldevices.adaptors.libraries.torch import own_way, recall
-from mldevices.adaptors.libraries.torch.parameters import DENSE
-from mldevices.adaptors.own_ways import SelfMoving, Turn
-from mldevices.adaptors.walk import plain
-from mldevices.adaptors.walk.kinds import ATOMS, Edited, Follower, Parts, Rule, Slot
+from mldevices.adaptors.libraries.torch import recall
+from mldevices.adaptors.walk.kinds import Edited, Follower, Rule, Slot
 from mldevices.adaptors.walk.paths import Attr, Path, Steps
-from mldevices.adaptors.walk.registry import Kinds, verdict_on
-from mldevices.errors import warn
 
-# Hooks are among these. A copy of one would write to a copy of the user's dict.
-_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) | {"_compiled_call_impl"}
-_REGISTERS = ("_parameters", "_buffers", "_modules")
 # Per-parameter counts and rates, which a 16-bit float would freeze.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 _ON_HOST = "the optimizer needs it on the host"
@@ -24,81 +16,6 @@ _ON_HOST = "the optimizer needs it on the host"
 
 class _Edited(Edited):
     library = "torch"
-
-
-class ModuleNode(_Edited, SelfMoving):
-    def slots(self, obj: Any) -> Iterator[Slot]:
-        state = vars(obj)
-        for register in _REGISTERS:
-            store = state.get(register, {})
-            yield from ((Attr(name), store, name) for name, _ in store.items())
-        yield from ((Attr(name), state, name) for name in state if name not in _MODULE_ATTRIBUTES)
-
-    def split_to_locate(self, obj: Any) -> Parts:
-        named = dict([*obj.named_parameters(), *obj.named_buffers()])
-        if not named:
-            return self.split(obj)
-        on_host = tuple(
-            f"{prefix}.{name}.".lstrip(".")
-            for prefix, module in obj.named_modules()
-            for name in verdict_on(type(module)).fields.keep_on_host
-        )
-        named = {name: x for name, x in named.items() if not f"{name}.".startswith(on_host)}
-        return Parts([Steps(map(Attr, name.split("."))) for name in named], list(named.values()))
-
-    def remember(
-        self, obj: Any, path: Path, functions: Sequence[Any], rules: dict[Path, Rule]
-    ) -> None:
-        recall.remember(obj, path, functions, rules)
-
-    def state(self, obj: Any) -> dict[str, Any]:
-        return {k: v for k, v in vars(obj).items() if k != "_compiled_call_impl"}  # As torch does.
-
-    def plain_arrays(self, obj: Any) -> list[Any] | None:
-        if type(self) is not ModuleNode:
-            return None
-        modules, seen, kinds = [obj], {id(obj)}, Kinds()
-        tensors, others = [], []
-        for module in modules:
-            state = vars(module)
-            tensors += state["_parameters"].values()
-            tensors += state["_buffers"].values()
-            for child in state["_modules"].values():
-                if child is not None and id(child) not in seen:
-                    seen.add(id(child))
-                    modules.append(child)
-            for name in state.keys() - _MODULE_ATTRIBUTES:
-                if type(state[name]) not in ATOMS:
-                    others.append(state[name])
-        for cls in set(map(type, modules)):
-            if kinds[cls] is not self or own_way.overrides_moves(cls):
-                return None
-        rest = plain.gather(others)
-        if rest is None or not rest.arrays.keys() <= {torch.Tensor}:
-            return None
-        tensors = [x for x in tensors if x is not None] + rest.arrays.get(torch.Tensor, [])
-        for cls in set(map(type, tensors)):
-            if cls not in (torch.Tensor, torch.nn.Parameter) or kinds[cls] is not DENSE:
-                return None
-        return None if kinds.fields else tensors
-
-    def has_own_way(self, obj: Any) -> bool:
-        return own_way.has_own_way(obj)
-
-    def members(self, obj: Any) -> list[Any]:
-        return list(obj.modules())
-
-    def move_itself(self, obj: Any, turn: Turn) -> None:
-        own_way.run(obj, turn)
-
-    def tidy(self, obj: Any) -> None:
-        if isinstance(obj, torch.nn.RNNBase):
-            obj.flatten_parameters()  # cuDNN wants the weights in one block.
-        if isinstance(obj, torch.nn.parallel.DistributedDataParallel):
-            warn(
-                "A DistributedDataParallel was moved or cast, and no longer averages gradients. "
-                "To train it, wrap its .module again."
-            )
 
 
 class OptimizerNode(_Edited, Follower):

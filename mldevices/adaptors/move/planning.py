@@ -1,22 +1,69 @@
 """What a move asks of each leaf, and the plan that comes of it."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mldevices.adaptors.arrays.plan import Abstract, Array, Plan, Request, Result
-from mldevices.adaptors.choices import Choice, chooser, functions_of, name_followers
+from mldevices.adaptors.arrays.kinds import Abstract, Array
+from mldevices.adaptors.arrays.plan import Plan, Request, Result
+from mldevices.adaptors.move.parameter_paths import name_followers
 from mldevices.adaptors.transfer.mover import mover_for
 from mldevices.adaptors.transfer.policy import destination
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit
 from mldevices.adaptors.walk.kinds import ATOMS, NUMBER, TEXT, Custom, Inert, Kind
+from mldevices.adaptors.walk.paths import Path
+from mldevices.devices.dtypes import parse_dtype, spell
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.places import NOWHERE, Target
-from mldevices.devices.values import Device
-from mldevices.errors import DeviceError, LeafError, raise_if_interrupt, summarize
+from mldevices.devices.hardware.specs import parse_native
+from mldevices.devices.named import xla_device
+from mldevices.devices.options import options_of
+from mldevices.devices.values import Device, XLADevice
+from mldevices.errors import DeviceError, LeafError, quote, summarize
+from mldevices.interrupts import raise_if_interrupt
+
+
+class Choice(NamedTuple):
+    """A `dev` of None skips the leaf."""
+
+    dev: Device | None
+    dtype: str | None = None
+
+
+def functions_of(dev: Device) -> list[Any]:
+    """Return the user's functions that a move to `dev` asks about each leaf."""
+    return list(filter(callable, (dev.adaptor.skip, dev.adaptor.dtype, dev._place.detail)))
+
+
+def chooser(dev: Device) -> Callable[[Path, Any], Choice]:
+    skip, dtype, rule = dev.adaptor.skip, dev.adaptor.dtype, dev._place.detail
+    targets: dict[Any, Device] = {}
+
+    def choose(path: Path, leaf: Any) -> Choice:
+        if getattr(getattr(leaf, "dtype", None), "hasobject", False) or (skip and skip(path, leaf)):
+            return Choice(None)
+        target, wanted = dev, dtype
+        if callable(rule):
+            sharding = rule(path, leaf)
+            if not isinstance(sharding, Hashable) or sharding not in targets:
+                if isinstance(sharding, XLADevice):
+                    targets[sharding] = sharding.with_options(**options_of(dev.adaptor))
+                elif hasattr(sharding, "__index__") or parse_native(sharding):
+                    targets[sharding] = xla_device(sharding, **options_of(dev.adaptor))
+                else:
+                    raise LeafError(f"got {quote(sharding)} from the function, not a Sharding.")
+            target = targets[sharding]
+        if callable(dtype) and (wanted := dtype(path, leaf)) is not None:
+            # A function may give an integer leaf's own dtype back, to mean "no cast".
+            own = spell(wanted) == spell(getattr(leaf, "dtype", ""))
+            wanted = None if own and "float" not in spell(wanted) else parse_dtype(wanted)
+        return Choice(target, wanted)
+
+    return choose
+
 
 # Gives each leaf its destination, in place of the options and the rules.
 Decide = Callable[[Visit], Choice]

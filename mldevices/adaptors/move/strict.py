@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from mldevices.adaptors.arrays.plan import Array
+from mldevices.adaptors.arrays.kinds import Array
 from mldevices.adaptors.transfer.routes import find_route
 from mldevices.adaptors.walk.collect import Graph
 from mldevices.adaptors.walk.kinds import Inert

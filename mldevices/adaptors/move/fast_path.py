@@ -8,8 +8,9 @@ from collections.abc import Hashable, Iterable
 from itertools import chain
 from typing import Any
 
-from mldevices.adaptors.arrays.plan import Dense
-from mldevices.adaptors.transfer import host, pending, views
+from mldevices.adaptors.arrays.kinds import Dense
+from mldevices.adaptors.transfer import host, views
+from mldevices.adaptors.transfer.gpu import pending
 from mldevices.adaptors.transfer.mover import Mover, mover_for
 from mldevices.adaptors.transfer.routes import find_route
 from mldevices.adaptors.walk import plain
@@ -18,7 +19,7 @@ from mldevices.adaptors.walk.registry import kind_of
 from mldevices.catalog import LIBRARIES
 from mldevices.devices.hardware.places import NOWHERE, SIM
 from mldevices.devices.values import Device
-from mldevices.errors import raise_if_interrupt
+from mldevices.interrupts import raise_if_interrupt
 
 DECLINED: Any = object()
 _IDLE = object()

@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from mldevices.adaptors import own_ways, records
-from mldevices.adaptors.arrays.plan import Array, Plan
-from mldevices.adaptors.requests import Requests
+from mldevices.adaptors.arrays.kinds import Array
+from mldevices.adaptors.arrays.plan import Plan
+from mldevices.adaptors.move import device_attributes, overrides
+from mldevices.adaptors.move.planning import Requests
 from mldevices.adaptors.transfer import views
 from mldevices.adaptors.transfer.routes import Route
 from mldevices.adaptors.walk.collect import Visit, below
@@ -38,10 +39,12 @@ def steps(x: Any, dev: Device) -> list[Step]:
             else:
                 actions[visit] = "" if requests.choice(visit).dev else visit.rule.stay or "skipped"
     sizes: dict[Visit, int] = {}
-    theirs, changes = below(own_ways.find(graph)), []
+    theirs, changes = below(overrides.find(graph)), []
     for route, jobs in plan.jobs.all():
         sources = [job.source for job in jobs]
-        changes.append((records.change_by(route, sources[0]), [job.token for job in jobs]))
+        changes.append(
+            (device_attributes.change_by(route, sources[0]), [job.token for job in jobs])
+        )
         shared = views.derived(sources, route.src, route.dst)
         for i, job in enumerate(jobs):
             size = 0 if i in shared else _bytes(route, job.source)
@@ -52,7 +55,7 @@ def steps(x: Any, dev: Device) -> list[Step]:
     actions.update((visit, "make anew") for visit in remade if not actions[visit])
     found = [Step(v.name(), action or "nothing", sizes.get(v, 0)) for v, action in actions.items()]
     try:
-        list(records.follow(graph, records.spread(graph, changes), dev))
+        list(device_attributes.follow(graph, device_attributes.spread(graph, changes), dev))
     except DeviceError as error:
         found.append(Step("x", f"fails: {error}", 0))
     return found

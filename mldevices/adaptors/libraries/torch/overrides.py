@@ -8,18 +8,20 @@ from typing import Any
 
 import torch
 
-from mldevices.adaptors import chunks
-from mldevices.adaptors.arrays.plan import Array, Request
+from mldevices.adaptors.arrays.kinds import Array
+from mldevices.adaptors.arrays.plan import Request
 from mldevices.adaptors.libraries.torch import parameters
 from mldevices.adaptors.libraries.torch.tensors import DTYPES, MOVER, is_wrapper
-from mldevices.adaptors.own_ways import Turn
+from mldevices.adaptors.move import chunks
+from mldevices.adaptors.move.overrides import Turn
 from mldevices.adaptors.transfer.policy import cast_dtype
 from mldevices.adaptors.transfer.routes import find_route
-from mldevices.adaptors.walk.classify import package_module
+from mldevices.adaptors.walk.classify import package_module, table_name
 from mldevices.adaptors.walk.kinds import Rule
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.places import NOWHERE
-from mldevices.errors import DeviceError, raise_if_interrupt, summarize, warn
+from mldevices.errors import DeviceError, summarize, warn
+from mldevices.interrupts import raise_if_interrupt
 
 Module, Tensor = torch.nn.Module, torch.Tensor
 # The ordinary move does all that these classes' methods do.
@@ -32,7 +34,7 @@ def _overrides(cls: type, name: str) -> list[Any]:
         vars(base)[name]
         for base in cls.__mro__
         if name in vars(base) and base not in _UNDERSTOOD
-        if base.__name__ not in getattr(package_module(base), "PLAIN_TO", ())
+        if table_name(base) not in getattr(package_module(base), "PLAIN_TO", ())
     ]
 
 

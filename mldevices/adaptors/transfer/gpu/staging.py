@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
-from mldevices.adaptors.transfer import host, packing, pending
-from mldevices.adaptors.transfer.ring import Ring
+from mldevices.adaptors.transfer import host
+from mldevices.adaptors.transfer.gpu import packing, pending
+from mldevices.adaptors.transfer.gpu.ring import Ring
 
 T = TypeVar("T")
 # The size of each of the two pinned buffers, and of one copy through them.

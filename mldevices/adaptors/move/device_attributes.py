@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from mldevices.adaptors.transfer.mover import Mover, mover_for
 from mldevices.adaptors.transfer.routes import Route
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit
-from mldevices.adaptors.walk.fields import NO_FIELDS
-from mldevices.adaptors.walk.kinds import A_DEVICE, Inert
+from mldevices.adaptors.walk.kinds import A_DEVICE, NO_FIELDS, Inert
 from mldevices.adaptors.walk.paths import Attr
 from mldevices.adaptors.walk.plain import RECORD_NAMES
 from mldevices.devices.dtypes import FLOATS, spell

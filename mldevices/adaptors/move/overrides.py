@@ -7,10 +7,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from mldevices.adaptors.arrays.plan import Array, Plan, Request
-from mldevices.adaptors.chunks import Losses
-from mldevices.adaptors.records import Change, change_by
-from mldevices.adaptors.requests import Requests, tied_to
+from mldevices.adaptors.arrays.kinds import Array
+from mldevices.adaptors.arrays.plan import Plan, Request
+from mldevices.adaptors.move.chunks import Losses
+from mldevices.adaptors.move.device_attributes import Change, change_by
+from mldevices.adaptors.move.planning import Requests, tied_to
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit, below
 from mldevices.adaptors.walk.kinds import Edited, Rule
 from mldevices.errors import DeviceError, summarize

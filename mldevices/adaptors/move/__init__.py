@@ -1,0 +1,1 @@
+"""A move, from the structure that is piped to its result."""

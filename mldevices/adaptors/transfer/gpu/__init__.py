@@ -1,0 +1,1 @@
+"""Copies that run beside the host's work: their streams, staging and waits."""
