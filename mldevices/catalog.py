@@ -14,7 +14,7 @@ _NONE: Mapping[str, Any] = MappingProxyType({})
 _HOST_ONLY = "an object of a package that works only on the host"
 
 
-class Record(NamedTuple):
+class Package(NamedTuple):
     """One package. It is an array library if it has backends.
 
     An array library has a `DRIVER` in `devices.libraries`, and a `MOVER` in `adaptors.libraries`.
@@ -39,7 +39,7 @@ class Record(NamedTuple):
     open_files: tuple[tuple[str, str], ...] = ()
     # Our module whose `node_for` reads the package's registry of container types.
     pytrees: str = ""
-    # For a key that shows a plain dict to be the package's: our module with its `dict_rules`.
+    # For a key that shows a plain dict to be the package's: our module with its `dict_constraints`.
     dict_keys: Mapping[str, str] = _NONE
     # For a module: its classes whose own `|` neither understands a device nor gives way to it.
     pipes: Mapping[str, tuple[str, ...]] = _NONE
@@ -51,17 +51,17 @@ class Record(NamedTuple):
         return self.module.partition(".")[0]
 
 
-def _known(*modules: str) -> list[Record]:
-    return [Record(module, kinds={module: "packages"}) for module in modules]
+def _known(*modules: str) -> list[Package]:
+    return [Package(module, kinds={module: "packages"}) for module in modules]
 
 
-def _left_alone(what: str, *modules: str) -> list[Record]:
-    return [Record(module, left_alone={module: what}) for module in modules]
+def _left_alone(what: str, *modules: str) -> list[Package]:
+    return [Package(module, left_alone={module: what}) for module in modules]
 
 
 # Array libraries are in the order in which they are offered NumPy data that must leave the host.
-RECORDS = [
-    Record(
+PACKAGES = [
+    Package(
         "numpy",
         backends=("cpu",),
         aliases=("np", "scipy"),
@@ -70,14 +70,14 @@ RECORDS = [
         kinds={"numpy": "libraries.numpy", "numpy.ma": "packages"},
         open_files=(("numpy.lib.npyio", "NpzFile"),),
     ),
-    Record(
+    Package(
         "cupy",
         backends=("cuda", "rocm"),
         install="pip install cupy-cuda13x",
         sparse=("cupyx", "libraries.cupy.sparse"),
         kinds={"cupy": "libraries.cupy", "cupyx.scipy.sparse": "libraries.cupy.sparse"},
     ),
-    Record(
+    Package(
         "torch",
         backends=("cpu", "cuda", "rocm", "metal", "oneapi", "plugin"),
         aliases=("pytorch",),
@@ -88,7 +88,7 @@ RECORDS = [
         pytrees="libraries.torch.containers",
         dict_keys={"param_groups": "libraries.torch.optimizers"},
     ),
-    Record(
+    Package(
         "jax",
         backends=("cpu", "cuda", "rocm", "oneapi", "tpu", "xla"),
         install="pip install jax",
@@ -101,14 +101,14 @@ RECORDS = [
         },
         pytrees="libraries.jax.pytrees",
     ),
-    Record(
+    Package(
         "mlx.core",
         backends=("cpu", "metal"),
         install="pip install mlx",
         kinds={"mlx": "libraries.mlx", "mlx.optimizers": "packages"},
         pipes={"mlx.core": ("array",)},
     ),
-    Record(
+    Package(
         "pyopencl",
         backends=("opencl",),
         aliases=("opencl",),
@@ -116,38 +116,38 @@ RECORDS = [
         kinds={"pyopencl": "libraries.pyopencl"},
         pipes={"pyopencl.array": ("Array",)},
     ),
-    Record(
+    Package(
         "scipy",
         kinds={"scipy.sparse": "libraries.scipy"},
         left_alone={"scipy": _HOST_ONLY},
         pipes={"scipy.sparse": ("dok_array", "dok_matrix")},
     ),
-    Record(
+    Package(
         "tensordict",
         kinds={"tensordict": "packages.tensordict"},
         pytrees="packages.tensordict",
         pipes={"tensordict": ("TensorDictBase",)},
         pipe_function=("tensordict.tensorclass", "_or"),
     ),
-    Record("safetensors", open_files=(("builtins", "safe_open"),)),
-    Record("array_api_strict", pipes={"array_api_strict._array_object": ("Array",)}),
-    Record("flax", pipes={"flax.nnx": ("Variable", "State")}),
-    Record(
+    Package("safetensors", open_files=(("builtins", "safe_open"),)),
+    Package("array_api_strict", pipes={"array_api_strict._array_object": ("Array",)}),
+    Package("flax", pipes={"flax.nnx": ("Variable", "State")}),
+    Package(
         "mldevices",
         kinds={"mldevices": "packages.mldevices"},
         left_alone={"mldevices.loaders": "a loader whose batches arrive on a device"},
     ),
-    Record("torchmetrics", pipes={"torchmetrics.metric": ("Metric",)}),
-    Record("sklearn", kinds={"sklearn": "packages"}, left_alone={"sklearn": _HOST_ONLY}),
-    Record(
+    Package("torchmetrics", pipes={"torchmetrics.metric": ("Metric",)}),
+    Package("sklearn", kinds={"sklearn": "packages"}, left_alone={"sklearn": _HOST_ONLY}),
+    Package(
         "xarray",
         kinds={"xarray": "packages.xarray"},
         left_alone={"xarray": "an index, or data that is not loaded"},
         pipes={"xarray": ("DataArray", "Dataset", "Variable")},
     ),
-    Record("anndata", kinds={"anndata": "packages.anndata"}, left_alone={"anndata": _HOST_ONLY}),
-    Record("datasets", loaders={"datasets.iterable_dataset": ("IterableDataset",)}),
-    Record("grain", loaders={"grain._src.python.dataset.dataset": ("IterDataset", "MapDataset")}),
+    Package("anndata", kinds={"anndata": "packages.anndata"}, left_alone={"anndata": _HOST_ONLY}),
+    Package("datasets", loaders={"datasets.iterable_dataset": ("IterableDataset",)}),
+    Package("grain", loaders={"grain._src.python.dataset.dataset": ("IterDataset", "MapDataset")}),
     *_known(
         "accelerate", "diffusers", "lightning", "lightning_fabric", "monai", "optax", "transformers"
     ),
@@ -157,7 +157,7 @@ RECORDS = [
     # Many projects have a package of their own called "datasets", so its modules are named.
     *_left_alone("a store on disk", "h5py", "zarr", "datasets.arrow_dataset", "datasets.table"),
 ]
-LIBRARIES = {record.name: record for record in RECORDS if record.backends}
+LIBRARIES = {package.name: package for package in PACKAGES if package.backends}
 
 
 @cache

@@ -152,21 +152,21 @@ def _is_worth_listing(obj: Any, kind: Inert, parent: Visit) -> bool:
     return (
         not inside
         or kind is GENERATOR
-        or (kind.hides and kind is not RUNTIME)
+        or (kind.may_hold_arrays and kind is not RUNTIME)
         or may_be_loader(type(obj))
     )
 
 
 def _entry(visit: Visit) -> Row | LeftAlone:
-    x, kind, rule = visit.obj, visit.kind, visit.rule
+    x, kind, constraint = visit.obj, visit.kind, visit.constraint
     path, name = visit.name(), type(x).__name__
     kind = kind.refine(x) if isinstance(kind, Array) else kind
     if isinstance(kind, Inert) and may_be_loader(type(x)):
         kind = LOADER
     if isinstance(kind, Custom):
         return LeftAlone(path, name, "not entered; the function given to register_leaf moves it")
-    if rule.stay or not isinstance(kind, Array):
-        return LeftAlone(path, name, rule.stay or getattr(kind, "reason", ""))
+    if constraint.why_on_host or not isinstance(kind, Array):
+        return LeftAlone(path, name, constraint.why_on_host or getattr(kind, "reason", ""))
     try:
         library, place, _ = kind.locate(x)
     except DeviceError as error:

@@ -12,13 +12,14 @@ from mldevices.loaders.recognise import is_loader, may_be_loader
 
 def apply(dev: Device, x: Any) -> Any:
     # The compiler's stand-in calls back, with the compiler off, for what it can't trace.
-    if tracer := compiler():
-        return tracer.move(x, dev, apply, may_be_loader)
+    tracer = compiler()
+    if tracer:
+        return tracer.trace_move(x, dev, apply, may_be_loader)
     if type(x) not in BUILT_IN and is_loader(x):
         from mldevices.loaders.iterator import DeviceIterator
 
         return DeviceIterator(dev, x)
-    moved = fast_path.move(x, dev)
+    moved = fast_path.try_move(x, dev)
     if moved is fast_path.DECLINED or not dev.adaptor.share:
         from mldevices.adaptors.move.general import finish
 

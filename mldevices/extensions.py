@@ -5,7 +5,7 @@ import sys
 from functools import cache
 from typing import Any
 
-from mldevices.catalog import LIBRARIES, RECORDS
+from mldevices.catalog import LIBRARIES, PACKAGES
 from mldevices.errors import DeviceError, quote, summarize, warn
 from mldevices.interrupts import raise_if_interrupt
 
@@ -13,7 +13,7 @@ PROTOCOLS = ("__array_namespace__", "__dlpack__")
 # Our own plug-in, which is loaded only when the simulated GPU is asked for.
 SIM_LIBRARY = "mldevices_sim"
 _SIGNS = ("shape", "__array__", *PROTOCOLS)
-_CATALOGED = {module.partition(".")[0] for record in RECORDS for module in record.kinds}
+_CATALOGED = {module.partition(".")[0] for package in PACKAGES for module in package.kinds}
 _REQUIRED = ("dtype", "place", "holds", "export", "upload", "places", "cast")
 
 
@@ -89,7 +89,8 @@ def plugin_for(cls: type) -> Extension | None:
     """Return the plug-in whose array class is `cls`."""
     if not _may_be_added(cls):
         return None
-    found = _load(name := package_of(cls))
+    name = package_of(cls)
+    found = _load(name)
     if name in BROKEN and not (found and found.plugin):
         warn(f"{name}'s arrays may not move as they should, as {BROKEN[name]}")
     return found if found and found.plugin and found.plugin.array is cls else None

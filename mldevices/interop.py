@@ -26,11 +26,13 @@ def call_torch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _for_torch(x: Any) -> Any:
     if not isinstance(x, Device):
         return x
-    if tracer := compiler():
+    tracer = compiler()
+    if tracer:
         return tracer.native(x._place.backend, x._place.index, x._place.detail)
-    if x._place == NOWHERE and x._bridge == "torch":
+    if x._place == NOWHERE and x._default_library == "torch":
         return driver_for("torch").lib.device("meta")
-    if reason := detection.why_not("torch", x._place):
+    reason = detection.why_not("torch", x._place)
+    if reason:
         raise DeviceError(
             f'torch cannot reach {x}: {reason}. Choose the device with library="torch", or '
             "convert the tensor with dev(tensor, library=...)."
@@ -57,7 +59,8 @@ def supports(dev: Device, dtype: Any) -> bool:
 
 def pydantic_schema(cls: type[Device]) -> dict[str, Any]:
     def read(spec: Any) -> Device:
-        if not isinstance(dev := as_device(spec), cls):
+        dev = as_device(spec)
+        if not isinstance(dev, cls):
             raise ValueError(f"{dev} is not a {cls.__name__}")
         return dev
 

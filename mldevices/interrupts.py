@@ -80,5 +80,6 @@ def finalizer(function: Callable[[], None]) -> object:
             function()
             _thread.start_new_thread(_thread.interrupt_main, ())
 
-    next(waiting := wait())
+    waiting = wait()
+    next(waiting)
     return waiting

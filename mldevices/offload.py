@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from mldevices.adaptors.arrays.kinds import Array
 from mldevices.adaptors.move.general import move_generally
-from mldevices.adaptors.move.planning import Choice
+from mldevices.adaptors.move.planning import LeafTarget
 from mldevices.adaptors.walk.collect import Graph
-from mldevices.adaptors.walk.kinds import Edited, Follower
+from mldevices.adaptors.walk.kinds import InPlace, OptimizerKind
 from mldevices.adaptors.walk.paths import Path
 from mldevices.devices.hardware.places import Place
 from mldevices.devices.options import options_of
@@ -32,20 +32,22 @@ def offloaded(x: T, to: Any = "cpu") -> Iterator[T]:
         raise DeviceError(f"offloaded only parks, but {dev!r} has options. Pass a bare place.")
     dev = dev.with_options(library=None)
     homes = _homes(x)
-    move_generally(x, dev, decide=lambda visit: Choice(dev if visit.path() in homes else None))
+    move_generally(x, dev, decide=lambda visit: LeafTarget(dev if visit.path() in homes else None))
     try:
         yield x
     finally:
         devices = {place: device_at(place, {}) for place in set(homes.values())}
         if devices:
             ((usual, _),) = Counter(homes.values()).most_common(1)
-            choices = {path: Choice(devices[place]) for path, place in homes.items()}
-            move_generally(x, devices[usual], decide=lambda v: choices.get(v.path(), Choice(None)))
+            choices = {path: LeafTarget(devices[place]) for path, place in homes.items()}
+            move_generally(
+                x, devices[usual], decide=lambda v: choices.get(v.path(), LeafTarget(None))
+            )
 
 
 def _homes(x: Any) -> dict[Path, Place]:
     graph = Graph(x)
-    if not any(isinstance(branch.kind, Edited) for branch in graph.branches):
+    if not any(isinstance(branch.kind, InPlace) for branch in graph.branches):
         raise DeviceError(
             f"{quote(type(x))} holds no torch module or optimizer, so nothing in it can be parked "
             "in place. Move it with x | cpu_device(), and keep the result."
@@ -53,15 +55,16 @@ def _homes(x: Any) -> dict[Path, Place]:
     borrowed = {
         id(array)
         for branch in graph.branches
-        if isinstance(branch.kind, Follower)
+        if isinstance(branch.kind, OptimizerKind)
         for array in branch.kind.borrowed(branch.obj)
     }
     homes = {}
     for visit in graph.owned():
         is_lent = id(visit.obj) in borrowed and isinstance(
-            visit.parent and visit.parent.kind, Follower
+            visit.parent and visit.parent.kind, OptimizerKind
         )
-        if isinstance(kind := visit.kind, Array) and not (is_lent or visit.rule.stay):
+        kind = visit.kind
+        if isinstance(kind, Array) and not (is_lent or visit.constraint.why_on_host):
             library, place, _ = kind.locate(visit.obj)
             if library == visit.library:
                 homes[visit.path()] = place

@@ -34,7 +34,8 @@ def get_device(x: Any) -> Device | None:
     >>> get_device("cat") is None
     True
     """
-    if tracer := compiler():
+    tracer = compiler()
+    if tracer:
         return tracer.get_device(x, get_device)  # type: ignore[no-any-return]
     return _locate_quickly(x) or _locate(x, lambda place: place)
 
@@ -46,7 +47,8 @@ def get_device_type(x: Any) -> type[Device] | None:
     >>> get_device_type([np.ones(2)]).__name__
     'CPUDevice'
     """
-    if tracer := compiler():
+    tracer = compiler()
+    if tracer:
         return tracer.get_device_type(x, get_device_type)  # type: ignore[no-any-return]
     dev = _locate_quickly(x) or _locate(x, lambda place: place.backend)
     return None if dev is None else type(dev)
@@ -54,7 +56,7 @@ def get_device_type(x: Any) -> type[Device] | None:
 
 @lru_cache(maxsize=128)
 def _device(place: Place, library: str | None, handle: Any) -> Device:
-    return device_at(place, {"library": library}, _bridge=library, _handle=handle)
+    return device_at(place, {"library": library}, _default_library=library, _handle=handle)
 
 
 def _locate_quickly(x: Any) -> Device | None:
@@ -63,7 +65,8 @@ def _locate_quickly(x: Any) -> Device | None:
     if tree is None or len(tree.arrays) != 1:
         return None
     ((cls, arrays),) = tree.arrays.items()
-    if not isinstance(kind := tree.kinds[cls], Dense):
+    kind = tree.kinds[cls]
+    if not isinstance(kind, Dense):
         return None
     try:
         places = kind.mover.places(arrays)
@@ -77,7 +80,7 @@ def _locate_quickly(x: Any) -> Device | None:
 def _leaves(x: Any) -> Iterator[tuple[Visit, Array]]:
     for visit in Graph(x, locating=True).leaves:
         kind = visit.kind.refine(visit.obj) if isinstance(visit.kind, Array) else None
-        if isinstance(kind, Array) and not visit.rule.stay:
+        if isinstance(kind, Array) and not visit.constraint.why_on_host:
             yield visit, kind
 
 
@@ -128,26 +131,30 @@ def like(x: Any) -> Device:
     >>> np.hanning(3) | like(np.ones(3, "complex64"))
     array([0., 1., 0.], dtype=float32)
     """
-    if tracer := compiler():
+    tracer = compiler()
+    if tracer:
         return tracer.like(x, like)  # type: ignore[no-any-return]
-    if isinstance(kind := kind_of(type(x)), Dense):
+    kind = kind_of(type(x))
+    if isinstance(kind, Dense):
         with suppress(DeviceError):  # The walk names the leaf.
-            if (one := kind.likeness(x)).dtype != "object":
+            one = kind.likeness(x)
+            if one.dtype != "object":
                 return device_like(*one)
     found = [(visit, kind, _asked(visit, kind.likeness)) for visit, kind in _leaves(x)]
     if not found:
         return cpu_device()
     library = _common_library({seen.library for *_, seen in found})
     placed = [(visit, seen) for visit, _, seen in found if library in (None, seen.library)]
-    placed = [(visit, seen) for visit, seen in placed if seen.manner != UNCOMMITTED] or placed
-    # What is not placed yet, or has a manner, decides for the rest.
-    first, chosen = max(placed, key=lambda p: (p[1].place == NOWHERE, p[1].manner is not None))
+    placed = [(visit, seen) for visit, seen in placed if seen.placement != UNCOMMITTED] or placed
+    # A traced or meta array, or a DTensor, decides for the rest.
+    first, chosen = max(placed, key=lambda p: (p[1].place == NOWHERE, p[1].placement is not None))
     for visit, seen in placed:
         if chosen.place not in (NOWHERE, seen.place):
             raise _mixed(first, chosen.place, visit, seen.place)
     counts: Counter[str] = Counter()
     for visit, kind, seen in found:
-        if precision := PRECISIONS.get(seen.dtype):
+        precision = PRECISIONS.get(seen.dtype)
+        if precision:
             counts[precision] += math.prod(kind.summary(visit.obj)[1])
     dtype = max(reversed(FLOATS), key=lambda name: counts.get(name, -1)) if counts else ""
-    return device_like(library, chosen.place, chosen.handle, chosen.manner, dtype)
+    return device_like(library, chosen.place, chosen.handle, chosen.placement, dtype)

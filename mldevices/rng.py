@@ -18,7 +18,8 @@ from mldevices.errors import DeviceError, quote
 
 def _whole(name: str, value: Any, low: int, high: int) -> int:
     with suppress(TypeError):
-        if low <= (number := operator.index(value)) <= high:
+        number = operator.index(value)
+        if low <= number <= high:
             return number
     raise DeviceError(f"{name} is {quote(value)}. Pass a whole number from {low} to {high}.")
 
@@ -59,7 +60,9 @@ class DeviceRNG:
 
     def _moved(self, target: Target, floats: str) -> "DeviceRNG":
         options = {"library": target.library, "dtype": floats}
-        dev = device_at(target.place, options, _bridge=target.library, _handle=target.handle)
+        dev = device_at(
+            target.place, options, _default_library=target.library, _handle=target.handle
+        )
         history = hashlib.blake2b(f"{self._seed} {self._draws}".encode(), digest_size=8)
         return DeviceRNG(dev, int.from_bytes(history.digest()) if self._draws else self._seed)
 

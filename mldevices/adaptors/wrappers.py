@@ -15,7 +15,7 @@ class _Wrapper:
     def __reduce__(self: Any) -> tuple[Any, ...]:
         state, dev = {f.name: getattr(self, f.name) for f in fields(self)}, None
         kind: Any = kind_of(type(self))
-        mover, array = kind.carrier(self)
+        mover, array = kind.dense_part(self)
         if not mover.pickles:
             dev = device_at(mover.place(array), {"library": mover.name})
             state = cpu_device(library="numpy")(state)

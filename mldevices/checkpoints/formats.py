@@ -76,7 +76,8 @@ def _refusal(path: str, problem: str) -> DeviceError:
 def recognise(path: str, may_be_index: bool = True) -> Source:
     if os.path.isdir(path) and may_be_index:
         inside = (os.path.join(path, name) for name in _IN_FOLDER)
-        if not (found := next(filter(os.path.exists, inside), None)):
+        found = next(filter(os.path.exists, inside), None)
+        if not found:
             raise _refusal(path, f"is a folder without {' or '.join(_IN_FOLDER)}. Name the file")
         path = found
     if os.path.exists(path) and not os.path.isfile(path):
@@ -133,7 +134,8 @@ def pieces(
     piece, size = {}, 0
     for name in names:
         piece[name] = read(name)
-        if (size := size + piece[name].nbytes) >= limit:
+        size = size + piece[name].nbytes
+        if size >= limit:
             yield piece
             piece, size = {}, 0
     if piece:
@@ -175,5 +177,6 @@ def _safetensors(path: str) -> Parts:
             # This is how safetensors' own `save_model` notes the ties that it drops.
             stored, notes = set(file.keys()), file.metadata() or {}
             taken = stored | {"format"}
-            if ties := {k: v for k, v in notes.items() if v in stored and k not in taken}:
+            ties = {k: v for k, v in notes.items() if v in stored and k not in taken}
+            if ties:
                 yield part({}, ties=ties)

@@ -69,6 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    if failure := found.get("error"):
+    failure = found.get("error")
+    if failure:
         print(f"mldevices: {failure}", file=sys.stderr)
     return 1 if failure else 0

@@ -44,7 +44,8 @@ def gather(args: Namespace) -> dict[str, Any]:
 
 def _version(library: str) -> str | None:
     module = sys.modules.get(LIBRARIES[library].module if library in LIBRARIES else library)
-    if version := getattr(module, "__version__", None):
+    version = getattr(module, "__version__", None)
+    if version:
         return str(version)
     from importlib import metadata
 
@@ -104,7 +105,8 @@ def render(found: dict[str, Any]) -> str:
         lead = [entry["backend"], entry["library"], entry["version"] or "-"]
         rows += [[*(["", "", ""] if i else lead), line] for i, line in enumerate(_details(entry))]
     text = format_table(rows)
-    if chosen := found["chosen"]:
+    chosen = found["chosen"]
+    if chosen:
         options = "".join(f", {key}={value}" for key, value in chosen["options"].items())
         text += f"\n\ngpu_device() gives {chosen['device']}{options}: {chosen['why']}."
         if chosen["warning"] and " asks for " in chosen["warning"]:

@@ -65,7 +65,10 @@ def choose(dev: Device, indices: Sequence[int], min_memory: Any, claim: bool) ->
     least = 0 if min_memory is None else parse_size(min_memory)
     if dev.backend == "cpu" or not indices:
         return dev
-    if dev._bridge and (found := detection.probe(dev._bridge, dev.backend)).automatic:
+    if (
+        dev._default_library
+        and (found := detection.probe(dev._default_library, dev.backend)).automatic
+    ):
         indices = found.automatic  # An OpenCL CPU has more memory than the GPUs beside it.
     devices = {i: device_beside(dev, i, options_of(dev.adaptor)) for i in indices}
     with _lock:
@@ -82,7 +85,8 @@ def choose(dev: Device, indices: Sequence[int], min_memory: Any, claim: bool) ->
 
 
 def _with_room(candidates: list[Candidate], least: int) -> list[Candidate]:
-    if fitting := [candidate for candidate in candidates if candidate.room >= least]:
+    fitting = [candidate for candidate in candidates if candidate.room >= least]
+    if fitting:
         return fitting
     sizes = ", ".join(f"{c.device} has {format_bytes(c.room)}" for c in candidates)
     raise DeviceError(

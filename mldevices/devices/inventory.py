@@ -54,7 +54,8 @@ def functional(backend: str | Device | type[Device]) -> bool:
 
 def _indices(backend: str, wanted: bool = False) -> tuple[int, ...]:
     for library in detection.libraries_for(backend):
-        if indices := detection.probe(library, backend, wanted=wanted).indices:
+        indices = detection.probe(library, backend, wanted=wanted).indices
+        if indices:
             return indices
     return ()
 

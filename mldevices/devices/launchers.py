@@ -67,8 +67,8 @@ def local_device(**options: Unpack[_LocalOptions]) -> Device:
                 f"{len(choice.indices)} devices are visible. Start fewer processes on each "
                 "machine, or pass quiet=True if they are meant to share."
             )
-    if dev._bridge:
-        drivers = [driver_for(dev._bridge), *detection.drivers_in_use(dev._place)]
+    if dev._default_library:
+        drivers = [driver_for(dev._default_library), *detection.drivers_in_use(dev._place)]
         for driver in dict.fromkeys(drivers):
             dev._ask(driver, driver.make_current)
     return dev

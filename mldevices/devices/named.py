@@ -67,7 +67,12 @@ def _xla_device(named: Place, handle: Any, options: Mapping[str, Any]) -> XLADev
     adaptor = make_adaptor({**options, "library": options.get("library") or library})
     detection.require(adaptor.library or library, place)
     return XLADevice(
-        named.index, adaptor, _place=place, _spec=str(named), _bridge=library, _handle=handle
+        named.index,
+        adaptor,
+        _place=place,
+        _spec=str(named),
+        _default_library=library,
+        _handle=handle,
     )
 
 
@@ -92,20 +97,29 @@ def named_device(
         return _xla_device(place, handle, options)
     library = wanted or library or detection.first_library(place)
     detection.require(library, place)
-    return device_at(place, options, _bridge=library, _handle=handle)
+    return device_at(place, options, _default_library=library, _handle=handle)
 
 
 def device_beside(dev: Device, index: int, options: Mapping[str, Any]) -> Device:
     """Return another device of the same backend as `dev`."""
     detail = dev._place.detail if dev.backend == "plugin" else None
-    return named_device(Place(dev.backend, index, detail), options, library=dev._bridge)
+    return named_device(Place(dev.backend, index, detail), options, library=dev._default_library)
 
 
 @lru_cache(maxsize=128)
-def device_like(library: str | None, place: Place, handle: Any, manner: Any, dtype: str) -> Device:
+def device_like(
+    library: str | None, place: Place, handle: Any, placement: Any, dtype: str
+) -> Device:
     """Return the device for data that is to be used with an array of this sort."""
     options = {"library": library, "dtype": PRECISIONS.get(dtype)}
-    return device_at(place, options, _bridge=library, _handle=handle, _manner=manner, _narrows=True)
+    return device_at(
+        place,
+        options,
+        _default_library=library,
+        _handle=handle,
+        _placement=placement,
+        _narrows=True,
+    )
 
 
 def indices_of(backend: str, library: str | None) -> tuple[int, ...]:
@@ -120,7 +134,8 @@ def default_index(backend: str, indices: tuple[int, ...]) -> int:
     """Return the index that is meant when none is given: the libraries' current device."""
     if len(indices) > 1:
         for name in filter(detection.is_imported, detection.libraries_for(backend)):
-            if (index := driver_for(name).current(backend)) in indices:
+            index = driver_for(name).current(backend)
+            if index in indices:
                 return index
     return indices[0] if indices else 0
 
@@ -129,7 +144,8 @@ def parse_target(spec: Any) -> tuple[Place, Any, str | None]:
     """Return the place, handle and library that a spec or a library's device object names."""
     if isinstance(spec, str):
         return parse_spec(spec), None, None
-    if found := parse_native(spec):
+    found = parse_native(spec)
+    if found:
         return found
     raise DeviceError(
         f"{quote(spec)} is not a device. Pass a spec such as 'cpu' or 'cuda:1', "

@@ -48,7 +48,8 @@ def parse_library(name: object) -> str:
         package = str(getattr(name, "__name__", name)).strip().partition(".")[0]
         if extensions.named(package):
             return package
-        if reason := extensions.BROKEN.get(package):
+        reason = extensions.BROKEN.get(package)
+        if reason:
             raise DeviceError(f"Cannot use {package}: {reason}")
     error = unknown("library", name, LIBRARIES)
     raise DeviceError(f"{error} Another array library must be imported first.")
@@ -113,7 +114,8 @@ class Adaptor:
         if self.memory_format is not None:
             object.__setattr__(self, "memory_format", _parse_format(self.memory_format))
         for name in ("strict", "copy", "share"):
-            if not isinstance(flag := getattr(self, name), bool):
+            flag = getattr(self, name)
+            if not isinstance(flag, bool):
                 raise DeviceError(f"{name}={quote(flag)} is not valid. Pass True or False.")
         if self.skip is not None and not callable(self.skip):
             raise DeviceError(

@@ -15,9 +15,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from mldevices.catalog import RECORDS
+from mldevices.catalog import PACKAGES
 
-_GREEDY = {module: record for record in RECORDS for module in record.pipes}
+_GREEDY = {module: package for package in PACKAGES for module in package.pipes}
 _watcher: dict[type, _Watcher] = {}
 
 
@@ -49,8 +49,8 @@ class _Watcher:
         self._searching: set[tuple[int, str]] = set()
 
     def wrap(self, module: str) -> None:
-        record = _GREEDY[module]
-        for name in record.pipes[module]:
+        package = _GREEDY[module]
+        for name in package.pipes[module]:
             cls = getattr(sys.modules.get(module), name, None)
             for operator in ("__or__", "__ior__"):
                 # Not `getattr`, which would find the `|` that makes unions of classes.
@@ -58,12 +58,13 @@ class _Watcher:
                 if owners:
                     method = getattr(owners[0], operator)
                     setattr(cls, operator, _giving_way(method, self._device_type))
-        if record.pipe_function:
-            home, name = record.pipe_function
+        if package.pipe_function:
+            home, name = package.pipe_function
             self._wrap_function(sys.modules.get(home), name)
 
     def _wrap_function(self, home: ModuleType | None, name: str) -> None:
-        if (function := getattr(home, name, None)) is None:
+        function = getattr(home, name, None)
+        if function is None:
             return
         wrapped = _giving_way(function, self._device_type)
         setattr(home, name, wrapped)  # For classes that are decorated from now on.
@@ -74,7 +75,8 @@ class _Watcher:
                 cls.__or__ = wrapped
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _GREEDY or (search := (threading.get_ident(), name)) in self._searching:
+        search = (threading.get_ident(), name)
+        if name not in _GREEDY or search in self._searching:
             return None
         self._searching.add(search)
         try:

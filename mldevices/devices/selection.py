@@ -151,7 +151,9 @@ def resolve(spec: Any, options: Mapping[str, Any], *, ambient: bool) -> Device:
         return named_device(place, options, handle, library)
     rest = {key: value for key, value in options.items() if key != "min_memory"}
     dev = named_device(place._replace(index=ANY_INDEX), rest)
-    return _freest(dev, indices_of(dev.backend, dev._bridge), options.get("min_memory"), True)
+    return _freest(
+        dev, indices_of(dev.backend, dev._default_library), options.get("min_memory"), True
+    )
 
 
 def _freest(dev: Device, indices: tuple[int, ...], min_memory: Any, claim: bool) -> Device:
@@ -213,7 +215,7 @@ def choose(
 
 def _settings_of(dev: Device) -> dict[str, Any]:
     given = options_of(dev.adaptor) | {"backend": dev, "index": dev.index}
-    if dev.backend == "xla" and dev.adaptor.library == dev._bridge:
+    if dev.backend == "xla" and dev.adaptor.library == dev._default_library:
         given.pop("library", None)  # XLA implies it, so it doesn't bind another backend.
     return given
 
@@ -259,7 +261,7 @@ def _named(
         dev = target.with_options(**options)
     else:
         dev = device_beside(target, index or 0, options)
-    indices = indices_of(dev.backend, dev._bridge) if dev._bridge else ()
+    indices = indices_of(dev.backend, dev._default_library) if dev._default_library else ()
     return Choice(dev, f"chosen by {source}", indices=indices)
 
 
@@ -279,14 +281,14 @@ def _automatic(
             f"No accelerator works, so the CPU is used.\n{found}\n"
             f"{automatic.ADVICE} Set MLDEVICES_BACKEND=cpu to silence this.",
         )
-    backend, bridge, indices = found
+    backend, default_library, indices = found
     place = Place(backend, default_index(backend, indices) if index is None else index)
     if place.index not in indices:
         raise DeviceError(f"Cannot use {place}: {detection.out_of_range(place, indices)}.")
-    detection.adopt(bridge)
-    why = f"chosen automatically: the first backend that works, through {bridge}"
-    place = driver_for(bridge).place_at(backend, place.index)
-    return Choice(named_device(place, options, library=bridge), why, indices=indices)
+    detection.adopt(default_library)
+    why = f"chosen automatically: the first backend that works, through {default_library}"
+    place = driver_for(default_library).place_at(backend, place.index)
+    return Choice(named_device(place, options, library=default_library), why, indices=indices)
 
 
 def _best_of_extension(

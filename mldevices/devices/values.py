@@ -17,7 +17,7 @@ from mldevices.errors import DeviceError, quote
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 _PICKLE_FORMAT = 1
-_PRIVATE = ("_place", "_spec", "_bridge", "_handle", "_manner", "_narrows")
+_PRIVATE = ("_place", "_spec", "_default_library", "_handle", "_placement", "_narrows")
 
 
 class _Dataset(Protocol[T_co]):
@@ -71,11 +71,11 @@ class Device:
     _place: Place = field(default=Place(""))
     _spec: str = ""
     # The library that NumPy data joins on leaving the host.
-    _bridge: str | None = None
+    _default_library: str | None = None
     # The user's own queue or sharding. It is neither compared nor pickled.
     _handle: Any = None
     # What `like` has found. See `Target`.
-    _manner: Any = None
+    _placement: Any = None
     _narrows: bool = False
     _target: Target = field(init=False)
     _hints: Hints = field(init=False, default_factory=Hints)
@@ -93,8 +93,8 @@ class Device:
             object.__setattr__(self, "_place", Place(self.backend, self.index))
         if not self._spec:
             object.__setattr__(self, "_spec", str(self._place))
-        where = (self._place, self._handle, adaptor.library, self._bridge, self._spec)
-        target = Target(*where, adaptor.memory_format, self._manner, self._narrows)
+        where = (self._place, self._handle, adaptor.library, self._default_library, self._spec)
+        target = Target(*where, adaptor.memory_format, self._placement, self._narrows)
         object.__setattr__(self, "_target", target)
         pipe.make_way_for(Device)
 
@@ -159,7 +159,7 @@ class Device:
             "index": self.index,
             "place": tuple(self._place),
             "spec": self._spec,
-            "bridge": self._bridge,
+            "bridge": self._default_library,
             "options": options_of(self.adaptor),
         }
         return restore_device, (_PICKLE_FORMAT, state)
@@ -183,7 +183,9 @@ class Device:
 
         It is ``"cpu"`` for a place that torch can't reach, since tensors then stay on the host.
         """
-        if self._place == SIM or (self.backend == "plugin" and self._bridge in (None, "torch")):
+        if self._place == SIM or (
+            self.backend == "plugin" and self._default_library in (None, "torch")
+        ):
             detection.drivers_in_use(self._place)  # If torch came late, this starts it there.
             return str(self._place.detail)
         return TORCH_TYPES.get(self._place.backend, "cpu")
@@ -296,7 +298,7 @@ class XLADevice(Device):
     @property
     def sharding(self) -> Any:
         """The ``jax.sharding.Sharding`` or the rule; ``None`` for a plain device."""
-        native = self.native(self._bridge or detection.first_library(self._place))
+        native = self.native(self._default_library or detection.first_library(self._place))
         return native if callable(native) or hasattr(native, "device_set") else None
 
 
@@ -338,5 +340,5 @@ def restore_device(version: int, state: dict[str, Any]) -> Device:
         Adaptor(**state["options"]),
         _place=Place(*state["place"]),
         _spec=state["spec"],
-        _bridge=state["bridge"],
+        _default_library=state["bridge"],
     )

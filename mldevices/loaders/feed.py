@@ -54,7 +54,7 @@ class _Slot:
 
 
 class Feed:
-    """It doesn't refer to the iterator, so that it can be kept for as long as that lives."""
+    """Prefetched or interrupted batches. It has no reference to the iterator that keeps it."""
 
     def __init__(self) -> None:
         self._interrupted: list[Any] = []
@@ -63,15 +63,16 @@ class Feed:
         self._news = Bell()
         # Held to run the loader, and to read or note its position.
         self._turn, self._noting = threading.Lock(), threading.RLock()
-        # What is left of batches that no loop can come back for.
+        # After prefetched batches were dropped: the position before them, and their number.
         self.stopped_at: Positions | None = None
         self.abandoned = 0
-        # The counts that the loader's attributes had at first.
+        # The loader's counters before its first batch, which show whether it has since restarted.
         self.start: dict[Any, Any] | None = None
 
     def take(self, work: Work) -> Any:
         while not self._interrupted and (work.depth or self._ahead):
-            if not (slot := self._wait_for_slot(work)):
+            slot = self._wait_for_slot(work)
+            if not slot:
                 continue
             batch, error = self._claim(slot, work.dev)
             if not self._ahead or self._ahead[0] is not slot:  # Another thread was first.
@@ -178,7 +179,8 @@ class Feed:
 
     def pause(self, patient: bool = False) -> None:
         """Stop working ahead. Unless `patient`, don't wait long for a loader that blocks."""
-        if (worker := self._worker) and (worker.wanted or patient or self._ends_soon()):
+        worker = self._worker
+        if worker and (worker.wanted or patient or self._ends_soon()):
             worker.stop()
             worker.join(patient)
 

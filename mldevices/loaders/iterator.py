@@ -106,9 +106,11 @@ class DeviceIterator(Generic[T]):
     def close(self) -> None:
         """End every loop over this iterator, stop its threads and drop prefetched batches."""
         for ref in self._loops:
-            if open_loop := ref():
+            open_loop = ref()
+            if open_loop:
                 open_loop.close()
-        if feed := self._feed():
+        feed = self._feed()
+        if feed:
             feed.abandon()
         self._cursor = None
         if isinstance(self._iterable, Generator) and not getattr(

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Self
 
 from mldevices import interrupts
-from mldevices.catalog import RECORDS
+from mldevices.catalog import PACKAGES
 from mldevices.devices.values import Device
 from mldevices.errors import quote, warn
 from mldevices.loaders import positions
@@ -17,7 +17,7 @@ from mldevices.loaders.prefetch import wait_until_free
 from mldevices.loaders.recognise import only_returns_itself
 
 # The modules whose loaders are known to start afresh in each loop.
-_RESTARTING = {module for record in RECORDS for module in record.loaders}
+_RESTARTING = {module for package in PACKAGES for module in package.loaders}
 # By an iterator's id, while it lives: its feed, in case it is piped anew.
 _feeds: dict[int, tuple[weakref.ref[Any], Feed]] = {}
 

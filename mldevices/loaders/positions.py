@@ -50,7 +50,7 @@ _DEPTH, _MOST = 3, 256
 
 
 class Marks(NamedTuple):
-    """What may hold an object's position, by the path of attribute names."""
+    """An object's counters and inner iterators, by the path of attribute names."""
 
     counts: dict[Path, Any]
     iterators: dict[Path, Any]

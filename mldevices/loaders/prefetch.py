@@ -62,7 +62,8 @@ class Worker:
         for name in filter(detection.is_imported, LIBRARIES):
             # A library that is too old for us must not stop those who don't use it.
             with suppress(ImportError, AttributeError):
-                if isinstance(mover := mover_for(name), Threaded):
+                mover = mover_for(name)
+                if isinstance(mover, Threaded):
                     contexts.append(mover.prefetching(self._dev._target))
         run, args = contextvars.copy_context().run, (self._work, contexts, step, fail)
         thread = threading.Thread(None, run, "mldevices-prefetch", args, daemon=True)
@@ -108,7 +109,9 @@ class Worker:
 
 def allows_threads(dev: Device) -> bool:
     """Return whether the libraries in use let a thread run a loader for `dev`."""
-    names = [name for name in LIBRARIES if detection.is_imported(name) or name == dev._bridge]
+    names = [
+        name for name in LIBRARIES if detection.is_imported(name) or name == dev._default_library
+    ]
     return all(driver_for(name).allows_threads(dev._target) for name in names)
 
 
@@ -121,9 +124,10 @@ def arrays_in(batch: Any) -> dict[Threaded, list[Any]]:
     else:
         found = [(visit.kind, visit.obj) for visit in Graph(batch).leaves]
     for kind, x in found:
-        for mover, array in kind.carriers(x) if isinstance(kind, Array) else ():
-            if isinstance(mover, Threaded):
-                arrays.setdefault(mover, []).append(array)
+        if isinstance(kind, Array):
+            for mover, array in kind.dense_parts(x):
+                if isinstance(mover, Threaded):
+                    arrays.setdefault(mover, []).append(array)
     return arrays
 
 

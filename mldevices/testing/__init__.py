@@ -19,7 +19,7 @@ _MODELS = ("cuda", "metal")
 @contextmanager
 def simulate(
     memory: int | str | None = None, like: Literal["cuda", "metal"] = "cuda"
-) -> Iterator[simulator.Record]:
+) -> Iterator[simulator.Recording]:
     """Make the simulated GPU what `gpu_device` gives inside a block, and record its use.
 
     Past ``memory``, such as ``"8GiB"``, the library raises its own out-of-memory error.
@@ -28,13 +28,13 @@ def simulate(
     """
     if like not in _MODELS:
         raise unknown("GPU to be like", like, _MODELS)
-    record = simulator.Record(None if memory is None else parse_size(memory, "memory"), like)
+    recording = simulator.Recording(None if memory is None else parse_size(memory, "memory"), like)
     with use_device("sim"):
-        simulator.records.append(record)
+        simulator.recordings.append(recording)
         try:
-            yield record
+            yield recording
         finally:
-            simulator.close(record)
+            simulator.close(recording)
 
 
 def pytest_configure(config: Any) -> None:

@@ -84,7 +84,8 @@ for _name in _WAITS:
 
 
 def _refusal(message: str) -> TypeError:
-    simulator.end_at_user(error := TypeError(message))
+    error = TypeError(message)
+    simulator.end_at_user(error)
     return error
 
 

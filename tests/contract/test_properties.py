@@ -101,7 +101,7 @@ def test_a_round_trip_changes_nothing(dev, x):
 def test_the_quick_walk_agrees_with_the_general_one(dev, x, dtype):
     dev = dev.with_options(dtype=dtype)
     for data in (x, move_generally(x, dev)):
-        fast, general = fast_path.move(data, dev), move_generally(data, dev)
+        fast, general = fast_path.try_move(data, dev), move_generally(data, dev)
         if fast is not fast_path.DECLINED:
             assert outline(fast) == outline(general)
             assert (fast is data) == (general is data)
@@ -110,7 +110,7 @@ def test_the_quick_walk_agrees_with_the_general_one(dev, x, dtype):
 @settings(max_examples=30)
 @given(structures())
 def test_a_quick_snapshot_agrees_with_the_general_one(dev, x):
-    if (fast := fast_path.move(x, dev, snapshot=True)) is not fast_path.DECLINED:
+    if (fast := fast_path.try_move(x, dev, snapshot=True)) is not fast_path.DECLINED:
         assert outline(fast) == outline(move_generally(x, dev, snapshot=True))
 
 
@@ -133,4 +133,4 @@ def test_the_first_look_sees_the_data_as_it_now_is(dev):
 
 def test_the_quick_walk_takes_an_ordinary_batch(dev):
     batch = {"x": [np.ones(2, "float32")], "box": Box(np.int32([1])), "names": ["a"], "shape": (1,)}
-    assert fast_path.move(batch, dev.with_options(dtype="float16")) is not fast_path.DECLINED
+    assert fast_path.try_move(batch, dev.with_options(dtype="float16")) is not fast_path.DECLINED

@@ -262,7 +262,8 @@ def test_a_first_move_imports_no_slow_module_of_its_own_accord():
         before = set(sys.modules)
         from mldevices import cpu_device
         [numpy.ones(2)] | cpu_device(dtype="float16")
-        assert {"pathlib", "random", "mldevices.adaptors.move.general"}.isdisjoint({*sys.modules} - before)
+        slow = {"pathlib", "random", "mldevices.adaptors.move.general"}
+        assert slow.isdisjoint({*sys.modules} - before)
     """)
 
 

@@ -52,7 +52,7 @@ def at_call(monkeypatch, number, action):
     """Have torch's mover meet `action` before one of its transfers."""
     from mldevices.adaptors.libraries.torch import MOVER
 
-    move, calls = MOVER.move, []
+    move, calls = MOVER.to, []
 
     def counted(*args):
         calls.append(None)
@@ -60,7 +60,7 @@ def at_call(monkeypatch, number, action):
             action()
         return move(*args)
 
-    monkeypatch.setattr(MOVER, "move", counted)
+    monkeypatch.setattr(MOVER, "to", counted)
 
 
 def run_out():

@@ -139,8 +139,8 @@ def test_the_quick_and_general_walks_agree(place, recipe, dtype):
     expected = outcome(recipe, lambda x: move_generally(x, dev))
     # The second move finds the routes and shortcuts that the first has left on the device.
     assert outcome(recipe, dev) == outcome(recipe, dev) == expected
-    if fast_path.move(build(recipe), dev) is not fast_path.DECLINED:
-        assert outcome(recipe, lambda x: fast_path.move(x, dev)) == expected
+    if fast_path.try_move(build(recipe), dev) is not fast_path.DECLINED:
+        assert outcome(recipe, lambda x: fast_path.try_move(x, dev)) == expected
 
 
 @settings(max_examples=100)

@@ -33,12 +33,12 @@ class Composite(Array):
         """Return how `describe` shows the dtype."""
         return dtype
 
-    def carrier(self, x: Any) -> tuple[Mover, Any]:
+    def dense_part(self, x: Any) -> tuple[Mover, Any]:
         values = self.arrays(x)[0]
-        return leaf_of(values).carrier(values)
+        return leaf_of(values).dense_part(values)
 
-    def carriers(self, x: Any) -> list[tuple[Mover, Any]]:
-        return [pair for part in self.arrays(x) for pair in leaf_of(part).carriers(part)]
+    def dense_parts(self, x: Any) -> list[tuple[Mover, Any]]:
+        return [pair for part in self.arrays(x) for pair in leaf_of(part).dense_parts(part)]
 
     def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
         parts = [leaf_of(part).summary(part) for part in self.arrays(x)]
@@ -53,7 +53,7 @@ class Raw(Composite):
         return f"{x.dtype} (raw)"
 
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
-        src, data = self.carrier(x)
+        src, data = self.dense_part(x)
         target = request.target
         route = plan.route(src, data, request)
         dst = route.dst
@@ -83,7 +83,7 @@ class Masked(Composite):
         return f"{dtype} (masked)"
 
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
-        route = plan.route(*self.carrier(x), request)
+        route = plan.route(*self.dense_part(x), request)
         native, to_numpy = not isinstance(x, MaskedArray), route.dst.name == "numpy"
         if route.idle and (native or not to_numpy):
             return None

@@ -17,27 +17,27 @@ class Likeness(NamedTuple):
     library: str
     place: Place
     handle: Any
-    manner: Any
+    placement: Any
     dtype: str
 
 
 class Array(Movable):
     """The kind of an array of any sort."""
 
-    def carrier(self, x: Any) -> tuple[Mover, Any]:
+    def dense_part(self, x: Any) -> tuple[Mover, Any]:
         """Return a dense array with the library and place of `x`, copying nothing."""
         raise NotImplementedError
 
     def library_of(self, x: Any) -> str:
-        return self.carrier(x)[0].name
+        return self.dense_part(x)[0].name
 
-    def carriers(self, x: Any) -> list[tuple[Mover, Any]]:
+    def dense_parts(self, x: Any) -> list[tuple[Mover, Any]]:
         """Return all the dense arrays that `x` is made of."""
-        return [self.carrier(x)]
+        return [self.dense_part(x)]
 
     def locate(self, x: Any) -> tuple[str, Place, Any]:
         """Return the library, the place and the device's handle."""
-        mover, array = self.carrier(x)
+        mover, array = self.dense_part(x)
         return mover.name, mover.place(array), mover.handle(array)
 
     def alias(self, x: Any, made: dict[int, Any]) -> Any:
@@ -46,19 +46,19 @@ class Array(Movable):
 
     def likeness(self, x: Any) -> Likeness:
         """Return what data must be like, to be combined with `x`."""
-        mover, array = self.carrier(x)
+        mover, array = self.dense_part(x)
         return Likeness(mover.name, *mover.likeness(array), mover.dtype(array))
 
     def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
         """Return the dtype, the shape and the bytes."""
-        mover, array = self.carrier(x)
+        mover, array = self.dense_part(x)
         return mover.summary(array)
 
 
 def dense_parts(kind: Kind, x: Any) -> list[tuple[Mover, Any]]:
     """Return the dense arrays that a leaf is made of: none, if it is not an array."""
     kind = kind.refine(x) if isinstance(kind, Array) else kind
-    return kind.carriers(x) if isinstance(kind, Array) else []
+    return kind.dense_parts(x) if isinstance(kind, Array) else []
 
 
 class Abstract(Kind):
@@ -66,7 +66,7 @@ class Abstract(Kind):
 
     reason = "the description of an array, which a move updates"
 
-    def move(self, x: Any, request: Request) -> Any:
+    def update(self, x: Any, request: Request) -> Any:
         raise NotImplementedError
 
 
@@ -83,7 +83,7 @@ class Dense(Array):
         """
         return True
 
-    def carrier(self, x: Any) -> tuple[Mover, Any]:
+    def dense_part(self, x: Any) -> tuple[Mover, Any]:
         return self.mover, x
 
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:

@@ -67,7 +67,7 @@ class Sparse(Composite):
         return x
 
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
-        route = plan.route(*self.carrier(x), request)
+        route = plan.route(*self.dense_part(x), request)
         if route.idle:
             return None
         origin, target = self.origin(x), _sparse_types(route.dst.name)

@@ -67,7 +67,7 @@ class PluginMover(Mover, Random):
         )
         return [self._upload(host.densify(x, wanted, copy=True), target) for x in hosts]
 
-    def move(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
+    def to(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
         here = Target(self.place(xs[0]), self.handle(xs[0]))
         if target.place in (NOWHERE, here.place):
             target, cast = here, [dtype and self._cast(x, dtype) for x in xs]

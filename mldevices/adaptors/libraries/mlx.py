@@ -120,7 +120,7 @@ class MLXSampler(Sampler):
 
 
 class MLXMover(Mover, Random, Threaded):
-    mutable = False
+    writes_through = False
 
     def dtype(self, x: Any) -> str:
         return _NAMES[x.dtype]
@@ -135,7 +135,7 @@ class MLXMover(Mover, Random, Threaded):
         on_host = place == HOST or (place == NOWHERE and _default_place() == HOST)
         return dtype in _DTYPES and (dtype != "float64" or on_host)
 
-    def move(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
+    def to(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
         if dtype is None:
             return _mark([mx.array(x) for x in xs], target)
         wide = mx.float64 in (xs[0].dtype, _DTYPES[dtype])

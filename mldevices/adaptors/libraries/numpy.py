@@ -18,7 +18,7 @@ from mldevices.devices.libraries.numpy import DRIVER
 from mldevices.errors import LeafError
 
 _DTYPE = attrgetter("dtype")
-_OBJECTS = Inert("an array of Python objects", hides=True)
+_OBJECTS = Inert("an array of Python objects", may_hold_arrays=True)
 
 
 class GeneratorSampler(Sampler):
@@ -45,7 +45,7 @@ class GeneratorSampler(Sampler):
 
 
 class NumPyMover(Mover, Random, Views):
-    steady = wraps_numpy = True
+    routes_cacheable = wraps_numpy = True
 
     def dtype(self, x: Any) -> str:
         return host.dtype_name(x.dtype)
@@ -68,7 +68,7 @@ class NumPyMover(Mover, Random, Views):
     def why_not_held(self, dtype: str) -> str:
         return host.why_numpy_lacks(dtype)
 
-    def move(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
+    def to(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
         return self.upload(xs, target, dtype)
 
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:
@@ -84,10 +84,10 @@ class NumPyMover(Mover, Random, Views):
     def copy(self, x: Any) -> Any:
         return x.copy(order="K")
 
-    def suits(self, x: Any, target: Target) -> bool:
+    def has_layout(self, x: Any, target: Target) -> bool:
         return host.has_format(x, target.memory_format)
 
-    def suit(self, x: Any, target: Target) -> Any:
+    def with_layout(self, x: Any, target: Target) -> Any:
         return host.with_format(x, target.memory_format)
 
     def may_overlap(self, xs: Sequence[Any]) -> bool:

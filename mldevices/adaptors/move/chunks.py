@@ -1,7 +1,7 @@
 """A big model changes a chunk at a time, where its old and new tensors would share one memory.
 
 Each chunk is one edit, made after all that can be refused has been. It frees its sources, so
-undoing it means moving back. A narrowing cast can't be undone, and `Losses` accounts for that.
+undoing it means moving back. A narrowing cast can't be undone; see `Irreversible`.
 """
 
 import ctypes
@@ -20,7 +20,7 @@ from mldevices.adaptors.transfer.mover import Reversible
 from mldevices.adaptors.transfer.routes import Route
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit
 from mldevices.adaptors.walk.commit import Edit
-from mldevices.adaptors.walk.kinds import Edited
+from mldevices.adaptors.walk.kinds import InPlace
 from mldevices.errors import DeviceError
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ CHUNK = 16 << 20
 _trim_heap = getattr(ctypes.CDLL(None) if os.name == "posix" else None, "malloc_trim", int)
 
 
-class Losses(ExitStack):
+class Irreversible(ExitStack):
     """What a move has changed for good. It holds Ctrl-C back, and adds to the move's error."""
 
     def __init__(self) -> None:
@@ -66,24 +66,24 @@ class _Leaf(NamedTuple):
 
 
 class _Chunk:
-    def __init__(self, leaves: list[_Leaf], plan: Plan, losses: Losses) -> None:
-        self._leaves, self._losses = leaves, losses
+    def __init__(self, leaves: list[_Leaf], plan: Plan, irreversible: Irreversible) -> None:
+        self._leaves, self._irreversible = leaves, irreversible
         pairs = [pair for leaf in leaves for pair in leaf.jobs]
         self._jobs, self._transfers = [job for _, job in pairs], plan.jobs.like(pairs)
         self.lossless = all(route.lossless for route, _ in pairs)
         self._mover = cast(Reversible, pairs[0][0].src)
         self._started = False
-        self._way_back: Callable[[list[Any]], list[Any]] | None = None
+        self._remake: Callable[[list[Any]], list[Any]] | None = None
 
     def do(self) -> None:
         if not self.lossless:
-            self._losses.expect()
+            self._irreversible.expect()
         self._transfers.run()
         with interrupts.held():
             self._started = True
             for leaf in self._leaves:
                 leaf.edit.do() if leaf.edit else _put(leaf, leaf.jobs[0][1].result)
-            self._way_back = self._mover.way_back([job.source for job in self._jobs])
+            self._remake = self._mover.make_undo([job.source for job in self._jobs])
             for job in self._jobs:
                 job.source = None
         if not all(route.cast for route, _ in self._transfers.all()):
@@ -91,16 +91,17 @@ class _Chunk:
 
     def undo(self) -> None:
         with interrupts.held():
-            if self._way_back and not self._recover(self._way_back):
-                self._losses.names[:0] = [leaf.visit.name() for leaf in self._leaves]
+            if self._remake and not self._recover(self._remake):
+                self._irreversible.names[:0] = [leaf.visit.name() for leaf in self._leaves]
                 return
-            for leaf in self._leaves if self._started else ():
-                leaf.edit.undo() if leaf.edit else _put(leaf, leaf.jobs[0][1].source)
+            if self._started:
+                for leaf in self._leaves:
+                    leaf.edit.undo() if leaf.edit else _put(leaf, leaf.jobs[0][1].source)
             self._transfers.release()
 
-    def _recover(self, way_back: Callable[[list[Any]], list[Any]]) -> bool:
+    def _recover(self, make_undo: Callable[[list[Any]], list[Any]]) -> bool:
         try:
-            sources = way_back([job.result for job in self._jobs]) if self.lossless else []
+            sources = make_undo([job.result for job in self._jobs]) if self.lossless else []
         except Exception as error:
             traceback.clear_frames(error.__traceback__)
             return False
@@ -117,7 +118,9 @@ def _put(leaf: _Leaf, array: Any) -> None:
         store[key] = branch.parts.children[position] = array  # type: ignore[index]
 
 
-def take(graph: Graph, plan: Plan, results: dict[Visit, Result], losses: Losses) -> list[Edit]:
+def take(
+    graph: Graph, plan: Plan, results: dict[Visit, Result], irreversible: Irreversible
+) -> list[Edit]:
     """Take a big model's leaves out of `plan` and `results`, and return an edit for each chunk."""
     routes = [(route, jobs) for route, jobs in plan.jobs.all() if route.stays_in_one_memory]
     if sum(route.size(job.source) for route, jobs in routes for job in jobs) <= WHOLE:
@@ -138,7 +141,7 @@ def take(graph: Graph, plan: Plan, results: dict[Visit, Result], losses: Losses)
         results.pop(visit, None)
     sizes = [sum(r.size(job.source) for leaf in group for r, job in leaf.jobs) for group in groups]
     chunks = [
-        (_Chunk(leaves, plan, losses), leaves[0].visit)
+        (_Chunk(leaves, plan, irreversible), leaves[0].visit)
         for leaves, _ in _filled(zip(groups, sizes), CHUNK)
     ]
     chunks.sort(key=lambda pair: not pair[0].lossless)
@@ -171,7 +174,7 @@ def _groups(graph: Graph, plan: Plan, results: dict[Visit, Result]) -> list[list
             slots.setdefault(child, []).append((branch, position))
     edits = {edit.visit: edit for edit in plan.edits}
     late = {edit.visit for edit in plan.last_edits}
-    # Leaves that share memory get one root. That of None has all that must go in one piece.
+    # Group leaves by storage. Those joined to None can't be chunked.
     roots: dict[Hashable, Hashable] = {}
 
     def root(key: Hashable) -> Hashable:
@@ -181,8 +184,8 @@ def _groups(graph: Graph, plan: Plan, results: dict[Visit, Result]) -> list[list
 
     for visit, own in jobs.items():
         holders = [branch.kind for branch, _ in slots[visit]]
-        in_slots = results.get(visit) is own[0][1] and all(isinstance(k, Edited) for k in holders)
-        tied = any(isinstance(kind, Edited) and kind.holds_contents for kind in holders)
+        in_slots = results.get(visit) is own[0][1] and all(isinstance(k, InPlace) for k in holders)
+        tied = any(isinstance(kind, InPlace) and kind.caches_arrays for kind in holders)
         keys = [
             cast(Reversible, route.src).memory_of(job.source) if route.stays_in_one_memory else None
             for route, job in own

@@ -7,7 +7,7 @@ from typing import Any
 from mldevices.adaptors.arrays.kinds import Array, dense_parts
 from mldevices.adaptors.walk.builtin_nodes import Function, Weak
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit, below
-from mldevices.adaptors.walk.kinds import GENERATOR, Edited, Inert, Rebuilt
+from mldevices.adaptors.walk.kinds import GENERATOR, Inert, InPlace, Rebuilt
 from mldevices.adaptors.walk.rebuild import copy_containers
 from mldevices.errors import LeafError, summarize
 
@@ -15,27 +15,29 @@ from mldevices.errors import LeafError, summarize
 def clone(x: Any) -> Any:
     """Return `x` with new containers, models and parameters, over the same memory."""
     graph = Graph(x)
-    models = [(b, b.kind) for b in graph.branches if isinstance(b.kind, Edited)]
+    models = [(b, b.kind) for b in graph.branches if isinstance(b.kind, InPlace)]
     made: dict[Visit, Any] = {}
     aliases: dict[int, Any] = {}
     for visit in below(branch for branch, _ in models):
         if isinstance(visit.kind, Array) and isinstance(
             kind := visit.kind.refine(visit.obj, True), Array
         ):
-            if (alias := kind.alias(visit.obj, aliases)) is not visit.obj:
+            alias = kind.alias(visit.obj, aliases)
+            if alias is not visit.obj:
                 made[visit] = alias
-    whole = below(branch for branch, kind in models if kind.holds_contents)
+    whole = below(branch for branch, kind in models if kind.caches_arrays)
     for branch, kind in reversed(models):
         if branch not in whole:
             made[branch] = object.__new__(type(branch.obj))
-        elif branch not in made and kind.holds_contents:
+        elif branch not in made and kind.caches_arrays:
             pairs = zip(Graph(branch.obj).visits, Graph(copy.deepcopy(branch.obj)).visits.values())
             made.update((graph.visits[key], new.obj) for key, new in pairs if key in graph.visits)
     root = copy_containers(graph, made, set(_data(graph)) - whole, keep=whole)
     memo = {id(visit.obj): made.get(visit, visit.obj) for visit in graph.visits.values()}
     for branch, kind in models:
         for child in branch.parts.children:
-            if isinstance(inert := graph.kinds[type(child)], Inert) and inert is not GENERATOR:
+            inert = graph.kinds[type(child)]
+            if isinstance(inert, Inert) and inert is not GENERATOR:
                 memo[id(child)] = child
         try:
             if branch not in whole:
@@ -100,8 +102,9 @@ def _holders(graph: Graph, owned: set[Visit]) -> set[Visit]:
     """Return the arrays outside models, and the containers that lead to them."""
     parents: dict[Visit, list[Branch]] = {}
     for branch in graph.branches:
-        for child in branch.held() if branch not in owned else ():
-            parents.setdefault(child, []).append(branch)
+        if branch not in owned:
+            for child in branch.held():
+                parents.setdefault(child, []).append(branch)
     pending = [v for v in graph.leaves if isinstance(v.kind, Array) and v not in owned]
     found = set(pending)
     while pending:

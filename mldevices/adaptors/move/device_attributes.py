@@ -1,4 +1,4 @@
-"""Attributes that record where an object's arrays are, or their dtype. They follow a move."""
+"""Updating attributes such as `self.device` and `self.dtype` when an object's arrays change."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ from mldevices.adaptors.transfer.routes import Route
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit
 from mldevices.adaptors.walk.kinds import A_DEVICE, NO_FIELDS, Inert
 from mldevices.adaptors.walk.paths import Attr
-from mldevices.adaptors.walk.plain import RECORD_NAMES
+from mldevices.adaptors.walk.plain import DEVICE_ATTRIBUTES
 from mldevices.devices.dtypes import FLOATS, spell
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
@@ -40,7 +40,7 @@ def change_by(route: Route, x: Any) -> Change:
     return Change(place, route.dtype, route.dst, target, route.result or route.dtype)
 
 
-def spread(
+def changes_below(
     graph: Graph, changes: Iterable[tuple[Change, list[Visit]]]
 ) -> dict[Visit, list[Change]]:
     """Return, for each container, what happens to the arrays below it."""
@@ -61,27 +61,28 @@ def spread(
     return found
 
 
-def follow(
+def update(
     graph: Graph, below: dict[Visit, list[Change]], dev: Device
 ) -> Iterator[tuple[Visit, Any]]:
-    """Add each record that changes to the graph, and yield it with its new value.
+    """Add each attribute that changes to the graph, and yield it with its new value.
 
     Raise for an object that is tied to its place.
     """
     for branch in graph.branches:
         changes = below.get(branch, [])
-        always = graph.kinds.fields.get(type(branch.obj), NO_FIELDS).follow
+        always = graph.kinds.fields.get(type(branch.obj), NO_FIELDS).always_updated
         if not (changes or always):
             continue
         leaving = any(change.place != change.target.place for change in changes)
-        if leaving and (reason := branch.kind.why_pinned(branch.obj)):
+        if leaving and (reason := branch.kind.why_immovable(branch.obj)):
             raise branch.blame(LeafError(reason))
         for position, (key, value) in enumerate(zip(branch.parts.keys, branch.parts.children)):
-            if not isinstance(key, Attr) or type(kind := graph.kinds[type(value)]) is not Inert:
+            kind = graph.kinds[type(value)]
+            if not isinstance(key, Attr) or type(kind) is not Inert:
                 continue
-            if leaving and kind.pins:
-                raise branch.blame(LeafError(kind.pins))
-            if key in RECORD_NAMES or (kind is A_DEVICE and not _ELSEWHERE.search(key)):
+            if leaving and kind.why_immovable:
+                raise branch.blame(LeafError(kind.why_immovable))
+            if key in DEVICE_ATTRIBUTES or (kind is A_DEVICE and not _ELSEWHERE.search(key)):
                 seen = _forced(branch, value, changes, dev) if key in always else changes
                 new = (_new_dtype if "dtype" in key else _new_place)(value, seen)
                 if new is not None:
@@ -91,7 +92,7 @@ def follow(
 
 
 def _forced(branch: Branch, value: Any, changes: list[Change], dev: Device) -> list[Change]:
-    """Return a change that starts from whatever `value` names."""
+    """Return a change that starts at the place and dtype of `value`, so that it is updated."""
     library, policy = branch.library, dev.adaptor.dtype
     if library is None or callable(policy) or detection.why_not(library, dev._place):
         return changes
@@ -120,7 +121,7 @@ def _new_place(value: Any, changes: list[Change]) -> Any:
     mover, target = change.mover, change.target
     if isinstance(value, Device):
         options = options_of(value.adaptor) | {"library": value.adaptor.library and mover.name}
-        return device_at(target.place, options, _bridge=mover.name, _handle=target.handle)
+        return device_at(target.place, options, _default_library=mover.name, _handle=target.handle)
     return mover.driver.spell(target.place) if isinstance(value, str) else mover.native(target)
 
 

@@ -14,7 +14,7 @@ from mldevices.adaptors.transfer.gpu import pending
 from mldevices.adaptors.transfer.mover import Mover, mover_for
 from mldevices.adaptors.transfer.routes import find_route
 from mldevices.adaptors.walk import plain
-from mldevices.adaptors.walk.kinds import LOADER, OPEN_FILE, Edited
+from mldevices.adaptors.walk.kinds import LOADER, OPEN_FILE, InPlace
 from mldevices.adaptors.walk.registry import kind_of
 from mldevices.catalog import LIBRARIES
 from mldevices.devices.hardware.places import NOWHERE, SIM
@@ -26,16 +26,17 @@ _IDLE = object()
 _ADVISED = frozenset((LOADER, OPEN_FILE))
 
 
-def move(root: Any, dev: Device, snapshot: bool = False) -> Any:
+def try_move(root: Any, dev: Device, snapshot: bool = False) -> Any:
     """Return `root` on `dev`, or `DECLINED`."""
     policy = dev.adaptor
-    if policy.scalars or policy.strict or policy.copy or dev._target.is_particular:
+    if policy.scalars or policy.strict or policy.copy or dev._target.asks_for_layout:
         return DECLINED
     if callable(policy.dtype) or callable(dev._place.detail) or policy.skip:
         return DECLINED
     results: dict[type, list[Any]] = {}
     try:
-        if (tree := plain.gather(root)) is None:
+        tree = plain.gather(root)
+        if tree is None:
             return root if _is_model_there(root, dev) else DECLINED
         if snapshot and not plain.can_copy_all(tree):
             return DECLINED
@@ -45,7 +46,8 @@ def move(root: Any, dev: Device, snapshot: bool = False) -> Any:
             kind = tree.kinds[cls]
             if not isinstance(kind, Dense):
                 return DECLINED
-            if (moved := _transfer(kind, xs, dev, snapshot, tree)) is None:
+            moved = _transfer(kind, xs, dev, snapshot, tree)
+            if moved is None:
                 return DECLINED
             if moved is not xs:
                 results[cls] = moved
@@ -65,7 +67,7 @@ def move(root: Any, dev: Device, snapshot: bool = False) -> Any:
 
 def _is_model_there(root: Any, dev: Device) -> bool:
     kind = kind_of(type(root))
-    if not isinstance(kind, Edited) or dev.adaptor.library not in (None, kind.library):
+    if not isinstance(kind, InPlace) or dev.adaptor.library not in (None, kind.library):
         return False
     arrays = None if dev.adaptor.dtype else kind.plain_arrays(root)
     return arrays is not None and mover_for(str(kind.library)).resides(arrays, dev._target)
@@ -80,11 +82,11 @@ def _transfer(
 ) -> list[Any] | None:
     """Return the result for each of `xs`; `xs` itself if none changes; None to decline."""
     mover, target = kind.mover, dev._target
-    copy = copy and not mover.frozen
+    copy = copy and not mover.immutable
     as_they_are = not (copy or dev.adaptor.dtype) and target.library in (None, mover.name)
     if as_they_are and mover.resides(xs, target):
         return xs
-    if tree.has_shared or plain.needs_care(tree) or not kind.are_plain(xs):
+    if tree.has_shared or plain.needs_general_move(tree) or not kind.are_plain(xs):
         return None
     if as_they_are and (carried := mover.carry(xs, target)):
         return carried
@@ -116,8 +118,10 @@ def _route(mover: Mover, key: Hashable, x: Any, dev: Device, copy: bool) -> Any:
     standard = host.STANDARD.issuperset((route.dtype, route.result)) or (
         mover is route.dst and route.dtype != "raw"
     )
-    steady = mover.steady and route.dst.name in LIBRARIES and not route.dst.frozen
-    steady = steady and dev._place not in (SIM, NOWHERE)
-    if standard and steady and route.result == route.wanted:
+    routes_cacheable = (
+        mover.routes_cacheable and route.dst.name in LIBRARIES and not route.dst.immutable
+    )
+    routes_cacheable = routes_cacheable and dev._place not in (SIM, NOWHERE)
+    if standard and routes_cacheable and route.result == route.wanted:
         dev._hints.routes[mover, key, copy] = found
     return found

@@ -9,7 +9,7 @@ from typing import Any
 from mldevices.adaptors.arrays.plan import Plan, Result
 from mldevices.adaptors.move import chunks, copies, device_attributes, fast_path, overrides
 from mldevices.adaptors.move.parameter_paths import remember_models
-from mldevices.adaptors.move.planning import Decide, Requests, blame, functions_of
+from mldevices.adaptors.move.planning import Decide, Planner, blame, functions_of
 from mldevices.adaptors.walk.collect import Graph, Visit
 from mldevices.adaptors.walk.commit import commit
 from mldevices.adaptors.walk.kinds import Custom, Inert, Leaf
@@ -23,7 +23,7 @@ _REFILLABLE = (dict, list, tuple, set, deque, OrderedDict, defaultdict)
 
 def move(x: Any, dev: Device, snapshot: bool = False) -> Any:
     """Return `x` on `dev`."""
-    return finish(x, fast_path.move(x, dev, snapshot), dev, snapshot)
+    return finish(x, fast_path.try_move(x, dev, snapshot), dev, snapshot)
 
 
 def finish(x: Any, moved: Any, dev: Device, snapshot: bool = False) -> Any:
@@ -45,39 +45,40 @@ def move_generally(
     x: Any, dev: Device, snapshot: bool = False, decide: Decide | None = None
 ) -> Any:
     """Move anything. A `snapshot` also copies what didn't change, for a source that is reused."""
-    requests = Requests(x, dev, snapshot, decide)
+    planner = Planner(x, dev, snapshot, decide)
     if dev.adaptor.strict:
         from mldevices.adaptors.move.strict import check_nothing_is_left
 
-        check_nothing_is_left(requests.graph, dev)
-    _advise(requests.graph, dev)
-    with chunks.Losses() as losses:
-        if not (branches := overrides.find(requests.graph)):
-            return _move(x, requests, snapshot, losses, {}, [])
+        check_nothing_is_left(planner.graph, dev)
+    _advise(planner.graph, dev)
+    with chunks.Irreversible() as irreversible:
+        branches = overrides.find(planner.graph)
+        if not branches:
+            return _move(x, planner, snapshot, irreversible, {}, [])
         with ExitStack() as undoing:
-            turn = overrides.run(requests, branches, undoing, losses)
-            requests = Requests(x, dev, snapshot, decide)
-            visits, made = requests.graph.visits, overrides.settle(requests.graph, turn)
+            run = overrides.run_all(planner, branches, undoing, irreversible)
+            planner = Planner(x, dev, snapshot, decide)
+            visits, made = planner.graph.visits, overrides.settle(planner.graph, run)
             changes = [
-                (c, [visits[i] for i in ids if i in visits]) for c, ids in turn.changes.items()
+                (c, [visits[i] for i in ids if i in visits]) for c, ids in run.changes.items()
             ]
-            undoing.callback(turn.converted.clear)
-            moved = _move(x, requests, snapshot, losses, made, changes)
+            undoing.callback(run.converted.clear)
+            moved = _move(x, planner, snapshot, irreversible, made, changes)
             undoing.pop_all()
         return moved
 
 
 def move_in_batches(x: Any, dev: Device, copy: bool, advance: Callable[[int], Any]) -> Any:
     """Move what a file held, with little in transit at once. `advance` gets its bytes."""
-    requests = Requests(x, dev.with_options(copy=copy))
-    graph, requests.loaded = requests.graph, True
+    planner = Planner(x, dev.with_options(copy=copy))
+    graph, planner.loaded = planner.graph, True
     made: dict[Visit, Any] = {}
     # Only a change of library stages a whole batch, which a cast may make four times as large.
     libraries = {v.kind.library_of(v.obj) for v in graph.leaves if isinstance(v.kind, Leaf)}
     limit = chunks.WHOLE if libraries == {dev.adaptor.library} else chunks.CHUNK
     for batch, size in chunks.batches(graph.leaves, limit):
         plan = Plan(dev.adaptor.strict)
-        results = {visit: requests.plan_leaf(plan, visit) for visit in batch}
+        results = {visit: planner.plan_leaf(plan, visit) for visit in batch}
         try:
             _check(plan)
             plan.jobs.run()
@@ -105,39 +106,44 @@ def _check(plan: Plan) -> None:
 
 def _move(
     root: Any,
-    requests: Requests,
+    planner: Planner,
     snapshot: bool,
-    losses: chunks.Losses,
+    irreversible: chunks.Irreversible,
     made: dict[Visit, Any],
     changes: list[tuple[device_attributes.Change, list[Visit]]],
 ) -> Any:
     """`made` and `changes` start with what own ways have done."""
-    graph, dev = requests.graph, requests.dev
+    graph, dev = planner.graph, planner.dev
     plan, results = Plan(dev.adaptor.strict), {}
     try:
         for visit in graph.leaves:
-            if visit not in made and (result := requests.plan_leaf(plan, visit)):
+            if visit not in made and (result := planner.plan_leaf(plan, visit)):
                 results[visit] = result
         _check(plan)
-        for route, jobs in plan.jobs.all() if graph.branches else ():
-            changes.append(
-                (device_attributes.change_by(route, jobs[0].source), [job.token for job in jobs])
-            )
-        below = device_attributes.spread(graph, changes) if changes else {}
-        made.update(device_attributes.follow(graph, below, dev))
+        if graph.branches:
+            for route, jobs in plan.jobs.all():
+                changes.append(
+                    (
+                        device_attributes.change_by(route, jobs[0].source),
+                        [job.token for job in jobs],
+                    )
+                )
+        below = device_attributes.changes_below(graph, changes) if changes else {}
+        made.update(device_attributes.update(graph, below, dev))
         pieces = (
             []
-            if dev.adaptor.copy or not requests.owned
-            else chunks.take(graph, plan, results, losses)
+            if dev.adaptor.copy or not planner.owned
+            else chunks.take(graph, plan, results, irreversible)
         )
         plan.jobs.run()
         for visit, result in results.items():
-            if (new := _finish_leaf(visit, result)) is not visit.obj:
+            new = _finish_leaf(visit, result)
+            if new is not visit.obj:
                 made[visit] = new
         if made or plan.edits or snapshot or below:
             root = rebuild(graph, made, plan.edits, _refillable(graph) if snapshot else ())
             commit(plan.edits + plan.last_edits + pieces, below)
-        if not requests.decide:
+        if not planner.decide:
             remember_models(graph, functions_of(dev))
         return root
     except BaseException:

@@ -9,7 +9,7 @@ import numpy as np
 
 from mldevices.adaptors.arrays.kinds import Abstract, Array
 from mldevices.adaptors.arrays.plan import Plan, Request, Result
-from mldevices.adaptors.move.parameter_paths import name_followers
+from mldevices.adaptors.move.parameter_paths import name_parameters
 from mldevices.adaptors.transfer.mover import mover_for
 from mldevices.adaptors.transfer.policy import destination
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit
@@ -26,7 +26,7 @@ from mldevices.errors import DeviceError, LeafError, quote, summarize
 from mldevices.interrupts import raise_if_interrupt
 
 
-class Choice(NamedTuple):
+class LeafTarget(NamedTuple):
     """A `dev` of None skips the leaf."""
 
     dev: Device | None
@@ -38,13 +38,13 @@ def functions_of(dev: Device) -> list[Any]:
     return list(filter(callable, (dev.adaptor.skip, dev.adaptor.dtype, dev._place.detail)))
 
 
-def chooser(dev: Device) -> Callable[[Path, Any], Choice]:
+def chooser(dev: Device) -> Callable[[Path, Any], LeafTarget]:
     skip, dtype, rule = dev.adaptor.skip, dev.adaptor.dtype, dev._place.detail
     targets: dict[Any, Device] = {}
 
-    def choose(path: Path, leaf: Any) -> Choice:
+    def choose(path: Path, leaf: Any) -> LeafTarget:
         if getattr(getattr(leaf, "dtype", None), "hasobject", False) or (skip and skip(path, leaf)):
-            return Choice(None)
+            return LeafTarget(None)
         target, wanted = dev, dtype
         if callable(rule):
             sharding = rule(path, leaf)
@@ -60,17 +60,17 @@ def chooser(dev: Device) -> Callable[[Path, Any], Choice]:
             # A function may give an integer leaf's own dtype back, to mean "no cast".
             own = spell(wanted) == spell(getattr(leaf, "dtype", ""))
             wanted = None if own and "float" not in spell(wanted) else parse_dtype(wanted)
-        return Choice(target, wanted)
+        return LeafTarget(target, wanted)
 
     return choose
 
 
-# Gives each leaf its destination, in place of the options and the rules.
-Decide = Callable[[Visit], Choice]
+# Gives each leaf its destination, whatever the options and its constraint say.
+Decide = Callable[[Visit], LeafTarget]
 _COPY_ONLY = Request(Target(NOWHERE), copy=True)
 
 
-class Requests:
+class Planner:
     """A structure, as one move sees it. A `snapshot` also copies what doesn't change."""
 
     loaded = False
@@ -87,19 +87,19 @@ class Requests:
             bulk=TEXT if policy.scalars else ATOMS,
         )
         self.owned = self.graph.owned()
-        self.usual = Choice(dev, None if callable(policy.dtype) else policy.dtype)
-        name_followers(self.graph, functions)
+        self.usual = LeafTarget(dev, None if callable(policy.dtype) else policy.dtype)
+        name_parameters(self.graph, functions)
 
-    def choice(self, visit: Visit) -> Choice:
+    def choice(self, visit: Visit) -> LeafTarget:
         """Return where a leaf is to go, given all that is known of it."""
         if self.decide:
             return self.decide(visit)
-        rule = visit.rule
-        leader = visit if rule.leader is None else self.graph.visits.get(id(rule.leader), visit)
-        dev, dtype = leader.choice or self.usual
-        if rule.stay or leader.rule.stay:
-            return Choice(None)
-        return Choice(dev, None if rule.exact or leader.rule.exact else dtype)
+        own = visit.constraint
+        owner = visit if own.owner is None else self.graph.visits.get(id(own.owner), visit)
+        dev, dtype = owner.choice or self.usual
+        if own.why_on_host or owner.constraint.why_on_host:
+            return LeafTarget(None)
+        return LeafTarget(dev, None if own.keep_dtype or owner.constraint.keep_dtype else dtype)
 
     def plan_leaf(self, plan: Plan, visit: Visit) -> Result | None:
         x, kind, owned = visit.obj, visit.kind, visit in self.owned
@@ -107,12 +107,14 @@ class Requests:
         copy = self.dev.adaptor.copy or (self._snapshot and not owned and _can_change(kind, x))
         if isinstance(kind, Inert) and kind is not NUMBER:
             return None
-        if visit.rule.settled:
+        if visit.constraint.overridden:
             dev, copy = None, self.dev.adaptor.copy
         if dev is not None:
             if isinstance(kind, Custom):
                 return partial(kind.move, x, dev)
-            request = Request(dev._target, dtype, copy, owned, visit.rule.keeps_graph, self.loaded)
+            request = Request(
+                dev._target, dtype, copy, owned, visit.constraint.keeps_graph, self.loaded
+            )
         elif copy and isinstance(kind, Array):
             request = _COPY_ONLY._replace(owned=owned, loaded=self.loaded)
         else:
@@ -120,7 +122,7 @@ class Requests:
         plan.visit = visit
         try:
             if isinstance(kind, Abstract):
-                return partial(kind.move, x, request)
+                return partial(kind.update, x, request)
             if not isinstance(kind, Array):
                 return plan.add(_scalar_array(x), request)
             kind = kind.refine(x, owned or self.loaded)
@@ -134,13 +136,13 @@ class Requests:
 
 
 def _can_change(kind: Kind, x: Any) -> bool:
-    return not (isinstance(kind, Array) and mover_for(kind.library_of(x)).frozen)
+    return not (isinstance(kind, Array) and mover_for(kind.library_of(x)).immutable)
 
 
 def _is_wanted(dev: Device, obj: Any, kind: Inert, parent: Branch) -> bool:
     """Return whether a number is to become an array, or `strict` must look into an object."""
     if kind is not NUMBER:
-        return kind.hides and dev.adaptor.strict
+        return kind.may_hold_arrays and dev.adaptor.strict
     wanted = dev.adaptor.scalars
     if isinstance(wanted, bool) or parent.library:
         return wanted is True and not parent.library
@@ -158,9 +160,12 @@ def tied_to(library: str, kind: Array, x: Any, request: Request) -> Request:
     """Keep the arrays of a model or a distribution in the one library that it works with."""
     src, target = mover_for(kind.library_of(x)), request.target
     if src.name != library:
-        usable = target.bridge and not detection.why_not(library, target.place)
-        return request._replace(target=target._replace(bridge=library)) if usable else request
-    if (dst := destination(src, target)) is not src:
+        usable = target.default_library and not detection.why_not(library, target.place)
+        return (
+            request._replace(target=target._replace(default_library=library)) if usable else request
+        )
+    dst = destination(src, target)
+    if dst is not src:
         raise LeafError(
             f"belongs to an object that only works with {library} arrays, so it can't become "
             f"a {dst.name} array. Move its arrays on their own, such as model.state_dict()."

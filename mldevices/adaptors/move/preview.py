@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from mldevices.adaptors.arrays.kinds import Array
 from mldevices.adaptors.arrays.plan import Plan
 from mldevices.adaptors.move import device_attributes, overrides
-from mldevices.adaptors.move.planning import Requests
+from mldevices.adaptors.move.planning import Planner
 from mldevices.adaptors.transfer import views
 from mldevices.adaptors.transfer.routes import Route
 from mldevices.adaptors.walk.collect import Visit, below
@@ -24,20 +24,22 @@ class Step(NamedTuple):
 
 
 def steps(x: Any, dev: Device) -> list[Step]:
-    requests, plan = Requests(x, dev), Plan(dry=True)
-    graph, actions = requests.graph, {}
+    planner, plan = Planner(x, dev), Plan(dry=True)
+    graph, actions = planner.graph, {}
     remade: set[Visit] = set()
     for visit in graph.leaves:
         if isinstance(visit.kind, Custom):
             actions[visit] = "moved by its registered function"
         elif isinstance(visit.kind, Array) or visit.kind is NUMBER:
             try:
-                if requests.plan_leaf(plan, visit):
+                if planner.plan_leaf(plan, visit):
                     remade.add(visit)
             except DeviceError as error:
                 actions[visit] = f"fails: {str(error).removeprefix(visit.name()).lstrip(': ')}"
             else:
-                actions[visit] = "" if requests.choice(visit).dev else visit.rule.stay or "skipped"
+                actions[visit] = (
+                    "" if planner.choice(visit).dev else visit.constraint.why_on_host or "skipped"
+                )
     sizes: dict[Visit, int] = {}
     theirs, changes = below(overrides.find(graph)), []
     for route, jobs in plan.jobs.all():
@@ -55,7 +57,7 @@ def steps(x: Any, dev: Device) -> list[Step]:
     actions.update((visit, "make anew") for visit in remade if not actions[visit])
     found = [Step(v.name(), action or "nothing", sizes.get(v, 0)) for v, action in actions.items()]
     try:
-        list(device_attributes.follow(graph, device_attributes.spread(graph, changes), dev))
+        list(device_attributes.update(graph, device_attributes.changes_below(graph, changes), dev))
     except DeviceError as error:
         found.append(Step("x", f"fails: {error}", 0))
     return found
@@ -66,12 +68,14 @@ def _action(route: Route) -> str:
         route.leaving and f"move to {route.dst.driver.brief(route.target.place)}",
         route.src is not route.dst and f"convert to {route.dst.name}",
         route.cast and f"cast to {route.cast}",
-        route.reshapes and route.target.memory_format and f"make {route.target.memory_format}",
+        route.changes_layout
+        and route.target.memory_format
+        and f"make {route.target.memory_format}",
     )
     return ", ".join(part for part in parts if part)
 
 
 def _bytes(route: Route, x: Any) -> int:
     shares = route.target.place == HOST and route.src.wraps_numpy and route.dst.wraps_numpy
-    changes = route.cast or route.leaving or route.copy or route.reshapes
+    changes = route.cast or route.leaving or route.copy or route.changes_layout
     return 0 if shares and not changes else route.size(x)

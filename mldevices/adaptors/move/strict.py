@@ -22,12 +22,12 @@ def check_nothing_is_left(graph: Graph, dev: Device) -> None:
     seen: dict[int, Any] = {}
     for visit in graph.leaves:
         kind = visit.kind.refine(visit.obj) if isinstance(visit.kind, Array) else visit.kind
-        if not (isinstance(kind, Inert) and kind.hides) or visit.rule.stay:
+        if not (isinstance(kind, Inert) and kind.may_hold_arrays) or visit.constraint.why_on_host:
             continue
         if skip and skip(visit.path(), visit.obj):
             continue
         for array_kind, x in _arrays_in(visit.obj, graph, seen):
-            if _would_change(array_kind, x, dev, None if visit.rule.exact else policy):
+            if _would_change(array_kind, x, dev, None if visit.constraint.keep_dtype else policy):
                 raise visit.blame(
                     LeafError(
                         f"({type(visit.obj).__name__}) holds an array that would be left behind, "
@@ -39,7 +39,7 @@ def check_nothing_is_left(graph: Graph, dev: Device) -> None:
 
 def _would_change(kind: Array, x: Any, dev: Device, policy: str | None) -> bool:
     try:
-        return not find_route(*kind.carrier(x), dev._target, policy).idle
+        return not find_route(*kind.dense_part(x), dev._target, policy).idle
     except DeviceError:
         return True
 

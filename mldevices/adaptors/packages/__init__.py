@@ -9,14 +9,14 @@ from typing import Any
 
 from mldevices.adaptors.arrays.composite import MASKED
 from mldevices.adaptors.walk.containers import Structure, structure_for
-from mldevices.adaptors.walk.kinds import Fields, Inert, Rule
+from mldevices.adaptors.walk.kinds import Constraint, Fields, Inert
 
 _HOOK = Inert(
     "a hook that places its module",
-    pins="was placed by accelerate, whose hooks would send its inputs to the old device. Dispatch "
-    "it again, or first call accelerate.hooks.remove_hook_from_submodules on it.",
+    why_immovable="was placed by accelerate, whose hooks would send its inputs to the old device. "
+    "Dispatch it again, or first call accelerate.hooks.remove_hook_from_submodules on it.",
 )
-_HOST_ONLY = Inert("an estimator that doesn't declare array API support", hides=True)
+_HOST_ONLY = Inert("an estimator that doesn't declare array API support", may_hold_arrays=True)
 
 
 class EstimatorNode(Structure):
@@ -37,8 +37,8 @@ class MLXOptimizerNode(Structure):
 
     owns_all = True
 
-    def rules(self, obj: Any) -> Iterable[tuple[Any, Rule]]:
-        return [(vars(obj).get("_state", {}).get("learning_rate"), Rule(exact=True))]
+    def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
+        return [(vars(obj).get("_state", {}).get("learning_rate"), Constraint(keep_dtype=True))]
 
 
 KINDS = {
@@ -56,7 +56,7 @@ KINDS = {
     "transformers.Cache": partial(structure_for, base=object, declared=True),
 }
 
-_LIGHTNING = Fields(follow=("_device", "_dtype"))
+_LIGHTNING = Fields(always_updated=("_device", "_dtype"))
 # In 16 bits, Adam's 0.999 would be 1.
 _OPTAX = Fields(keep_dtype=("hyperparams", "hyperparams_states"))
 FIELDS = {

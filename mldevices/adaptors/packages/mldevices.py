@@ -20,10 +20,10 @@ from mldevices.errors import LeafError
 class _Generator(Array):
     """A `DeviceRNG`, which goes where the arrays that it draws would."""
 
-    def carrier(self, x: Any) -> tuple[Mover, Any]:
+    def dense_part(self, x: Any) -> tuple[Mover, Any]:
         raise LeafError("is a random generator")
 
-    def carriers(self, x: Any) -> list[tuple[Mover, Any]]:
+    def dense_parts(self, x: Any) -> list[tuple[Mover, Any]]:
         return []
 
     def library_of(self, x: Any) -> str:

@@ -55,7 +55,8 @@ class TensorDictNode(Structure):
             state["_device"] = devices.pop() if len(devices) == 1 else None
         if state.get("_is_locked"):
             # Locking claims the nested ones, so those that the input shares are copied first.
-            if isinstance(content := state.get("_tensordict"), dict):
+            content = state.get("_tensordict")
+            if isinstance(content, dict):
                 old, is_nested = (
                     vars(obj)["_tensordict"],
                     sys.modules["tensordict"].is_tensor_collection,

@@ -30,7 +30,8 @@ class Layout(NamedTuple):
 
 def dtype_name(dtype: Any) -> str:
     """Return a number type's name, "raw" for other plain data, or "object" for references."""
-    if name := _names.get(dtype):  # `dtype.name` takes microseconds.
+    name = _names.get(dtype)
+    if name:  # `dtype.name` takes microseconds.
         return name
     if dtype.hasobject:
         return "object"
@@ -143,9 +144,12 @@ def extent(layout: Layout) -> tuple[int, int]:
 
 def chunks(host: Any, limit: int) -> Iterator[Any]:
     """Yield views of at most `limit` elements that cover `host` in C order."""
-    if (size := math.prod(host.shape)) <= limit:
+    size = math.prod(host.shape)
+    if size <= limit:
         yield host
-    elif (row := size // len(host)) > limit:
+        return
+    row = size // len(host)
+    if row > limit:
         for i in range(len(host)):
             yield from chunks(host[i], limit)
     else:

@@ -6,7 +6,7 @@ from typing import Any
 
 from mldevices.adaptors.transfer.gpu import pending
 from mldevices.adaptors.transfer.mover import Mover
-from mldevices.adaptors.transfer.routes import Route, find_route, needs_reshaping
+from mldevices.adaptors.transfer.routes import Route, find_route, needs_layout
 from mldevices.devices.hardware.places import Target
 from mldevices.errors import DeviceError, LeafError, at, caused, summarize, warn
 from mldevices.interrupts import raise_if_interrupt
@@ -30,7 +30,8 @@ def _check_stays_finite(route: Route, x: Any) -> None:
     limit = _LIMITS.get(route.cast or "")
     if limit is None or _LIMITS.get(route.dtype, float("nan")) <= limit:
         return
-    if (largest := route.src.largest(x)) >= limit:
+    largest = route.src.largest(x)
+    if largest >= limit:
         raise LeafError(
             f"has the value {largest:g}, which would not be finite as {route.cast}. "
             "Give it a wider type with a dtype function, or leave it out with skip=."
@@ -63,8 +64,9 @@ class Jobs:
         self._jobs: dict[int, tuple[Route, list[Job]]] = {}
 
     def route(self, src: Mover, x: Any, target: Target, dtype: str | None, copy: bool) -> Route:
-        key = (src, *src.groups([x]), target, dtype, copy, needs_reshaping(src, x, target))
-        if (route := self._routes.get(key)) is None:
+        key = (src, *src.groups([x]), target, dtype, copy, needs_layout(src, x, target))
+        route = self._routes.get(key)
+        if route is None:
             route = self._routes[key] = find_route(src, x, target, dtype, copy)
         return route
 
@@ -98,12 +100,13 @@ class Jobs:
 
     def check(self) -> None:
         """Raise or warn of what the casts would do, before any is made."""
-        for route, jobs in self._jobs.values() if self._strict else ():
-            for job in jobs:
-                try:
-                    _check_stays_finite(route, job.source)
-                except Exception as error:
-                    raise self._explain(route, job, error)
+        if self._strict:
+            for route, jobs in self._jobs.values():
+                for job in jobs:
+                    try:
+                        _check_stays_finite(route, job.source)
+                    except Exception as error:
+                        raise self._explain(route, job, error)
         for route, jobs in self._jobs.values():
             if route.narrows_floats:
                 return warn(

@@ -14,7 +14,7 @@ from mldevices.devices.hardware.places import Place, Target
 
 # DLPack's device type for CUDA's managed memory, which not every library takes.
 MANAGED_MEMORY = 13
-# The manner of an array that goes wherever the arrays that it is used with are.
+# The placement of an array that goes wherever the arrays that it is used with are.
 UNCOMMITTED = "uncommitted"
 
 
@@ -27,11 +27,12 @@ class Mover:
     """
 
     # Whether writing to an array changes the memory that it was made from.
-    mutable = True
+    writes_through = True
     # Whether an array can't be written to at all, so that only donation calls for a copy.
-    frozen = False
-    # Whether routes from it can be kept: no setting changes them, and their keys hold no memory.
-    steady = False
+    immutable = False
+    # Whether the fast path may cache its routes: no setting changes them, and the keys of
+    # `groups` keep no device memory alive.
+    routes_cacheable = False
     # Whether an array can be pickled, and then comes back to its place.
     pickles = True
     # Whether `upload` to the host, with no cast, wraps a new NumPy array without reading it.
@@ -57,9 +58,9 @@ class Mover:
         """Make arrays from NumPy's, whatever their strides and byte order."""
         raise NotImplementedError
 
-    # Quicker or more exact answers than those five give.
+    # The rest have defaults that are built on those five.
 
-    def move(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any] | None:
+    def to(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any] | None:
         """Move and cast within the library. Return None to go by way of the host."""
         return None
 
@@ -98,15 +99,15 @@ class Mover:
         return [((self.name, self.place(x), layout.storage), *extent(layout))]
 
     def likeness(self, x: Any) -> tuple[Place, Any, Any]:
-        """Return the place, handle and manner of arrays that can be combined with `x`."""
+        """Return the place, handle and placement of arrays that can be combined with `x`."""
         return self.place(x), self.handle(x), None
 
-    def suits(self, x: Any, target: Target) -> bool:
-        """Return whether `x` has the memory format and manner that `target` asks for."""
+    def has_layout(self, x: Any, target: Target) -> bool:
+        """Return whether `x` has the memory format and placement that `target` asks for."""
         return True
 
-    def suit(self, x: Any, target: Target) -> Any:
-        """Return an array that does, in the place of `x`."""
+    def with_layout(self, x: Any, target: Target) -> Any:
+        """Return a copy of `x`, on its device, with that memory format and placement."""
         raise NotImplementedError
 
     def computes(self, dtype: str, place: Place) -> bool:
@@ -196,7 +197,7 @@ class Reversible:
         """Return what is equal for arrays that share memory; None if `x` can't be made again."""
         raise NotImplementedError
 
-    def way_back(self, xs: list[Any]) -> Callable[[list[Any]], list[Any]]:
+    def make_undo(self, xs: list[Any]) -> Callable[[list[Any]], list[Any]]:
         """Return a function that doesn't keep `xs`, and makes them again from their results."""
         raise NotImplementedError
 

@@ -29,7 +29,8 @@ def destination(src: Mover, target: Target) -> Mover:
     if library is None:
         homeless = place == HOST and not detection.reaches_host(src.name)
         library = detection.default_library(target) if src.name == "numpy" or homeless else src.name
-    if reason := detection.why_not(library, place):
+    reason = detection.why_not(library, place)
+    if reason:
         able = detection.first_library(place)
         raise LeafError(
             f"would be a {library} array, and {library} cannot reach {target}: {reason}. "

@@ -25,16 +25,16 @@ class Route(NamedTuple):
     dst: Mover
     target: Target
     dtype: str
-    # The dtype that the options ask for, and the one that `dst` can give. That is None if it can
-    # only hold the bytes, which is not for a route to arrange.
+    # The dtype that the options ask for, and the one that `dst` can give. The second is None if
+    # `dst` has no such type, so that the caller must make a `RawArray`.
     wanted: str
     result: str | None
     # Whether the place changes.
     leaving: bool
     # Whether the result must not share memory with the source, even if nothing else changes.
     copy: bool
-    # Whether the memory format or the manner may have to change.
-    reshapes: bool = False
+    # Whether the memory format or the placement may have to change.
+    changes_layout: bool = False
     source: Place = NOWHERE
 
     @property
@@ -46,7 +46,7 @@ class Route(NamedTuple):
         return (
             self.src is self.dst
             and self.result == self.dtype
-            and not (self.leaving or self.copy or self.reshapes)
+            and not (self.leaving or self.copy or self.changes_layout)
         )
 
     @property
@@ -70,7 +70,7 @@ class Route(NamedTuple):
         mover, ends = self.src, (self.source, self.target.place)
         if not isinstance(mover, Reversible) or mover is not self.dst or self.copy:
             return False
-        return self.target.manner is None and (
+        return self.target.placement is None and (
             not self.leaving or all(map(mover.shares_host_memory, ends))
         )
 
@@ -84,16 +84,16 @@ class Route(NamedTuple):
 
         Memory that several share is sent once.
         """
-        send = self._send_reshaped if self.reshapes else self.send
+        send = self._send_with_layout if self.changes_layout else self.send
         shared = len(xs) > 1 and views.of(self.src).may_overlap(xs)
         results = views.transfer_shared(xs, self.src, self.dst, send) if shared else send(xs)
-        return _suited(self.dst, results, self.target) if self.reshapes else results
+        return _with_layout(self.dst, results, self.target) if self.changes_layout else results
 
-    def _send_reshaped(self, xs: list[Any]) -> list[Any]:
+    def _send_with_layout(self, xs: list[Any]) -> list[Any]:
         """A transfer keeps the memory format, so that is changed first."""
-        xs = _suited(self.src, xs, self.target._replace(manner=None))
-        sent = xs if self._replace(reshapes=False).idle else self.send(xs)
-        return _suited(self.dst, sent, self.target)
+        xs = _with_layout(self.src, xs, self.target._replace(placement=None))
+        sent = xs if self._replace(changes_layout=False).idle else self.send(xs)
+        return _with_layout(self.dst, sent, self.target)
 
     def send(self, xs: list[Any]) -> list[Any]:
         """Return the result for each of `xs`, which share no memory."""
@@ -110,7 +110,7 @@ class Route(NamedTuple):
         if self.narrows_integers:
             return self._through_host(xs, checked=True)
         if src is dst:
-            moved = src.move(xs, target, cast)
+            moved = src.to(xs, target, cast)
             if moved and self.copy:  # A sharding may leave some arrays as they are.
                 return [src.copy(x) if new is x else new for x, new in zip(xs, moved)]
             return self._through_host(xs) if moved is None else moved
@@ -128,8 +128,9 @@ class Route(NamedTuple):
             if host.numpy_holds(dtype) and (filling := src.download(xs, cast)) is not None:
                 return dst.upload(filling, target, None)
         hosts = src.export(xs, self.leaving or self.copy)
-        for array in hosts if checked else ():
-            self.check_fits(array)
+        if checked:
+            for array in hosts:
+                self.check_fits(array)
         # Without ml_dtypes, `export` widens bfloat16, and this narrows it again.
         widened = self.dtype not in host.STANDARD and not host.numpy_holds(self.dtype)
         return dst.upload(hosts, target, cast or (self.dtype if widened else None))
@@ -140,23 +141,26 @@ class Route(NamedTuple):
         if not (isinstance(src, Lending) and isinstance(dst, Lending)):
             return self._through_host(xs)
         with src.lending(xs[0]):
-            lent = {i: y for i, x in enumerate(xs) if (y := src.lend(x, dst.mutable)) is not None}
-            borrowed = {i: z for i, y in lent.items() if (z := dst.borrow(y)) is not None}
+            lent = _without_none({i: src.lend(x, dst.writes_through) for i, x in enumerate(xs)})
+            borrowed = _without_none({i: dst.borrow(x) for i, x in lent.items()})
         # Memory that can be written must not be that of an immutable array.
-        arrays = [x if src.mutable else dst.copy(x) for x in borrowed.values()]
+        arrays = [x if src.writes_through else dst.copy(x) for x in borrowed.values()]
         if arrays and self.cast:
-            arrays = dst.move(arrays, self.target, self.cast) or []
-        if self.cast or not src.mutable or any(y is not xs[i] for i, y in lent.items()):
+            arrays = dst.to(arrays, self.target, self.cast) or []
+        if self.cast or not src.writes_through or any(y is not xs[i] for i, y in lent.items()):
             # The lender reuses its memory once that is dropped.
             dst.hold(list(borrowed.values()), self.target)
         results = dict(zip(borrowed, arrays))
-        if rest := [i for i in range(len(xs)) if i not in results]:
+        rest = [i for i in range(len(xs)) if i not in results]
+        if rest:
             results.update(zip(rest, self._through_host([xs[i] for i in rest])))
         return [results[i] for i in range(len(xs))]
 
     def check_fits(self, array: Any) -> None:
+        if not array.size:
+            return
         limits = np.iinfo(self.cast or self.dtype)
-        for value in (int(array.min()), int(array.max())) if array.size else ():
+        for value in (int(array.min()), int(array.max())):
             if not limits.min <= value <= limits.max:
                 raise LeafError(
                     f"is {self.dtype}, which {self.dst.name} cannot hold on {self.target}, and its "
@@ -165,15 +169,19 @@ class Route(NamedTuple):
                 )
 
 
-def _suited(mover: Mover, xs: list[Any], target: Target) -> list[Any]:
-    if all(mover.suits(x, target) for x in xs):
+def _without_none(arrays: dict[int, Any]) -> dict[int, Any]:
+    return {i: x for i, x in arrays.items() if x is not None}
+
+
+def _with_layout(mover: Mover, xs: list[Any], target: Target) -> list[Any]:
+    if all(mover.has_layout(x, target) for x in xs):
         return xs
     pending.finish()
-    return [x if mover.suits(x, target) else mover.suit(x, target) for x in xs]
+    return [x if mover.has_layout(x, target) else mover.with_layout(x, target) for x in xs]
 
 
-def needs_reshaping(src: Mover, x: Any, target: Target) -> bool:
-    return target.is_particular and not src.suits(x, target)
+def needs_layout(src: Mover, x: Any, target: Target) -> bool:
+    return target.asks_for_layout and not src.has_layout(x, target)
 
 
 def find_route(src: Mover, x: Any, target: Target, policy: str | None, copy: bool = False) -> Route:
@@ -188,11 +196,13 @@ def find_route(src: Mover, x: Any, target: Target, policy: str | None, copy: boo
     else:
         leaving = not src.resides([x], target)
         dst = destination(src, target) if leaving or target.library not in (None, src.name) else src
-    reshapes = target.is_particular and (src is not dst or needs_reshaping(src, x, target))
+    changes_layout = target.asks_for_layout and (src is not dst or needs_layout(src, x, target))
     if src is dst and not leaving and wanted == dtype:
-        return Route(src, dst, target, dtype, dtype, dtype, False, copy, reshapes)
+        return Route(src, dst, target, dtype, dtype, dtype, False, copy, changes_layout)
     if host.is_opaque(dtype) and not dst.holds(dtype, target.place):
         return Route(src, dst, target, dtype, dtype, None, leaving, False)
     result = result_dtype(dtype, policy, dst, target)
     copy = copy and result == dtype
-    return Route(src, dst, target, dtype, wanted, result, leaving, copy, reshapes, src.place(x))
+    return Route(
+        src, dst, target, dtype, wanted, result, leaving, copy, changes_layout, src.place(x)
+    )

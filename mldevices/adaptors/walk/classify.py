@@ -25,7 +25,7 @@ from mldevices.adaptors.walk.kinds import (
     Inert,
     Kind,
 )
-from mldevices.catalog import LIBRARIES, RECORDS, adaptor
+from mldevices.catalog import LIBRARIES, PACKAGES, adaptor
 
 _KINDS: dict[type, Kind] = {
     **dict.fromkeys((bool, int, float, complex), NUMBER),
@@ -41,18 +41,18 @@ _RUNTIME_PACKAGES = frozenset(
     "sched selectors socket sqlite3 ssl subprocess tarfile tempfile threading unittest weakref "
     "zipfile".split()
 )
-_KNOWN = {module: ours for record in RECORDS for module, ours in record.kinds.items()}
-_LEFT_ALONE = {module: what for record in RECORDS for module, what in record.left_alone.items()}
-_LOADERS = {(m, n) for record in RECORDS for m, names in record.loaders.items() for n in names}
-_OPEN_FILES = {pair for record in RECORDS for pair in record.open_files}
+_KNOWN = {module: ours for entry in PACKAGES for module, ours in entry.kinds.items()}
+_LEFT_ALONE = {module: what for entry in PACKAGES for module, what in entry.left_alone.items()}
+_LOADERS = {(m, n) for entry in PACKAGES for m, names in entry.loaders.items() for n in names}
+_OPEN_FILES = {pair for entry in PACKAGES for pair in entry.open_files}
 # A package comes before those that it builds on.
-_REGISTRIES = [(record.module, record.pytrees) for record in reversed(RECORDS) if record.pytrees]
+_REGISTRIES = [(entry.module, entry.pytrees) for entry in reversed(PACKAGES) if entry.pytrees]
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 class Verdict(NamedTuple):
     kind: Kind
-    # Whether `declared` has the last word. A package can be told of a class at any time.
+    # Whether to ask `declared` each time: a class can be registered as a pytree at any moment.
     tentative: bool = False
     # The built-in base that its objects can be copied by, if any.
     builtin: type | None = None
@@ -93,7 +93,7 @@ def _left_alone(cls: type) -> Kind | None:
         module = _module_of(base)
         while module:
             if module in _LEFT_ALONE:
-                return Inert(_LEFT_ALONE[module], hides=True)
+                return Inert(_LEFT_ALONE[module], may_hold_arrays=True)
             module = module.rpartition(".")[0]
     return None
 
@@ -118,16 +118,20 @@ def classify(cls: type, registered: Mapping[type, Kind]) -> Verdict:
     if cls in builtin_nodes.WEAK_KINDS and cls not in registered:
         return Verdict(builtin_nodes.WEAK_KINDS[cls])
     for base in cls.__mro__:
-        if kind := registered.get(base):
+        kind = registered.get(base)
+        if kind:
             return Verdict(kind)
         if issubclass(cls, enum.Enum):  # An IntEnum is a name, not a number.
             continue
-        if plugin := extensions.plugin_for(base):
+        plugin = extensions.plugin_for(base)
+        if plugin:
             return Verdict(_array_kind(plugin.name))
         package = _module_of(base).partition(".")[0]
-        if kind := _KINDS.get(base) or _NAMED.get((package, base.__name__)):
+        kind = _KINDS.get(base) or _NAMED.get((package, base.__name__))
+        if kind:
             return Verdict(kind)
-        if kind := _cataloged(base, cls):
+        kind = _cataloged(base, cls)
+        if kind:
             return Verdict(kind)
         if package in _RUNTIME_PACKAGES:
             return Verdict(RUNTIME if base is cls else BUILT_ON_RUNTIME)
@@ -147,9 +151,10 @@ def _by_shape(cls: type, builtin: type | None) -> Verdict:
         return Verdict(RUNTIME)
     if issubclass(cls, numbers.Number):
         return Verdict(Inert("a number with no dtype"))
-    if builtin not in (dict, tuple) and (left := _left_alone(cls)):  # A result is only data.
+    if builtin not in (dict, tuple) and (left := _left_alone(cls)):  # A result tuple is only data.
         return Verdict(left)
-    if owner := _owner_of_protocols(cls):
+    owner = _owner_of_protocols(cls)
+    if owner:
         return Verdict(_array_kind(extensions.package_of(owner)), True, builtin)
     if builtin is None:
         return Verdict(OPAQUE, tentative=True)

@@ -12,17 +12,17 @@ from mldevices.adaptors.walk.builtin_nodes import Weak
 from mldevices.adaptors.walk.containers import Attachments, Structure
 from mldevices.adaptors.walk.kinds import (
     ATOMS,
-    NO_RULE,
     NUMBER,
     RUNTIME,
-    Edited,
-    Follower,
+    UNCONSTRAINED,
+    Constraint,
     Inert,
+    InPlace,
     Kind,
     Leaf,
     Node,
+    OptimizerKind,
     Parts,
-    Rule,
 )
 from mldevices.adaptors.walk.paths import NO_STEP, Path, format_path, steps
 from mldevices.adaptors.walk.registry import Kinds
@@ -31,14 +31,14 @@ from mldevices.interrupts import raise_if_interrupt
 
 MAX_DEPTH = 10_000
 _BUILT_IN = (dict, list, tuple)
-_IN_HELPER = Rule(stay="an object in a model uses it, and not the model's library")
+_IN_HELPER = Constraint(why_on_host="an object in a model uses it, and not the model's library")
 _ATTACHMENTS = Attachments(dict, dict)
 
 
 class Visit:
     """One object of the structure. `parent` and `key` are those of its first path."""
 
-    __slots__ = ("choice", "key", "kind", "library", "obj", "parent", "rule")
+    __slots__ = ("choice", "constraint", "key", "kind", "library", "obj", "parent")
 
     def __init__(self, obj: Any, kind: Kind, parent: Branch | None, key: Any) -> None:
         # Holding `obj` also keeps its id from being reused.
@@ -46,7 +46,7 @@ class Visit:
         # The library that a container above it is tied to.
         self.library: str | None = parent.library if parent else None
         self.choice: Any = None
-        self.rule = NO_RULE
+        self.constraint = UNCONSTRAINED
 
     def path(self) -> Path:
         keys: list[Any] = []
@@ -83,19 +83,20 @@ class Branch(Visit):
         super().__init__(obj, kind, parent, key)
         # The children that were visited, each with its position in `parts`.
         self.edges: list[tuple[int, Visit]] = []
-        # Whether it is, or is under, anything but a built-in container; and an array's attribute.
+        # Whether its path goes through anything but dicts, lists and tuples.
         self.in_object: bool = parent is not None and (
             parent.in_object or type(obj) not in _BUILT_IN
         )
-        # Whether it is, or is under, an object that a model holds.
+        # Whether its path goes through a model's helper, such as a tokenizer, that is no module.
         self.in_helper: bool = (
             parent is not None
-            and not isinstance(kind, Edited)
+            and not isinstance(kind, InPlace)
             and (
                 parent.in_helper
                 or bool(parent.library and isinstance(kind, Structure) and kind.family)
             )
         )
+        # Whether its path goes through an attribute of an array.
         self.attached: bool = kind is _ATTACHMENTS or (parent is not None and parent.attached)
 
     def held(self) -> list[Visit]:
@@ -105,14 +106,15 @@ class Branch(Visit):
 
 def below(start: Iterable[Visit], into_edited: bool = True) -> set[Visit]:
     """Return `start` and all that it holds."""
-    pending = [v for v in start if into_edited or not isinstance(v.kind, Edited)]
+    pending = [v for v in start if into_edited or not isinstance(v.kind, InPlace)]
     found = set(pending)
     while pending:
         visit = pending.pop()
-        for child in visit.held() if isinstance(visit, Branch) else ():
-            if child not in found and (into_edited or not isinstance(child.kind, Edited)):
-                found.add(child)
-                pending.append(child)
+        if isinstance(visit, Branch):
+            for child in visit.held():
+                if child not in found and (into_edited or not isinstance(child.kind, InPlace)):
+                    found.add(child)
+                    pending.append(child)
     return found
 
 
@@ -123,8 +125,9 @@ class Graph:
     leaf's path, and its answer is stored on the visit.
     """
 
-    # Parents and children refer to each other, which would keep every array of the structure
-    # until the garbage collector ran. This parts them with no Python code: Ctrl-C is lost in that.
+    # Parents and children refer to each other, which would keep every array alive until the
+    # garbage collector ran. So the edges are cleared when the graph dies, and by C code alone,
+    # because Python ignores a Ctrl-C that lands in a `__del__`.
     __del__ = property(attrgetter("_unlink"))
     _unlink: Callable[[], Any] = tuple
 
@@ -140,15 +143,15 @@ class Graph:
         self.leaves: list[Visit] = []
         # Children come before their parents, except around a cycle.
         self.branches: list[Branch] = []
-        self._rules: dict[int, Rule] = {}
+        self._constraints: dict[int, Constraint] = {}
         self.visits: dict[int, Visit] = {}
         self._keep, self._choose, self._locating, self._bulk = keep, choose, locating, bulk
         self.kinds = Kinds()
         # For an array, the visit to its attributes.
         self.attachments: dict[Visit, Branch] = {}
-        # What has advice for the user, and is held only by built-in containers.
+        # Loaders and open files that the user has piped in a dict, list or tuple, to be warned of.
         self.advised: list[Visit] = []
-        self._followers: list[Branch] = []
+        self._optimizers: list[Branch] = []
         self._path: list[Any] = []
 
         self.top = Branch(None, Node(), None, NO_STEP)
@@ -157,39 +160,44 @@ class Graph:
         self._unlink = partial(deque, map(list.clear, self._edges), 0)
         self._walk(self.top)
         self.branches.pop()
-        for branch in self._followers:
+        for branch in self._optimizers:
             self._path = list(branch.path())
             self._enter(branch)
             self._walk(branch)
         self._link_weak_references()
-        self._hand_down_rules()
+        self._hand_down_constraints()
 
     def _link_weak_references(self) -> None:
         for branch in self.branches:
             if isinstance(branch.kind, Weak):
-                if target := self.visits.get(id(branch.kind.target(branch.obj))):
+                target = self.visits.get(id(branch.kind.target(branch.obj)))
+                if target:
                     branch.parts, branch.edges[:] = Parts([NO_STEP], [target.obj], 1), [(0, target)]
 
-    def _hand_down_rules(self) -> None:
+    def _hand_down_constraints(self) -> None:
         """Give each leaf what any container above it knows, by whichever path."""
-        for key, rule in self._rules.items():
-            if visit := self.visits.get(key):
-                visit.rule = rule
+        for key, constraint in self._constraints.items():
+            visit = self.visits.get(key)
+            if visit:
+                visit.constraint = constraint
         for leaf, branch in self.attachments.items():
             for visit in below([branch]) - {leaf}:
-                visit.rule = visit.rule._replace(exact=True, leader=leaf.obj)
+                visit.constraint = visit.constraint._replace(keep_dtype=True, owner=leaf.obj)
         if self.kinds.fields:
             holders = [(b.obj, b) for b in self.branches]
             holders += [(leaf.obj, b) for leaf, b in self.attachments.items()]
             for obj, branch in holders:
-                for position, child in branch.edges if type(obj) in self.kinds.fields else ():
-                    found = self.kinds.fields[type(obj)].rule(branch.parts.keys[position])
-                    for visit in below([child]) if found else ():
-                        assert found
-                        old = visit.rule
-                        visit.rule = old._replace(
-                            stay=old.stay or found.stay, exact=old.exact or found.exact
-                        )
+                if type(obj) in self.kinds.fields:
+                    for position, child in branch.edges:
+                        found = self.kinds.fields[type(obj)].constraint(branch.parts.keys[position])
+                        if found:
+                            for visit in below([child]):
+                                assert found
+                                old = visit.constraint
+                                visit.constraint = old._replace(
+                                    why_on_host=old.why_on_host or found.why_on_host,
+                                    keep_dtype=old.keep_dtype or found.keep_dtype,
+                                )
 
     def _walk(self, start: Branch) -> None:
         stack = [(start, self._scan(start))]
@@ -216,7 +224,9 @@ class Graph:
         branch.library = node.library or branch.library
         try:
             branch.parts = (node.split_to_locate if self._locating else node.split)(branch.obj)
-            self._rules.update((id(array), rule) for array, rule in node.rules(branch.obj))
+            self._constraints.update(
+                (id(array), constraint) for array, constraint in node.constraints(branch.obj)
+            )
         except Exception as error:
             raise branch.blame(error)
 
@@ -230,7 +240,7 @@ class Graph:
             kind = kinds[type(obj)]
             if isinstance(kind, Node):
                 # An array's attribute may lead back to a model, which is not the array's to move.
-                outside = parent.attached and isinstance(kind, Edited)
+                outside = parent.attached and isinstance(kind, InPlace)
                 kind = RUNTIME if outside else kind.why_left(obj, parent.in_object) or kind
             if isinstance(kind, Inert):
                 if kind.advice and not parent.in_object:
@@ -251,8 +261,8 @@ class Graph:
                     yield self.attachments[visit]
             elif visit is None and isinstance(kind, Node):
                 visit = visits[id(obj)] = branch = Branch(obj, kind, parent, keys[position])
-                if isinstance(kind, Follower):
-                    self._followers.append(branch)
+                if isinstance(kind, OptimizerKind):
+                    self._optimizers.append(branch)
                 else:
                     yield branch
             assert visit
@@ -262,10 +272,10 @@ class Graph:
         visit = Visit(obj, kind, parent, key)
         self.leaves.append(visit)
         if parent.in_helper and isinstance(kind, Leaf) and kind.library_of(obj) != parent.library:
-            visit.rule = _IN_HELPER
+            visit.constraint = _IN_HELPER
         if self._choose and not parent.attached and (kind is NUMBER or type(kind) is not Inert):
-            rule = self._rules.get(id(obj), NO_RULE)
-            if rule.leader is None and not rule.stay:
+            constraint = self._constraints.get(id(obj), UNCONSTRAINED)
+            if constraint.owner is None and not constraint.why_on_host:
                 self.ask(visit, (*self._path, *steps(key)))
         return visit
 
@@ -277,4 +287,4 @@ class Graph:
 
     def owned(self) -> set[Visit]:
         """Return all that can be reached from a container which is edited."""
-        return below(branch for branch in self.branches if isinstance(branch.kind, Edited))
+        return below(branch for branch in self.branches if isinstance(branch.kind, InPlace))

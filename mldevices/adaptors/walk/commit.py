@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from mldevices.adaptors.walk.collect import Visit
-from mldevices.adaptors.walk.kinds import Edited
+from mldevices.adaptors.walk.kinds import InPlace
 from mldevices.errors import DeviceError, summarize
 
 
@@ -30,8 +30,8 @@ def commit(edits: list[Edit], changed: Iterable[Visit]) -> None:
             except Exception as error:
                 raise edit.visit.fault(f"cannot be changed in place: {summarize(error)}.", error)
         for branch in changed:
-            if isinstance(branch.kind, Edited):
-                branch.kind.tidy(branch.obj)
+            if isinstance(branch.kind, InPlace):
+                branch.kind.after_move(branch.obj)
     except BaseException:
         with ExitStack() as undoing:  # It runs them all, last first, even if one fails.
             for edit in edits[:started]:

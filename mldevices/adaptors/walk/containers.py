@@ -12,13 +12,13 @@ from types import GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from mldevices.adaptors.walk.builtin_nodes import has_finalizer
-from mldevices.adaptors.walk.kinds import FINALIZED, Inert, Parts, Rebuilt, Rule
+from mldevices.adaptors.walk.kinds import FINALIZED, Constraint, Inert, Parts, Rebuilt
 from mldevices.adaptors.walk.paths import NO_STEP, Attr, Exposed, Hidden
-from mldevices.catalog import RECORDS, adaptor
+from mldevices.catalog import PACKAGES, adaptor
 
 Items = tuple[Sequence[Any], Sequence[Any]]
 # Keys that may show a plain dict to be a package's, such as an optimizer's state.
-DICT_KEYS = {key: record for record in RECORDS for key in record.dict_keys}
+DICT_KEYS = {key: entry for entry in PACKAGES for key in entry.dict_keys}
 
 
 class Base(NamedTuple):
@@ -147,7 +147,7 @@ class Structure(Rebuilt):
     It holds no reference to the class, so that a class made on the fly can be freed.
     """
 
-    # Whether nothing has declared the class to be data.
+    # Whether the class is taken for data only because nothing says otherwise. It may be a loader.
     is_guess = False
     # Whether a copy of it gets copies of all the containers in it, as a layer's state must.
     owns_all = False
@@ -227,10 +227,11 @@ class Structure(Rebuilt):
             children = [*children, *(attributes[i][2] for i in entered)]
         return Parts(keys, children, count if self.base.frozen else 0, (count, attributes, entered))
 
-    def rules(self, obj: Any) -> Iterable[tuple[Any, Rule]]:
-        for key, record in DICT_KEYS.items() if type(obj) is dict else ():
-            if key in obj and sys.modules.get(record.module):
-                yield from adaptor(record.dict_keys[key]).dict_rules(obj)
+    def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
+        if type(obj) is dict:
+            for key, entry in DICT_KEYS.items():
+                if key in obj and sys.modules.get(entry.module):
+                    yield from adaptor(entry.dict_keys[key]).dict_constraints(obj)
 
     def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
         if self.copies_itself and type(new := obj.__copy__()) is type(obj) and new is not obj:
@@ -267,7 +268,7 @@ class Structure(Rebuilt):
 
         Such are a `UserDict`'s data, and pydantic's set of assigned fields.
         """
-        if type(self) is Record:  # The quick walk copies these as they are.
+        if type(self) is PlainObject:  # The fast path copies only its `__dict__`.
             return False
         if type(value) is set:
             return name.startswith("_")
@@ -281,7 +282,7 @@ class Structure(Rebuilt):
         return new
 
 
-class Record(Structure):
+class PlainObject(Structure):
     """A class whose whole state is an ordinary `__dict__`, such as most dataclasses."""
 
 
@@ -305,6 +306,6 @@ def structure_for(cls: type, base: type, declared: bool = False) -> Structure:
         and node.has_dict
         and not (node.slots or node.wraps or node.copies_itself or intercepts)
     )
-    node = Record(cls) if simple else node
+    node = PlainObject(cls) if simple else node
     node.is_guess = base is object and not declared
     return node

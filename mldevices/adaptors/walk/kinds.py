@@ -17,12 +17,14 @@ class Kind:
 class Inert(Kind):
     """Left alone."""
 
-    def __init__(self, reason: str, hides: bool = False, pins: str = "", advice: str = "") -> None:
+    def __init__(
+        self, reason: str, may_hold_arrays: bool = False, why_immovable: str = "", advice: str = ""
+    ) -> None:
         self.reason = reason
         # Whether it may hold arrays that the user expects to move.
-        self.hides = hides
+        self.may_hold_arrays = may_hold_arrays
         # Why the object that holds it can't change place, worded to follow that object's path.
-        self.pins = pins
+        self.why_immovable = why_immovable
         # What to tell a user who pipes one, worded to follow its path.
         self.advice = advice
 
@@ -30,23 +32,27 @@ class Inert(Kind):
 NUMBER = Inert("a number; scalars=True moves numbers")
 LOADER = Inert(
     "a loader or iterator; pipe it on its own to move its batches",
-    hides=True,
+    may_hold_arrays=True,
     advice="is a loader, and is left as it is. To move its batches, pipe it on its own: "
     "loader = loader | dev.",
 )
 OPEN_FILE = Inert(
     "an open checkpoint; load reads one onto a device",
-    hides=True,
+    may_hold_arrays=True,
     advice="is an open file, and is left as it is. To read it onto a device, call load(path, dev).",
 )
 GENERATOR = Inert("a random generator, which stays as it was seeded")
-OPAQUE = Inert("a type whose state is hidden; register_node teaches the walk about it", hides=True)
-RUNTIME = Inert("a runtime object", hides=True)
-FINALIZED = Inert("an object with a finalizer, which a copy would run again or outlive", hides=True)
+OPAQUE = Inert(
+    "a type whose state is hidden; register_node teaches the walk about it", may_hold_arrays=True
+)
+RUNTIME = Inert("a runtime object", may_hold_arrays=True)
+FINALIZED = Inert(
+    "an object with a finalizer, which a copy would run again or outlive", may_hold_arrays=True
+)
 A_DEVICE = Inert("a device")
 A_SHARDING = Inert("a sharding")
 # A class that a user has derived from a thread, a queue or the like.
-BUILT_ON_RUNTIME = Inert(RUNTIME.reason, hides=True)
+BUILT_ON_RUNTIME = Inert(RUNTIME.reason, may_hold_arrays=True)
 
 
 class Leaf(Kind):
@@ -78,22 +84,22 @@ class Parts(NamedTuple):
     notes: Any = None
 
 
-class Rule(NamedTuple):
+class Constraint(NamedTuple):
     """What a container knows about one of its arrays."""
 
     # Why it must stay on the host, if it must.
-    stay: str = ""
+    why_on_host: str = ""
     # Whether it is never cast.
-    exact: bool = False
+    keep_dtype: bool = False
     # The array whose treatment it copies, as a moment does its parameter's.
-    leader: Any = None
-    # Whether it is only an input here, so that even a parameter must keep its graph.
+    owner: Any = None
+    # Whether gradients must flow back to it even if it is a parameter, as for a distribution.
     keeps_graph: bool = False
-    # Whether its owner has already moved it, as far as that wants it moved.
-    settled: bool = False
+    # Whether its module's own `to` or `_apply` has dealt with it, so that the move leaves it.
+    overridden: bool = False
 
 
-NO_RULE = Rule()
+UNCONSTRAINED = Constraint()
 
 
 class Node(Kind):
@@ -109,7 +115,7 @@ class Node(Kind):
         """Return the children that say where the container is."""
         return self.split(obj)
 
-    def rules(self, obj: Any) -> Iterable[tuple[Any, Rule]]:
+    def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
         return ()
 
     def why_left(self, obj: Any, in_object: bool) -> Inert | None:
@@ -117,13 +123,13 @@ class Node(Kind):
         anything but built-in containers."""
         return None
 
-    def why_pinned(self, obj: Any) -> str:
+    def why_immovable(self, obj: Any) -> str:
         """Return why it can't change place, if it can't, worded to follow its path."""
         return ""
 
 
 class Rebuilt(Node):
-    """A container that a move copies. That takes two steps, so that it can be in a cycle."""
+    """A container that a move copies. It is created and then filled, so it can be in a cycle."""
 
     def can_change(self, obj: Any) -> bool:
         """Return False if a copy may share `obj` when nothing in it is copied."""
@@ -141,11 +147,11 @@ class Rebuilt(Node):
 Slot = tuple[Any, Any, Any]
 
 
-class Edited(Node):
+class InPlace(Node):
     """A container that keeps its identity, as a model does."""
 
     # Whether its slots must be set again even when an array in one was edited, not replaced.
-    holds_contents = False
+    caches_arrays = False
 
     def slots(self, obj: Any) -> Iterable[Slot]:
         raise NotImplementedError
@@ -162,44 +168,46 @@ class Edited(Node):
         """Return all its arrays, or None if only the general walk can be sure to find them."""
         return None
 
-    def tidy(self, obj: Any) -> None:
+    def after_move(self, obj: Any) -> None:
         """Finish off, after a move has changed something in it."""
 
     def remember(
-        self, obj: Any, path: Path, functions: Sequence[Any], rules: dict[Path, Rule]
+        self, obj: Any, path: Path, functions: Sequence[Any], constraints: dict[Path, Constraint]
     ) -> None:
         """Note a move: its path then, the user's functions, and what restrained its arrays."""
 
 
-class Follower(Edited):
-    """One that holds others' arrays without their names, as an optimizer does.
+class OptimizerKind(InPlace):
+    """An optimizer, which holds a model's parameters but not their names.
 
-    It is entered last, so that those arrays get their usual paths.
+    It is entered last, so that the parameters get their paths in the model.
     """
 
     def borrowed(self, obj: Any) -> Iterable[Any]:
-        """Return the arrays in it that are others'."""
+        """Return the parameters."""
         raise NotImplementedError
 
-    def recall(self, functions: Sequence[Any]) -> dict[int, tuple[Path | None, Rule]]:
-        """Return, by id, the paths under which `functions` know its arrays, and their rules."""
+    def recall(self, functions: Sequence[Any]) -> dict[int, tuple[Path | None, Constraint]]:
+        """Return, by id, the paths under which `functions` know its arrays, and their limits."""
         raise NotImplementedError
 
 
 class Fields(NamedTuple):
     keep_dtype: tuple[str, ...] = ()
     keep_on_host: tuple[str, ...] = ()
-    # Records that follow a move whatever they named before.
-    follow: tuple[str, ...] = ()
+    # Attributes such as `_device` that are set on every move, whatever they named before.
+    always_updated: tuple[str, ...] = ()
 
     def merged(self, other: "Fields") -> "Fields":
         return Fields(*(mine + theirs for mine, theirs in zip(self, other)))
 
-    def rule(self, key: object) -> Rule | None:
-        """Return the rule for all that is under one attribute."""
+    def constraint(self, key: object) -> Constraint | None:
+        """Return the constraint on all that is under one attribute."""
         if isinstance(key, str) and key in self.keep_on_host:
-            return Rule(stay="its class keeps it on the host")
-        return Rule(exact=True) if isinstance(key, str) and key in self.keep_dtype else None
+            return Constraint(why_on_host="its class keeps it on the host")
+        return (
+            Constraint(keep_dtype=True) if isinstance(key, str) and key in self.keep_dtype else None
+        )
 
 
 NO_FIELDS = Fields()

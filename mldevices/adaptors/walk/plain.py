@@ -5,7 +5,7 @@ from itertools import chain, combinations
 from typing import Any, NamedTuple
 from weakref import getweakrefcount
 
-from mldevices.adaptors.walk.containers import DICT_KEYS, Record, Structure
+from mldevices.adaptors.walk.containers import DICT_KEYS, PlainObject, Structure
 from mldevices.adaptors.walk.kinds import A_DEVICE, ATOMS, Inert, Leaf
 from mldevices.adaptors.walk.registry import Kinds
 
@@ -13,7 +13,7 @@ _LEVELS = range(64)
 _DICT_KEYS = tuple(DICT_KEYS)
 _blank, _assign = object.__new__, object.__setattr__
 # Attributes that may record a place or a dtype in any form, text included.
-RECORD_NAMES = frozenset(("device", "_device", "dtype", "_dtype"))
+DEVICE_ATTRIBUTES = frozenset(("device", "_device", "dtype", "_dtype"))
 BUILT_IN = frozenset((dict, list, tuple))
 
 
@@ -63,7 +63,7 @@ def gather(root: Any) -> Tree | None:
                 continue
             elif getweakrefcount(x):  # One may be a finalizer.
                 return None
-            elif type(kind) is Record:
+            elif type(kind) is PlainObject:
                 values = x.__dict__.values()
             elif type(kind) is not Structure:
                 return None
@@ -74,7 +74,8 @@ def gather(root: Any) -> Tree | None:
                 values = x.values()
             else:
                 values = kind.split(x).children
-            if (identity := id(x)) in containers:
+            identity = id(x)
+            if identity in containers:
                 has_shared = True
             else:
                 containers[identity] = x
@@ -104,7 +105,7 @@ def is_flat(items: Any) -> bool:
     return ATOMS.issuperset(map(type, items))
 
 
-def needs_care(tree: Tree) -> bool:
+def needs_general_move(tree: Tree) -> bool:
     """Return whether copying the tree's objects may take more than replacing their arrays."""
     if len(tree.kinds) == len(tree.arrays):  # There are only built-in containers.
         return False
@@ -113,15 +114,17 @@ def needs_care(tree: Tree) -> bool:
         return True
     if any(a.is_related(b) for a, b in combinations(kinds, 2)):
         return True
-    for x in tree.containers.values() if kinds else ():
-        if (cls := type(x)) is OrderedDict:  # Its keys are not attributes.
-            if not RECORD_NAMES.isdisjoint(vars(x)):
-                return True
-        elif cls not in BUILT_IN:
-            kind: Any = tree.kinds[cls]
-            names = x.__dict__ if type(kind) is Record else kind.split(x).keys
-            if not RECORD_NAMES.isdisjoint(names):
-                return True
+    if kinds:
+        for x in tree.containers.values():
+            cls = type(x)
+            if cls is OrderedDict:  # Its keys are not attributes.
+                if not DEVICE_ATTRIBUTES.isdisjoint(vars(x)):
+                    return True
+            elif cls not in BUILT_IN:
+                kind: Any = tree.kinds[cls]
+                names = x.__dict__ if type(kind) is PlainObject else kind.split(x).keys
+                if not DEVICE_ATTRIBUTES.isdisjoint(names):
+                    return True
     return False
 
 
@@ -141,7 +144,7 @@ def rebuild(root: Any, tree: Tree, results: dict[type, list[Any]], copy_all: boo
         cls = type(old)
         kind: Any = None if cls in BUILT_IN else kinds[cls]
         is_state = key in tree.states
-        if cls is dict or is_state or type(kind) is Record:
+        if cls is dict or is_state or type(kind) is PlainObject:
             new = dict(old.items()) if is_state else (old.__dict__ if kind else old).copy()
             slots: Any = reversed(new.items())
         else:
@@ -163,7 +166,7 @@ def rebuild(root: Any, tree: Tree, results: dict[type, list[Any]], copy_all: boo
         elif is_state:
             made[key] = state = OrderedDict(new)
             vars(state).update(vars(old))
-        elif type(kind) is Record:
+        elif type(kind) is PlainObject:
             made[key] = record = _blank(cls)
             _assign(record, "__dict__", new)
         else:

@@ -8,8 +8,8 @@ from typing import Any, cast
 from mldevices.adaptors.walk.builtin_nodes import Cell, Frozen, Function
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit
 from mldevices.adaptors.walk.commit import Edit
-from mldevices.adaptors.walk.containers import Attachments, Record, Structure
-from mldevices.adaptors.walk.kinds import Edited, Rebuilt
+from mldevices.adaptors.walk.containers import Attachments, PlainObject, Structure
+from mldevices.adaptors.walk.kinds import InPlace, Rebuilt
 from mldevices.adaptors.walk.registry import Registered
 from mldevices.errors import DeviceError, LeafError, summarize
 
@@ -24,9 +24,9 @@ def rebuild(graph: Graph, made: dict[Visit, Any], edits: list[Edit], also: Itera
     dirty = above(graph, (), dirty | _parts_of_copies(graph, dirty), owners)
     _copy(graph, made, dirty - owners)
     for branch in graph.branches:
-        if isinstance(branch.kind, Edited) or branch in owners:
+        if isinstance(branch.kind, InPlace) or branch in owners:
             edits += _edits(branch, made)
-        if isinstance(branch.kind, Edited) and branch.kind.holds_contents:
+        if isinstance(branch.kind, InPlace) and branch.kind.caches_arrays:
             _set_again(branch, made, edits)
     return _children(graph.top, made)[0]
 
@@ -90,7 +90,7 @@ def _kept_by_models(graph: Graph, made: dict[Visit, Any]) -> set[Branch]:
 
     A hook or a trainer may hold them too, and would lose touch with a copy.
     """
-    pending = [branch for branch in graph.branches if isinstance(branch.kind, Edited)]
+    pending = [branch for branch in graph.branches if isinstance(branch.kind, InPlace)]
     seen, kept = set(pending), set()
     while pending:
         for held in pending.pop().held():
@@ -98,8 +98,8 @@ def _kept_by_models(graph: Graph, made: dict[Visit, Any]) -> set[Branch]:
             if not isinstance(child, Branch) or child in seen:
                 continue
             kind = child.kind
-            # The insides of anything else are its own business, and are copied with it.
-            if isinstance(kind, Structure) and type(kind) in (Structure, Record, Attachments):
+            # Any other container may guard its contents, so it is copied and not edited.
+            if isinstance(kind, Structure) and type(kind) in (Structure, PlainObject, Attachments):
                 if kind.is_mutable:
                     kept.add(child)
                 elif type(child.obj) not in (tuple, partial):

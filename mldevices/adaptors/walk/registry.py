@@ -16,7 +16,8 @@ _verdicts: weakref.WeakKeyDictionary[type, Verdict] = weakref.WeakKeyDictionary(
 
 def verdict_on(cls: type) -> Verdict:
     verdicts = _verdicts  # Another thread may register a type meanwhile, and start anew.
-    if (verdict := verdicts.get(cls)) is None:
+    verdict = verdicts.get(cls)
+    if verdict is None:
         verdict = classify(cls, REGISTERED)._replace(fields=fields_of(cls, _FIELDS))
         verdicts[cls] = verdict
     if verdict.tentative and (kind := declared(cls, verdict.builtin)):

@@ -92,7 +92,8 @@ def _read_pyproject(path: str) -> dict[str, Any] | None:
 def find_project(folder: str) -> str | None:
     """Return the nearest project file at or above `folder`."""
     while folder:
-        if os.path.isfile(path := os.path.join(folder, PROJECT_FILE)):
+        path = os.path.join(folder, PROJECT_FILE)
+        if os.path.isfile(path):
             return path
         path = os.path.join(folder, PYPROJECT)
         if os.path.isfile(path) and _read_pyproject(path) is not None:

@@ -49,7 +49,8 @@ def look(key: str) -> Claims:
     )
     live, vacancy = 0, None
     for slot in itertools.count():
-        if not os.path.lexists(path := f"{stem}.{slot}"):
+        path = f"{stem}.{slot}"
+        if not os.path.lexists(path):
             break
         try:
             locked = _mine.get(path) == os.getpid() or _is_locked(_open(path))

@@ -69,7 +69,8 @@ def reaches_host(library: str) -> bool:
 def probe(library: str, backend: str, *, wanted: bool = True) -> Probe:
     """Return what `library` has on `backend`. Unless `wanted`, a greedy one is left asleep."""
     driver = driver_for(library)
-    if (known := _probes.get((library, backend))) is not None:
+    known = _probes.get((library, backend))
+    if known is not None:
         return known
     if library not in LIBRARIES:
         return _ask(driver, backend)
@@ -90,7 +91,8 @@ def probe(library: str, backend: str, *, wanted: bool = True) -> Probe:
 
 def _ask(driver: Driver, backend: str) -> Probe:
     try:
-        if obstacle := driver.obstacle(backend):
+        obstacle = driver.obstacle(backend)
+        if obstacle:
             return Probe(reason=obstacle)
         if backend != "cpu" and not is_imported(driver.name):
             _imported_by_us.add(driver.name)
@@ -126,7 +128,8 @@ def out_of_range(place: Place, indices: tuple[int, ...]) -> str:
 
 
 def require(library: str, place: Place) -> None:
-    if reason := why_not(library, place):
+    reason = why_not(library, place)
+    if reason:
         others = ", ".join(map(repr, libraries_for(place.backend)))
         raise DeviceError(
             f"{library} cannot reach {place}: {reason}. Libraries for {place.backend}: {others}."
@@ -156,7 +159,7 @@ def default_library(target: Target) -> str:
         return target.library
     if target.place.backend in ("cpu", "unknown"):
         return "numpy"
-    return target.bridge or first_library(target.place)
+    return target.default_library or first_library(target.place)
 
 
 def drivers_in_use(place: Place) -> list[Driver]:

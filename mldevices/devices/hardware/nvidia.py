@@ -50,7 +50,8 @@ def _visible(nvml: Any) -> list[str]:
         command = [sys.executable, "-I", "-S", "-c", _ASK_CUDA]
         return subprocess.run(command, capture_output=True, text=True).stdout.split()
     uuids = list(map(nvml.nvmlDeviceGetUUID, handles))
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
         return uuids
     visible = []
     for entry in map(str.strip, listed.split(",")):

@@ -34,21 +34,22 @@ class Target(NamedTuple):
     place: Place
     # The user's own queue or sharding.
     handle: Any = None
-    # The library that all arrays join; or else the one that NumPy's join on leaving the host.
+    # The library that all arrays join.
     library: str | None = None
-    bridge: str | None = None
+    # Without that, the one that NumPy's arrays join when they leave the host.
+    default_library: str | None = None
     # What the user calls the place.
     spec: str = ""
     memory_format: str | None = None
-    # What else `like` found of an array that results must have, in its mover's own terms.
-    manner: Any = None
+    # Set by `like`, for data that is used with a meta tensor, a DTensor or an uncommitted array.
+    placement: Any = None
     # Whether floats may narrow to what the place holds, with no warning.
     narrows: bool = False
 
     @property
-    def is_particular(self) -> bool:
+    def asks_for_layout(self) -> bool:
         """Whether an array that is here, in the right library and dtype, may still not do."""
-        return self.memory_format is not None or self.manner is not None
+        return self.memory_format is not None or self.placement is not None
 
     def __str__(self) -> str:
         return self.spec or str(self.place)

@@ -26,7 +26,7 @@ class Event(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class Record:
+class Recording:
     """What happened on the simulated GPU in one `simulate` block. It prints as a table."""
 
     _capacity: int | None = None
@@ -56,7 +56,7 @@ class Record:
 
 
 # Those of the open blocks, the innermost last.
-records: list[Record] = []
+recordings: list[Recording] = []
 _lock = threading.RLock()
 
 
@@ -68,54 +68,56 @@ class Allocation:
 
     def __init__(self, size: int) -> None:
         with _lock:
-            for record in records:
-                used = _in_use(record)
-                if record._capacity is not None and used + size > record._capacity:
+            for recording in recordings:
+                used = _in_use(recording)
+                if recording._capacity is not None and used + size > recording._capacity:
                     raise MemoryError(
                         f"sim:0 is out of memory. Tried to allocate {format_bytes(size)}; it has "
-                        f"{format_bytes(record._capacity)}, with {format_bytes(used)} in use."
+                        f"{format_bytes(recording._capacity)}, with {format_bytes(used)} in use."
                     )
-            for record in records:
-                record._sizes[weakref.ref(self, record._freed.append)] = size
-                record._used += size
-                record.peak_memory = max(record.peak_memory, record._used)
+            for recording in recordings:
+                recording._sizes[weakref.ref(self, recording._freed.append)] = size
+                recording._used += size
+                recording.peak_memory = max(recording.peak_memory, recording._used)
 
 
-def _in_use(record: Record) -> int:
+def _in_use(recording: Recording) -> int:
     with _lock:
-        while record._freed:  # Ctrl-C comes at a call, so a turn without any is never cut short.
-            record._used -= record._sizes[record._freed[0]]
-            del record._sizes[record._freed[0]], record._freed[0]
-        return record._used
+        while recording._freed:  # Ctrl-C comes at a call, so a turn without any is never cut short.
+            recording._used -= recording._sizes[recording._freed[0]]
+            del recording._sizes[recording._freed[0]], recording._freed[0]
+        return recording._used
 
 
-def close(record: Record) -> None:
+def close(recording: Recording) -> None:
     with _lock:
-        records.remove(record)
-        record._sizes.clear()
-        record._freed.clear()
+        recordings.remove(recording)
+        recording._sizes.clear()
+        recording._freed.clear()
 
 
 def memory() -> tuple[int | None, int | None]:
     """Return the free and total bytes, if a block has limited them."""
-    for record in reversed(records):
-        if record._capacity is not None:
-            return record._capacity - _in_use(record), record._capacity
+    for recording in reversed(recordings):
+        if recording._capacity is not None:
+            return recording._capacity - _in_use(recording), recording._capacity
     return None, None
 
 
 def lacks(dtype: str) -> bool:
-    return bool(records) and records[-1]._like == "metal" and dtype in ("float64", "complex128")
+    return (
+        bool(recordings) and recordings[-1]._like == "metal" and dtype in ("float64", "complex128")
+    )
 
 
 def note_transfer(to_device: bool, size: int) -> None:
-    for record in records:
-        record.transfers.append(_event("to device" if to_device else "to host", size))
+    for recording in recordings:
+        recording.transfers.append(_event("to device" if to_device else "to host", size))
 
 
 def note_wait(operation: str) -> None:
-    for record in records:
-        record.waits.append(_event(operation, 0))
+    for recording in recordings:
+        recording.waits.append(_event(operation, 0))
 
 
 def _event(what: str, size: int) -> Event:

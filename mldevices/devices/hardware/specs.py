@@ -25,9 +25,9 @@ _ALIASES = {
     "cl": "opencl",
     "ocl": "opencl",
 }
-# In a place that comes from a spec, the index that was not given.
+# The index of a spec that has none, such as "cuda".
 ANY_INDEX = -1
-# And the one that was given as "free".
+# The index of a spec such as "cuda:free".
 FREE = -2
 
 
@@ -55,7 +55,8 @@ def parse_spec(spec: Any) -> Place:
         return Place(name, _parse_wanted(rest) if colon else ANY_INDEX)
     if name == SIM.detail:
         return SIM._replace(index=_parse_wanted(rest) if colon else ANY_INDEX)
-    if found := parse_native(name):
+    found = parse_native(name)
+    if found:
         return found[0]._replace(index=_parse_wanted(rest) if colon else ANY_INDEX)
     raise unknown("backend", spec.partition(":")[0], (*BACKENDS, SIM.detail))
 
@@ -63,16 +64,18 @@ def parse_spec(spec: Any) -> Place:
 def parse_native(native: Any) -> tuple[Place, Any, str] | None:
     """Return the place, handle and library of an imported library's device object or name."""
     for library in _libraries_to_ask(native):
-        if found := driver_for(library).parse(native):
+        found = driver_for(library).parse(native)
+        if found:
             return *found, library
     return None
 
 
 def _libraries_to_ask(native: Any) -> Iterator[str]:
     yield from filter(detection.is_imported, LIBRARIES)
-    if own := extensions.named(
+    own = extensions.named(
         native if isinstance(native, str) else extensions.package_of(type(native))
-    ):
+    )
+    if own:
         yield own.name
     if isinstance(native, str):
         yield from (plugin.name for plugin in extensions.plugins())

@@ -93,7 +93,8 @@ class ProtocolDriver(PluginDriver):
 
     def place_of(self, x: Any) -> Place:
         kind, index = x.__dlpack_device__() if hasattr(x, "__dlpack_device__") else (1, 0)
-        if (backend := _DLPACK.get(kind)) == "cpu":
+        backend = _DLPACK.get(kind)
+        if backend == "cpu":
             return self._listed(getattr(x, "device", None))
         return Place(backend, index) if backend else Place("plugin", index, self.name)
 

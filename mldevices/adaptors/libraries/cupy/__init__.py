@@ -68,7 +68,7 @@ class CuPyMover(Mover, Lending, Random, Threaded, Views):
     def why_not_held(self, dtype: str) -> str:
         return host.why_numpy_lacks(dtype)
 
-    def move(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
+    def to(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
         source = xs[0].device
         native = source if target.place.backend == "unknown" else self.native(target)
         if dtype is not None:
@@ -93,10 +93,10 @@ class CuPyMover(Mover, Lending, Random, Threaded, Views):
         with x.device:
             return x.copy(order="K")
 
-    def suits(self, x: Any, target: Target) -> bool:
+    def has_layout(self, x: Any, target: Target) -> bool:
         return host.has_format(x, target.memory_format)
 
-    def suit(self, x: Any, target: Target) -> Any:
+    def with_layout(self, x: Any, target: Target) -> Any:
         with x.device:
             return host.with_format(x, target.memory_format)
 

@@ -57,7 +57,8 @@ def allocate(size: int, gpu: int, user: Any) -> Any:
         while True:
             arena = next((arena for arena in arenas if arena.is_ready(user)), None)
             if arena is None:
-                arenas.append(arena := _Arena())
+                arena = _Arena()
+                arenas.append(arena)
             with arena.key:
                 memory = cupy.cuda.alloc(size)
             if not arena.refilled:  # Or another thread may have dropped this very memory.

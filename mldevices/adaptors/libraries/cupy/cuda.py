@@ -137,7 +137,8 @@ class Link(staging.Link):
         def unpack(staged: Any) -> None:
             start = 0
             for result in results:
-                result[...] = staged[start : (start := start + len(result))]
+                result[...] = staged[start : start + len(result)]
+                start += len(result)
 
         results = [np.empty(x.shape, dtype) for x in xs]
         self.receive(cupy.concatenate(xs), unpack)

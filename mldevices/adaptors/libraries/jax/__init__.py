@@ -71,8 +71,8 @@ def _are_live(xs: Sequence[Any]) -> bool:
 
 
 class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
-    mutable = False
-    frozen = True
+    writes_through = False
+    immutable = True
     pickles = False
 
     def dtype(self, x: Any) -> str:
@@ -126,14 +126,14 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
         advice = 'For 64-bit types, call jax.config.update("jax_enable_x64", True).'
         return advice if dtype in _WIDE else ""
 
-    def move(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any] | None:
+    def to(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any] | None:
         native = self.native(target)
         DRIVER.check_threads()
         spans_processes = not getattr(native, "is_fully_addressable", True)
         if spans_processes and getattr(xs[0], "is_fully_addressable", False):
             if isinstance(xs[0].dtype, np.dtype):
                 return None  # It is this process's part of a global array.
-        if target.manner == UNCOMMITTED and isinstance(xs[0].dtype, np.dtype):
+        if target.placement == UNCOMMITTED and isinstance(xs[0].dtype, np.dtype):
             if not (self.resides(xs, target) or any(isinstance(x, Tracer) for x in xs)):
                 return None  # Only an upload makes an uncommitted array.
         if dtype is not None:
@@ -143,7 +143,8 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
         source = _sharding(xs[0])
         if isinstance(native, jax.Device) and source is not None:
             # A bare device can't take an array out of pinned_host.
-            if source.memory_kind != (kind := native.default_memory().kind):
+            kind = native.default_memory().kind
+            if source.memory_kind != kind:
                 native = jax.sharding.SingleDeviceSharding(native, memory_kind=kind)
         ends = [fitted(native, x.shape) for x in xs]
         moved = list(jax.device_put(xs, ends))
@@ -180,7 +181,7 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
                 for end, group in grouped(ends, hosts).items()
             }
             return [next(sent[end]) for end in ends]
-        if target.manner == UNCOMMITTED:
+        if target.placement == UNCOMMITTED:
             with jax.default_device(native):
                 return uploads.upload(hosts, staged, None)
         return uploads.upload(hosts, staged, as_sharding(native))

@@ -31,7 +31,8 @@ def for_rank(native: Any, ndim: int) -> Any:
 
 def fitted(native: Any, shape: Shape) -> Any:
     """Return the device or sharding for an array of `shape`, or say why there is none."""
-    if isinstance(native := for_rank(native, len(shape)), NamedSharding):
+    native = for_rank(native, len(shape))
+    if isinstance(native, NamedSharding):
         try:
             native.check_compatible_aval(shape)
             native.shard_shape(shape)
@@ -45,7 +46,7 @@ def fitted(native: Any, shape: Shape) -> Any:
 
 
 class Struct(Abstract):
-    def move(self, x: Any, request: Request) -> Any:
+    def update(self, x: Any, request: Request) -> Any:
         target, dtype = request.target, x.dtype
         if target.library not in (None, "jax") or detection.why_not("jax", target.place):
             return x

@@ -42,7 +42,8 @@ def _identity_for(hosts: list[Any], dtype: Any, sharding: Any) -> Any:
     if len(hosts) not in _COUNT or not isinstance(sharding, jax.sharding.SingleDeviceSharding):
         return None
     key = (sharding, dtype, *[x.shape for x in hosts])
-    if identity := _compiled.get(key):
+    identity = _compiled.get(key)
+    if identity:
         return identity
     if len(_compiled) >= _MAX_COMPILED or sum(x.nbytes for x in hosts) > _MAX_BYTES:
         return None

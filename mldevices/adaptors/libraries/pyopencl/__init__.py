@@ -52,7 +52,7 @@ class OpenCLMover(Mover, Random, Views):
     def why_not_held(self, dtype: str) -> str:
         return host.why_numpy_lacks(dtype)
 
-    def move(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
+    def to(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
         # OpenCL can't copy between contexts, and has no casts for 16-bit floats.
         queue = (
             self.native(target) if target.place.backend == "opencl" else transfers.queue_of(xs[0])
@@ -74,10 +74,10 @@ class OpenCLMover(Mover, Random, Views):
         copied.finish()
         return copied
 
-    def suits(self, x: Any, target: Target) -> bool:
+    def has_layout(self, x: Any, target: Target) -> bool:
         return target.memory_format != "contiguous" or bool(x.flags.c_contiguous)
 
-    def suit(self, x: Any, target: Target) -> Any:
+    def with_layout(self, x: Any, target: Target) -> Any:
         (values,) = transfers.download([x])
         return transfers.upload([values.copy(order="C")], transfers.queue_of(x), x.dtype)[0]
 

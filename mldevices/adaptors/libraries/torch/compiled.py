@@ -17,16 +17,16 @@ from mldevices.adaptors.libraries.torch.modules import ModuleNode
 from mldevices.adaptors.libraries.torch.parameters import DENSE
 from mldevices.adaptors.libraries.torch.tensors import DTYPES, MOVER
 from mldevices.adaptors.transfer.policy import cast_dtype
-from mldevices.adaptors.walk.containers import DICT_KEYS, Record, Structure
+from mldevices.adaptors.walk.containers import DICT_KEYS, PlainObject, Structure
 from mldevices.adaptors.walk.kinds import A_DEVICE, Inert
-from mldevices.adaptors.walk.plain import RECORD_NAMES
+from mldevices.adaptors.walk.plain import DEVICE_ATTRIBUTES
 from mldevices.adaptors.walk.registry import verdict_on
 from mldevices.devices.hardware.places import NOWHERE, Place
 from mldevices.devices.libraries.torch import DRIVER
 from mldevices.devices.named import device_like
 from mldevices.devices.values import Device, device_at
 
-_DICT_KEYS, _RECORD_NAMES = tuple(DICT_KEYS), tuple(RECORD_NAMES)
+_DICT_KEYS, _DEVICE_ATTRIBUTES = tuple(DICT_KEYS), tuple(DEVICE_ATTRIBUTES)
 _MAX_DEPTH = 16  # A cycle would be traced for ever.
 
 
@@ -56,13 +56,13 @@ def _form(cls: type) -> str:
         return "items"
     if kind is A_DEVICE:
         return "device"
-    forms = {Record: "record", Inert: "inert", ModuleNode: "module", type(DENSE): "tensor"}
+    forms = {PlainObject: "object", Inert: "inert", ModuleNode: "module", type(DENSE): "tensor"}
     return forms.get(type(kind), "")
 
 
 def _children(x: Any) -> list[Any] | None:
     form = _form(type(x))
-    if form == "record":
+    if form == "object":
         return list(x.__dict__.values())
     if type(x) is dict:
         return None if any([key in x for key in _DICT_KEYS]) else list(x.values())
@@ -129,22 +129,23 @@ def _are_related(first: type, second: type) -> bool:
     return isinstance(a, Structure) and isinstance(b, Structure) and a.is_related(b)
 
 
-def _needs_care(x: Any, above: list[type]) -> bool:
+def _needs_general_move(x: Any, above: list[type]) -> bool:
     """Return whether copying `x` may take more than replacing its tensors."""
-    if _form(type(x)) == "record":
+    if _form(type(x)) == "object":
         for name, value in x.__dict__.items():
-            if name in _RECORD_NAMES or _form(type(value)) == "device":
+            if name in _DEVICE_ATTRIBUTES or _form(type(value)) == "device":
                 return True
         if not _tensors(x, False) and any([_are_related(cls, type(x)) for cls in above]):
             return True
         above = [*above, type(x)]
-    return any([_needs_care(child, above) for child in _children(x) or []])
+    return any([_needs_general_move(child, above) for child in _children(x) or []])
 
 
 def _replace(x: Any, old: list[Any], new: list[Any], copied: list[Any]) -> Any:
     """Return `x` with `new` for `old`. `copied` gets the outline of each container that changes."""
     if _form(type(x)) == "tensor":
-        return x if (i := _position(x, old)) < 0 else new[i]
+        i = _position(x, old)
+        return x if i < 0 else new[i]
     children = _children(x) or []
     moved = [_replace(child, old, new, copied) for child in children]
     if all([a is b for a, b in zip(moved, children)]):
@@ -167,7 +168,7 @@ def _eagerly(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 
 
-def move(x: Any, dev: Device, walk: Callable[[Device, Any], Any], may_be_loader: Any) -> Any:
+def trace_move(x: Any, dev: Device, walk: Callable[[Device, Any], Any], may_be_loader: Any) -> Any:
     policy = dev.adaptor
     asks = (
         policy.strict
@@ -189,7 +190,7 @@ def move(x: Any, dev: Device, walk: Callable[[Device, Any], Any], may_be_loader:
     arrivals = []
     for tensor in found:
         arrival = _arrival(place, tensor.device, tensor.dtype, policy.dtype)
-        if arrival is not None and dev._manner is not None:
+        if arrival is not None and dev._placement is not None:
             arrival = (META, arrival[1]) if dev._place.backend == "unknown" else None
         if arrival is None or arrival[0] != tensor.device or arrival[1] != tensor.dtype:
             if arrival is None or type(tensor) is not torch.Tensor:
@@ -199,7 +200,7 @@ def move(x: Any, dev: Device, walk: Callable[[Device, Any], Any], may_be_loader:
                 arrivals.append(arrival)
     if len(old) > 1 and _may_break() and any([_shares_memory(t, old) for t in old]):
         return _eagerly(walk, dev, x)
-    if old and _needs_care(x, []):
+    if old and _needs_general_move(x, []):
         return _eagerly(walk, dev, x)
     copied: list[Any] = []
     moved = _replace(x, old, [t.to(*arrival) for t, arrival in zip(old, arrivals)], copied)
@@ -211,7 +212,7 @@ def move(x: Any, dev: Device, walk: Callable[[Device, Any], Any], may_be_loader:
 def _name_device(device: Any) -> str:
     name = f"{device.type}{device.index}"
     if not hasattr(_Devices, name):
-        dev = device_at(DRIVER.place_of(device), {"library": "torch"}, _bridge="torch")
+        dev = device_at(DRIVER.place_of(device), {"library": "torch"}, _default_library="torch")
         setattr(_Devices, name, dev)
     return name
 
@@ -241,10 +242,12 @@ def native(backend: str, index: int, detail: Any) -> Any:
 @torch.compiler.assume_constant_result
 def _name_likeness(device: Any, dtype: Any) -> str:
     precision = str(dtype).rpartition(".")[2]
-    name, manner = f"{device.type}{device.index}_{precision}", META if device == META else None
+    name, placement = f"{device.type}{device.index}_{precision}", META if device == META else None
     if not hasattr(_Devices, name):
         setattr(
-            _Devices, name, device_like("torch", DRIVER.place_of(device), None, manner, precision)
+            _Devices,
+            name,
+            device_like("torch", DRIVER.place_of(device), None, placement, precision),
         )
     return name
 

@@ -8,18 +8,18 @@ from typing import Any
 from torch.nn import Parameter
 
 from mldevices.adaptors.walk.containers import Structure, structure_for
-from mldevices.adaptors.walk.kinds import Inert, Node, Parts, Rule
+from mldevices.adaptors.walk.kinds import Constraint, Inert, Node, Parts
 from mldevices.adaptors.walk.registry import Registered
 
-_DATA_SET = Inert("a data set; pipe it on its own, or pipe its loader", hides=True)
+_DATA_SET = Inert("a data set; pipe it on its own, or pipe its loader", may_hold_arrays=True)
 
 
 class PackedSequenceNode(Structure):
     def __init__(self, cls: type) -> None:
         super().__init__(cls, tuple)
 
-    def rules(self, obj: Any) -> Iterable[tuple[Any, Rule]]:
-        return [(obj.batch_sizes, Rule(stay="torch needs batch_sizes on the host"))]
+    def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
+        return [(obj.batch_sizes, Constraint(why_on_host="torch needs batch_sizes on the host"))]
 
 
 class DistributionNode(Structure):
@@ -27,8 +27,12 @@ class DistributionNode(Structure):
 
     library = "torch"
 
-    def rules(self, obj: Any) -> Iterable[tuple[Any, Rule]]:
-        return [(x, Rule(keeps_graph=True)) for x in vars(obj).values() if isinstance(x, Parameter)]
+    def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
+        return [
+            (x, Constraint(keeps_graph=True))
+            for x in vars(obj).values()
+            if isinstance(x, Parameter)
+        ]
 
     def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[Any]) -> None:
         super().fill(new, obj, parts, children)

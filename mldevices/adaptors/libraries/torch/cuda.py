@@ -170,7 +170,7 @@ def _are_plain(xs: list[Any]) -> bool:
     for x in xs:
         if type(x) is not Tensor or x.layout is not torch.strided or x.is_nested or x.is_quantized:
             return False
-        # torch applies a lazy sign on the host as soon as a copy has started, and so too early.
+        # torch resolves a lazy conjugate or negation on the host before an async copy has arrived.
         if x.is_conj() or x.is_neg() or (grads and x.requires_grad):
             return False
     return not (_has_names and any(map(_has_names, xs)))
@@ -179,8 +179,9 @@ def _are_plain(xs: list[Any]) -> bool:
 def _send_plain(xs: list[Any], gpu: int, dtype: Any) -> list[Any]:
     def upload(link: Link) -> list[Any]:
         results = link.upload(xs, dtype)
-        for x in results if link.overtakes else ():
-            x.record_stream(link.current)
+        if link.overtakes:
+            for x in results:
+                x.record_stream(link.current)
         return results
 
     if xs[0].is_cpu:
@@ -189,7 +190,7 @@ def _send_plain(xs: list[Any], gpu: int, dtype: Any) -> list[Any]:
 
 
 def _send_special(x: Any, device: Any, dtype: Any) -> Any:
-    """Leave it to the tensor's own `to`, and overtake only if all it allocates can be found."""
+    """Use the tensor's own `to`; on the side stream, if all its memory can be recorded."""
 
     def upload(link: Link) -> Any:
         result = x.to(device, dtype, non_blocking=True)
@@ -244,5 +245,6 @@ def _record(xs: list[Any], stream: Any) -> None:
 
 def claim(xs: list[Any]) -> None:
     """Take over prefetched tensors, on a stream that may not be the one they were sent for."""
-    if on_gpu := [x for x in xs if x.is_cuda]:
+    on_gpu = [x for x in xs if x.is_cuda]
+    if on_gpu:
         _record(on_gpu, torch.cuda.current_stream(on_gpu[0].get_device()))

@@ -1,4 +1,4 @@
-"""A tensor's memory format, and its manner: a meta tensor, or a DTensor on some mesh."""
+"""A tensor's memory format, and its placement: on the meta device, or on a DTensor's mesh."""
 
 from typing import Any
 
@@ -31,13 +31,17 @@ def with_format(x: Any, memory_format: str | None) -> Any:
     return x.clone(memory_format=torch.contiguous_format if contiguous else _CHANNELS_LAST[x.ndim])
 
 
-def has_manner(x: Any, manner: Any) -> bool:
-    if manner is META:
+def has_placement(x: Any, placement: Any) -> bool:
+    if placement is META:
         return bool(x.is_meta)
-    return not hasattr(manner, "mesh") or hasattr(x, "device_mesh")
+    return not hasattr(placement, "mesh") or hasattr(x, "device_mesh")
 
 
-def with_manner(x: Any, manner: Any) -> Any:
-    if has_manner(x, manner):
+def with_placement(x: Any, placement: Any) -> Any:
+    if has_placement(x, placement):
         return x
-    return x.to(META) if manner is META else torch.distributed.tensor.DTensor.from_local(x, manner)
+    return (
+        x.to(META)
+        if placement is META
+        else torch.distributed.tensor.DTensor.from_local(x, placement)
+    )

@@ -7,19 +7,19 @@ import torch
 
 from mldevices.adaptors.libraries.torch import overrides, recall
 from mldevices.adaptors.libraries.torch.parameters import DENSE
-from mldevices.adaptors.move.overrides import SelfMoving, Turn
+from mldevices.adaptors.move.overrides import Overridable, OverrideRun
 from mldevices.adaptors.walk import plain
-from mldevices.adaptors.walk.kinds import ATOMS, Parts, Rule, Slot
+from mldevices.adaptors.walk.kinds import ATOMS, Constraint, Parts, Slot
 from mldevices.adaptors.walk.paths import Attr, Path, Steps
 from mldevices.adaptors.walk.registry import Kinds, verdict_on
 from mldevices.errors import warn
 
-# Hooks are among these. A copy of one would write to a copy of the user's dict.
+# torch's own attributes are not entered. A hook's closure would be copied, with the dict it fills.
 _MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) | {"_compiled_call_impl"}
 _REGISTERS = ("_parameters", "_buffers", "_modules")
 
 
-class ModuleNode(SelfMoving):
+class ModuleNode(Overridable):
     library = "torch"
 
     def slots(self, obj: Any) -> Iterator[Slot]:
@@ -42,9 +42,9 @@ class ModuleNode(SelfMoving):
         return Parts([Steps(map(Attr, name.split("."))) for name in named], list(named.values()))
 
     def remember(
-        self, obj: Any, path: Path, functions: Sequence[Any], rules: dict[Path, Rule]
+        self, obj: Any, path: Path, functions: Sequence[Any], constraints: dict[Path, Constraint]
     ) -> None:
-        recall.remember(obj, path, functions, rules)
+        recall.remember(obj, path, functions, constraints)
 
     def state(self, obj: Any) -> dict[str, Any]:
         return {k: v for k, v in vars(obj).items() if k != "_compiled_call_impl"}  # As torch does.
@@ -77,16 +77,16 @@ class ModuleNode(SelfMoving):
                 return None
         return None if kinds.fields else tensors
 
-    def has_own_way(self, obj: Any) -> bool:
-        return overrides.has_own_way(obj)
+    def has_overrides(self, obj: Any) -> bool:
+        return overrides.has_overrides(obj)
 
     def members(self, obj: Any) -> list[Any]:
         return list(obj.modules())
 
-    def move_itself(self, obj: Any, turn: Turn) -> None:
-        overrides.run(obj, turn)
+    def run_overrides(self, obj: Any, run: OverrideRun) -> None:
+        overrides.run_all(obj, run)
 
-    def tidy(self, obj: Any) -> None:
+    def after_move(self, obj: Any) -> None:
         if isinstance(obj, torch.nn.RNNBase):
             obj.flatten_parameters()  # cuDNN wants the weights in one block.
         if isinstance(obj, torch.nn.parallel.DistributedDataParallel):

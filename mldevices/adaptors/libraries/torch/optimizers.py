@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from mldevices.adaptors.libraries.torch import recall
-from mldevices.adaptors.walk.kinds import Edited, Follower, Rule, Slot
+from mldevices.adaptors.walk.kinds import Constraint, InPlace, OptimizerKind, Slot
 from mldevices.adaptors.walk.paths import Attr, Path, Steps
 
 # Per-parameter counts and rates, which a 16-bit float would freeze.
@@ -14,15 +14,15 @@ _COUNTERS = ("step", "mu_product", "eta", "mu")
 _ON_HOST = "the optimizer needs it on the host"
 
 
-class _Edited(Edited):
+class _InPlace(InPlace):
     library = "torch"
 
 
-class OptimizerNode(_Edited, Follower):
+class OptimizerNode(_InPlace, OptimizerKind):
     def borrowed(self, obj: Any) -> Iterable[Any]:
         return [p for group in obj.param_groups for p in group["params"]]
 
-    def recall(self, functions: Sequence[Any]) -> dict[int, tuple[Path | None, Rule]]:
+    def recall(self, functions: Sequence[Any]) -> dict[int, tuple[Path | None, Constraint]]:
         return recall.known(functions)
 
     def slots(self, obj: Any) -> Iterator[Slot]:
@@ -48,50 +48,54 @@ class OptimizerNode(_Edited, Follower):
             if name not in ("param_groups", "state", "defaults") and not name.endswith("_hooks"):
                 yield Attr(name), attributes, name
 
-    def rules(self, obj: Any) -> Iterable[tuple[Any, Rule]]:
+    def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
         for group in getattr(obj, "param_groups", ()):
             state = [(p, obj.state.get(p)) for p in group["params"]]
-            yield from _group_rules(group, state, isinstance(obj, torch.optim.ASGD))
+            yield from _group_constraints(group, state, isinstance(obj, torch.optim.ASGD))
 
 
-def dict_rules(obj: dict[Any, Any]) -> Iterator[tuple[Any, Rule]]:
+def dict_constraints(obj: dict[Any, Any]) -> Iterator[tuple[Any, Constraint]]:
     """Give the counters of an optimizer's `state_dict` the care that they have in the optimizer."""
     groups, state = obj["param_groups"], obj.get("state")
-    for group in groups if isinstance(groups, list) and isinstance(state, dict) else ():
-        if isinstance(group, dict) and isinstance(group.get("params"), list):
-            entries = [(None, state.get(key)) for key in group["params"]]  # type: ignore[union-attr]
-            yield from _group_rules(group, entries, False)
+    if isinstance(groups, list) and isinstance(state, dict):
+        for group in groups:
+            if isinstance(group, dict) and isinstance(group.get("params"), list):
+                entries = [(None, state.get(key)) for key in group["params"]]
+                yield from _group_constraints(group, entries, False)
 
 
-def _group_rules(
+def _group_constraints(
     group: dict[str, Any], state: list[tuple[Any, Any]], counts_on_device: bool
-) -> Iterator[tuple[Any, Rule]]:
-    stay = "" if group.get("capturable") or group.get("fused") else _ON_HOST
+) -> Iterator[tuple[Any, Constraint]]:
+    why_on_host = "" if group.get("capturable") or group.get("fused") else _ON_HOST
     for value in group.values():
         if isinstance(value, torch.Tensor) and value.numel() == 1:  # A rate, say.
-            yield value, Rule(stay, exact=True)
+            yield value, Constraint(why_on_host, keep_dtype=True)
     for parameter, entry in state:
-        for key, value in entry.items() if isinstance(entry, dict) else ():
-            if isinstance(value, torch.Tensor) and value is not parameter:
-                counter = key in _COUNTERS and value.dim() == 0
-                yield (
-                    value,
-                    Rule(stay if counter and not counts_on_device else "", counter, parameter),
-                )
+        if not isinstance(entry, dict):
+            continue
+        for key, value in entry.items():
+            if not isinstance(value, torch.Tensor) or value is parameter:
+                continue
+            if key in _COUNTERS and value.dim() == 0:
+                why = "" if counts_on_device else why_on_host
+                yield value, Constraint(why, keep_dtype=True, owner=parameter)
+            else:
+                yield value, Constraint(owner=parameter)
 
 
-class ScalerNode(_Edited):
+class ScalerNode(_InPlace):
     """A gradient scaler. Its scale follows the model, and is too large for a 16-bit float."""
 
     def slots(self, obj: Any) -> Iterator[Slot]:
         state = vars(obj)
         return ((Attr(k), state, k) for k, v in state.items() if isinstance(v, torch.Tensor))
 
-    def rules(self, obj: Any) -> Iterable[tuple[Any, Rule]]:
-        return [(store[key], Rule(exact=True)) for _, store, key in self.slots(obj)]
+    def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
+        return [(store[key], Constraint(keep_dtype=True)) for _, store, key in self.slots(obj)]
 
 
-class SchedulerNode(_Edited):
+class SchedulerNode(_InPlace):
     """A scheduler's own state is rates and counts, which stay as they are."""
 
     def slots(self, obj: Any) -> Iterator[Slot]:

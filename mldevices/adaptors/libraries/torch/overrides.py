@@ -1,4 +1,4 @@
-"""Running a module's own `_apply` and `to`, with the move's options and a way back."""
+"""Running a module's own `_apply` and `to`, with the move's options, so that it can be undone."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -13,11 +13,11 @@ from mldevices.adaptors.arrays.plan import Request
 from mldevices.adaptors.libraries.torch import parameters
 from mldevices.adaptors.libraries.torch.tensors import DTYPES, MOVER, is_wrapper
 from mldevices.adaptors.move import chunks
-from mldevices.adaptors.move.overrides import Turn
+from mldevices.adaptors.move.overrides import OverrideRun
 from mldevices.adaptors.transfer.policy import cast_dtype
 from mldevices.adaptors.transfer.routes import find_route
 from mldevices.adaptors.walk.classify import package_module, table_name
-from mldevices.adaptors.walk.kinds import Rule
+from mldevices.adaptors.walk.kinds import Constraint
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.places import NOWHERE
 from mldevices.errors import DeviceError, summarize, warn
@@ -48,7 +48,7 @@ def overrides_moves(cls: Any) -> bool:
     )
 
 
-def has_own_way(module: Any) -> bool:
+def has_overrides(module: Any) -> bool:
     held = vars(module).get("_parameters", {}).values()
     return overrides_moves(type(module)) or any(p is not None and _has_own_to(p) for p in held)
 
@@ -69,22 +69,22 @@ def _arrival(x: Any, request: Request | None) -> tuple[Any, Any]:
 class _Converter:
     """The function that `_apply` is given."""
 
-    def __init__(self, root: Any, turn: Turn) -> None:
-        self._turn = turn
+    def __init__(self, root: Any, run: OverrideRun) -> None:
+        self._run = run
         self._owners = {id(p.grad): p for p in root.parameters() if p.grad is not None}
         # A tensor that the walk has not seen is treated as the module's first float is.
         floats = (x for x in _tensors(root) if x.is_floating_point())
-        self.usual = turn.request(next(floats, None))
+        self.usual = run.request(next(floats, None))
 
     def __call__(self, x: Any) -> Any:
-        turn = self._turn
-        if id(x) not in turn.converted:
+        run = self._run
+        if id(x) not in run.converted:
             owner = self._owners.get(id(x), x)
-            known = turn.knows(owner)
-            request = turn.request(owner) if known else self.usual
+            known = run.knows(owner)
+            request = run.request(owner) if known else self.usual
             new = x if request is None else self._convert(x, request, owner if known else None)
-            turn.converted[id(x)] = x, new
-        return turn.converted[id(x)][1]
+            run.converted[id(x)] = x, new
+        return run.converted[id(x)][1]
 
     def _convert(self, x: Any, request: Request, known_as: Any) -> Any:
         if _has_own_to(x) and request.target.library in (None, "torch"):
@@ -97,20 +97,20 @@ class _Converter:
         values = x.data if isinstance(x, torch.nn.Parameter) else x
         kind = parameters.DENSE.refine(values)
         assert isinstance(kind, Array)
-        new = self._turn.convert(kind, values, request._replace(owned=True), known_as)
+        new = self._run.convert(kind, values, request._replace(owned=True), known_as)
         return x if new is values else new
 
 
-def run(root: Any, turn: Turn) -> None:
-    modules, convert = list(root.modules()), _Converter(root, turn)
+def run_all(root: Any, run: OverrideRun) -> None:
+    modules, convert = list(root.modules()), _Converter(root, run)
     held = [(m, name, p) for m in modules for name, p in m._parameters.items() if p is not None]
-    asked = {id(p): _arrival(p, turn.request(p)) for _, _, p in held}
+    asked = {id(p): _arrival(p, run.request(p)) for _, _, p in held}
     before = {id(m): dict(vars(m)) for m in modules}
-    _keep_for_undoing(modules, turn, _freed_early([p for _, _, p in held], turn))
+    _keep_for_undoing(modules, run, _freed_early([p for _, _, p in held], run))
 
-    if not (_try_to if turn.is_nested else _call_to)(root, convert.usual, convert):
+    if not (_try_to if run.is_nested else _call_to)(root, convert.usual, convert):
         root._apply(convert)
-    _restore_identities(held, turn)
+    _restore_identities(held, run)
     for module in modules[1:]:
         first = next(iter(_tensors(module)), None)
         if first is None or (first.device, first.dtype) == _arrival(first, convert.usual):
@@ -118,11 +118,14 @@ def run(root: Any, turn: Turn) -> None:
 
     for module in modules:
         for value in _managed(module, before[id(module)]):
-            turn.settled[id(value)] = Rule(settled=True), value
+            run.overridden[id(value)] = Constraint(overridden=True), value
     for _, _, p in held:
         device, dtype = asked[id(p)]
-        stay = "" if p.device == device else "its module keeps it there"
-        turn.settled[id(p)] = Rule(stay, exact=p.dtype != dtype, settled=True), p
+        why_on_host = "" if p.device == device else "its module keeps it there"
+        run.overridden[id(p)] = (
+            Constraint(why_on_host, keep_dtype=p.dtype != dtype, overridden=True),
+            p,
+        )
 
 
 def _managed(module: Any, before: dict[str, Any]) -> Iterator[Any]:
@@ -146,15 +149,16 @@ def _call_to(module: Any, request: Request | None, convert: Callable[[Any], Any]
     placed = request.target.place != NOWHERE
     casts = request.dtype not in (None, "preserve")
     calls = [((device,) if placed else (), {"dtype": dtype} if casts else {}), ((device,), {})]
-    for args, kwargs in calls[: 1 + placed] if placed or casts else ():
-        try:
-            inspect.signature(module.to, follow_wrapped=False).bind(*args, **kwargs)
-        except TypeError:
-            continue
-        passed = probe.to(*args, **kwargs)
-        with _converting(module, convert, probe, passed):
-            result = module.to(*args, **kwargs)
-        return result is None or result is module
+    if placed or casts:
+        for args, kwargs in calls[: 1 + placed]:
+            try:
+                inspect.signature(module.to, follow_wrapped=False).bind(*args, **kwargs)
+            except TypeError:
+                continue
+            passed = probe.to(*args, **kwargs)
+            with _converting(module, convert, probe, passed):
+                result = module.to(*args, **kwargs)
+            return result is None or result is module
     return False
 
 
@@ -193,21 +197,21 @@ def _converting(root: Any, convert: Any, probe: Any, passed: Any) -> Iterator[No
         yield
 
 
-def _restore_identities(held: list[tuple[Any, str, Any]], turn: Turn) -> None:
+def _restore_identities(held: list[tuple[Any, str, Any]], run: OverrideRun) -> None:
     """Undo torch's replacing of parameters, which it does for some devices."""
     for module, name, old in held:
         new: Any = module._parameters[name] if name in module._parameters else None  # noqa: SIM401
         stand_in = type(new) is torch.nn.Parameter and new is not old
         if stand_in and new.shape == old.shape and not is_wrapper(old):
             parameters.assign(old, new.data, None if new.grad is None else new.grad.to(new.dtype))
-            module._parameters[name], turn.stand_ins[id(new)] = old, (new, old)
+            module._parameters[name], run.stand_ins[id(new)] = old, (new, old)
 
 
-def _freed_early(held: list[Any], turn: Turn) -> dict[int, bool]:
+def _freed_early(held: list[Any], run: OverrideRun) -> dict[int, bool]:
     """Return a big model's parameters whose old values are not kept, and which lose nothing."""
     routes = {}
     for p in held:
-        request = turn.request(p)
+        request = run.request(p)
         if request and type(p) is torch.nn.Parameter and MOVER.memory_of(p.data):
             with suppress(DeviceError):  # The conversion gives it with the path.
                 route = find_route(MOVER, p.data, request.target, request.dtype)
@@ -216,39 +220,39 @@ def _freed_early(held: list[Any], turn: Turn) -> dict[int, bool]:
     if sum(size for size, _ in routes.values()) <= chunks.WHOLE:
         return {}
     if not all(lossless for _, lossless in routes.values()):
-        turn.losses.expect()
+        run.irreversible.expect()
     return {key: lossless for key, (_, lossless) in routes.items()}
 
 
-def _move_back(p: Any, way_back: Any, address: Any, turn: Turn) -> None:
+def _move_back(p: Any, make_undo: Any, address: Any, run: OverrideRun) -> None:
     if MOVER.memory_of(p.data) == address[0] and p.dtype == address[1]:
         return
     with suppress(RuntimeError):
-        if way_back:
-            (data,) = way_back([p.data])
+        if make_undo:
+            (data,) = make_undo([p.data])
             parameters.assign(p, data, None if p.grad is None else p.grad.to(data))
             return
-    turn.losses.names.insert(0, turn.name(p))
+    run.irreversible.names.insert(0, run.name(p))
 
 
-def _keep_for_undoing(modules: list[Any], turn: Turn, freed: dict[int, bool]) -> None:
+def _keep_for_undoing(modules: list[Any], run: OverrideRun, freed: dict[int, bool]) -> None:
     seen = set()
     for module in modules:
         for store in (vars(module), *vars(module).values()):
             if isinstance(store, dict):
-                turn.on_failure(_refill, store, dict(store))
+                run.on_failure(_refill, store, dict(store))
         for _, p in module._parameters.items():
             if id(p) in freed:
                 if id(p) not in seen:
-                    way_back = MOVER.way_back([p.data]) if freed[id(p)] else None
-                    turn.on_failure(
-                        _move_back, p, way_back, (MOVER.memory_of(p.data), p.dtype), turn
+                    make_undo = MOVER.make_undo([p.data]) if freed[id(p)] else None
+                    run.on_failure(
+                        _move_back, p, make_undo, (MOVER.memory_of(p.data), p.dtype), run
                     )
                 seen.add(id(p))
             elif p is not None:
                 grad = p.grad
-                turn.on_failure(_refill, vars(p), dict(vars(p)))
-                turn.on_failure(_put_back, p, p.data, grad, None if grad is None else grad.data)
+                run.on_failure(_refill, vars(p), dict(vars(p)))
+                run.on_failure(_put_back, p, p.data, grad, None if grad is None else grad.data)
 
 
 def _refill(store: dict[Any, Any], content: dict[Any, Any]) -> None:

@@ -52,7 +52,7 @@ class TensorKind(Dense):
 
 
 class _Special(Array):
-    def carrier(self, x: Any) -> tuple[Mover, Any]:
+    def dense_part(self, x: Any) -> tuple[Mover, Any]:
         return MOVER, x
 
     def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
@@ -77,7 +77,7 @@ class Freed(_Special):
 
 
 def _source(result: Result, x: Any) -> Result:
-    """Return what gives `x`. A job is left as its one holder, so that a chunk can free it."""
+    """Return a function that gives `x`. Only the job refers to it, so that a chunk can free it."""
     return partial(getattr, result, "source") if isinstance(result, Job) else lambda: x
 
 
@@ -108,7 +108,7 @@ class Trainable(_Special):
         before, grad_before = _source(data, old_data), _source(grad, old_grad)
 
         def finish(make: Any) -> Any:
-            new = data() if route.reshapes else _with_strides(data(), before())
+            new = data() if route.changes_layout else _with_strides(data(), before())
             return _restore(make(x, new), fixed, grad())
 
         if not request.owned:

@@ -35,24 +35,27 @@ class _Attribute:
 
 
 class ScriptNode(ModuleNode):
-    holds_contents = True  # Its C++ side doesn't see a tensor's contents being swapped.
+    caches_arrays = True  # Its C++ side doesn't see a tensor's contents being swapped.
 
     def slots(self, obj: Any) -> Iterator[Slot]:
         yield from super().slots(obj)
-        if (module := vars(obj).get("_c")) is None:
+        module = vars(obj).get("_c")
+        if module is None:
             return
         # torch has no public list of a scripted module's attributes.
         for name, _ in torch._C._jit_debug_module_iterators(module)["named_attributes"]:
             if name not in obj._parameters and name not in obj._buffers:
                 store = _Attribute(module, name)
-                for i, leaf in enumerate(leaves := store.flatten()[0]):
+                leaves = store.flatten()[0]
+                for i, leaf in enumerate(leaves):
                     if isinstance(leaf, torch.Tensor):
                         yield Attr(name) if len(leaves) == 1 else Steps((Attr(name), i)), store, i
 
-    def why_pinned(self, obj: Any) -> str:
-        module = vars(obj).get("_c")
-        graph = obj.inlined_graph if module is not None and module._has_method("forward") else None
-        for node in graph.findAllNodes("prim::Constant") if graph else ():
+    def why_immovable(self, obj: Any) -> str:
+        graph = getattr(obj, "inlined_graph", None)  # It has none without a `forward`.
+        if graph is None:
+            return ""
+        for node in graph.findAllNodes("prim::Constant"):
             if node.hasAttribute("value") and node.kindOf("value") == "t" and node.t("value").dim():
                 return (
                     "has a tensor as a constant in its graph, which would be left behind. Trace it "
@@ -72,7 +75,7 @@ class Exported(Array):
     def refine(self, x: Any, owned: bool = False) -> Kind:
         return self if _tensors(x) else OPAQUE
 
-    def carrier(self, x: Any) -> tuple[Mover, Any]:
+    def dense_part(self, x: Any) -> tuple[Mover, Any]:
         return MOVER, _tensors(x)[0]
 
     def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:

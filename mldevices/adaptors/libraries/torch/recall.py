@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mldevices.adaptors.walk.collect import Graph
-from mldevices.adaptors.walk.kinds import NO_RULE, Rule
+from mldevices.adaptors.walk.kinds import UNCONSTRAINED, Constraint
 from mldevices.adaptors.walk.paths import Path
 
 
@@ -18,7 +18,7 @@ class _Move(NamedTuple):
     # Each function that was asked about the model, with the model's own path then.
     asked: list[tuple[Callable[[], Any], Path]]
     # The parameters that its last move could not cast or place, by their paths in it.
-    rules: dict[Path, Rule]
+    constraints: dict[Path, Constraint]
 
 
 _moves = WeakIdKeyDictionary()
@@ -35,22 +35,25 @@ def _is_among(reference: Callable[[], Any], functions: Sequence[Any]) -> bool:
     return any(reference() is function for function in functions)
 
 
-def remember(model: Any, path: Path, functions: Sequence[Any], rules: dict[Path, Rule]) -> None:
+def remember(
+    model: Any, path: Path, functions: Sequence[Any], constraints: dict[Path, Constraint]
+) -> None:
     earlier = _moves.pop(model, _Move([], {})).asked
     asked = [pair for pair in earlier if not _is_among(pair[0], (None, *functions))]
     asked += [(_reference(function), path) for function in functions]
-    if asked or rules:
-        _moves[model] = _Move(asked, rules)
+    if asked or constraints:
+        _moves[model] = _Move(asked, constraints)
 
 
-def known(functions: Sequence[Any]) -> dict[int, tuple[Path | None, Rule]]:
+def known(functions: Sequence[Any]) -> dict[int, tuple[Path | None, Constraint]]:
     found = {}
-    for model, (asked, rules) in list(_moves.items()):
+    for model, (asked, constraints) in list(_moves.items()):
         starts = [path for reference, path in asked if _is_among(reference, functions)]
-        for visit in Graph(model).leaves if starts or rules else ():
-            path = visit.path()
-            found[id(visit.obj)] = (
-                (*starts[-1], *path) if starts else None,
-                rules.get(path, NO_RULE),
-            )
+        if starts or constraints:
+            for visit in Graph(model).leaves:
+                path = visit.path()
+                found[id(visit.obj)] = (
+                    (*starts[-1], *path) if starts else None,
+                    constraints.get(path, UNCONSTRAINED),
+                )
     return found

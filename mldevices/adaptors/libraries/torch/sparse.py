@@ -44,7 +44,7 @@ def _has_layout(device: Any, name: str) -> bool:
 class TorchSparse(Sparse):
     formats = tuple(LAYOUTS)
 
-    def carrier(self, x: Any) -> tuple[Mover, Any]:
+    def dense_part(self, x: Any) -> tuple[Mover, Any]:
         return MOVER, x
 
     def form(self, x: Any) -> Origin:

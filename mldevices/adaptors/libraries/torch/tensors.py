@@ -49,7 +49,7 @@ _BY_CUDA = {("cpu", "cuda"), ("cuda", "cpu"), ("cuda", "cuda")}
 
 
 class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
-    steady = wraps_numpy = True
+    routes_cacheable = wraps_numpy = True
 
     def dtype(self, x: Any) -> str:
         return _NAMES[x.dtype]
@@ -102,7 +102,7 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
         x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
         return float((x.float() if x.itemsize < 2 else x).nan_to_num(0, 0, 0).abs().max())
 
-    def move(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
+    def to(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
         first, place = xs[0], target.place
         if dtype in _CASTS and (place == NOWHERE or place == self.place(first)):
             # A subclass may give `to` a meaning that it doesn't give `half`.
@@ -159,11 +159,15 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
             return self.place(x), None, x.device_mesh
         return self.place(x), None, layouts.META if x.is_meta else None
 
-    def suits(self, x: Any, target: Target) -> bool:
-        return layouts.has_format(x, target.memory_format) and layouts.has_manner(x, target.manner)
+    def has_layout(self, x: Any, target: Target) -> bool:
+        return layouts.has_format(x, target.memory_format) and layouts.has_placement(
+            x, target.placement
+        )
 
-    def suit(self, x: Any, target: Target) -> Any:
-        return layouts.with_manner(layouts.with_format(x, target.memory_format), target.manner)
+    def with_layout(self, x: Any, target: Target) -> Any:
+        return layouts.with_placement(
+            layouts.with_format(x, target.memory_format), target.placement
+        )
 
     def computes(self, dtype: str, place: Place) -> bool:
         if dtype == "bfloat16" and place.backend == "cuda":  # Older GPUs only emulate it.
@@ -176,7 +180,7 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
         return place in (HOST, SIM) or place.backend == "metal"
 
     memory_of = staticmethod(undo.memory_of)
-    way_back = staticmethod(undo.note)
+    make_undo = staticmethod(undo.make_undo)
 
     def spans(self, x: Any) -> list[tuple[Hashable, int, int]]:
         return super().spans(x.data if type(x) is torch.nn.Parameter else x)

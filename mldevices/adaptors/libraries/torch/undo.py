@@ -21,7 +21,7 @@ def _layout(x: Any) -> tuple[Any, ...]:
     return x.storage_offset(), x.shape, x.stride()
 
 
-def note(xs: list[Any]) -> Callable[[list[Any]], list[Any]]:
+def make_undo(xs: list[Any]) -> Callable[[list[Any]], list[Any]]:
     notes: list[Any] = [
         (weakref.ref(x), memory_of(x), x.untyped_storage().nbytes(), x.dtype, *_layout(x))
         for x in xs
@@ -31,7 +31,8 @@ def note(xs: list[Any]) -> Callable[[list[Any]], list[Any]]:
         storages, made = {}, []
         for (alive, memory, size, dtype, *layout), result in zip(notes, results, strict=True):
             assert memory
-            if (x := alive()) is None:  # Otherwise the user still has the tensor itself.
+            x = alive()
+            if x is None:  # Otherwise the user still has the tensor itself.
                 if memory not in storages:
                     blank = torch.empty(size, dtype=torch.uint8, device=memory[0])
                     storages[memory] = blank.untyped_storage()

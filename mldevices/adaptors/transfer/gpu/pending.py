@@ -24,7 +24,8 @@ thread = _Thread()
 
 def finish() -> None:
     """Wait for everything, even if one wait fails."""
-    if started := thread.started:
+    started = thread.started
+    if started:
         try:
             started.popitem()[1].finish()
         finally:

@@ -205,7 +205,7 @@ def _pieces(target: Any, source: Any) -> Iterator[tuple[Any, Any]]:
 
 
 class _Lead:
-    """How far the uploads to one GPU have run ahead of its work."""
+    """The bytes that were uploaded to one GPU while work from before them is still queued."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

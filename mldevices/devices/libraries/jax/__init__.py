@@ -49,7 +49,8 @@ class JAXDriver(Driver):
     def simulate(self) -> str | None:
         if self._simulated is None:
             self.make_room_for_simulator()
-            if len(cpus := self.devices("cpu")) < 2:
+            cpus = self.devices("cpu")
+            if len(cpus) < 2:
                 return "it has started with one CPU device; set JAX_NUM_CPU_DEVICES=2"
             self._simulated = cpus[-1]
             self.empty_cache(SIM, None)
@@ -58,7 +59,8 @@ class JAXDriver(Driver):
     def is_idle(self) -> bool:
         # JAX has no public way to ask this without starting.
         bridge = sys.modules.get("jax._src.xla_bridge")
-        if started := getattr(bridge, "backends_are_initialized", None):
+        started = getattr(bridge, "backends_are_initialized", None)
+        if started:
             return not started()
         return self._started_in is None
 
@@ -92,9 +94,11 @@ class JAXDriver(Driver):
         return Place(backend, index)
 
     def _xla_name(self, device: Any) -> Place:
-        if device in (default := self.devices()):
+        default = self.devices()
+        if device in default:
             return Place("xla", default.index(device))
-        if device not in (local := self.devices(device.platform)):
+        local = self.devices(device.platform)
+        if device not in local:
             raise DeviceError(f"{device} belongs to another process. Use jax.local_devices().")
         return Place("xla", 0, f"{device.platform}:{local.index(device)}")
 
@@ -187,7 +191,8 @@ class JAXDriver(Driver):
                 array.block_until_ready()
 
     def make_current(self, place: Place, handle: Any) -> None:
-        if isinstance(native := self.native(place, handle), self.lib.Device):
+        native = self.native(place, handle)
+        if isinstance(native, self.lib.Device):
             self.lib.config.update("jax_default_device", native)
 
     def current(self, backend: str) -> int | None:

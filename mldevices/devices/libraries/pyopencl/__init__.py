@@ -18,7 +18,8 @@ class PyOpenCLDriver(Driver):
 
     def devices(self) -> list[Any]:
         """Return the devices of all platforms, GPUs first."""
-        if (devices := self._devices) is None:
+        devices = self._devices
+        if devices is None:
             self.start()
             devices = [d for p in self._listed(self.lib.get_platforms) for d in self._of(p)]
             devices.sort(key=lambda device: not self._is_gpu(device))

@@ -48,7 +48,8 @@ class TorchDriver(Driver):
         return counted(count, "no GPU or no driver found" if built else "this is a CPU-only build")
 
     def simulate(self) -> str | None:
-        if (holder := self._plugin()) not in (SIM.detail, "privateuseone"):
+        holder = self._plugin()
+        if holder not in (SIM.detail, "privateuseone"):
             return f"it has one key for a plug-in device, and {holder!r} holds that"
         if not hasattr(self.lib._C, "_acc"):
             return f"version {self.lib.__version__} is too old for the simulated GPU; upgrade it"

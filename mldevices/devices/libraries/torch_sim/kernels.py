@@ -81,8 +81,9 @@ def _run(op: Any, /, *args: Any, **kwargs: Any) -> Any:
         if name in rules.SPECIAL:
             rules.check_special(name, args)
         result = _compute(op, hosts, options)
-        for host, original in exposed.values() if mutates else ():
-            follow(original, host)
+        if mutates:
+            for host, original in exposed.values():
+                follow(original, host)
         return outward(result)
     finally:
         exposed.clear()  # The two functions are in cycles, and would keep the tensors.

@@ -22,7 +22,7 @@ def storage_over(memory: Any) -> Any:
     size = memory.nbytes()
     storage = _storage_at(memory.data_ptr(), torch.device("sim", 0), size)
     storage.memory = memory
-    if simulator.records:
+    if simulator.recordings:
         try:
             storage.allocation = simulator.Allocation(size)
         except MemoryError as error:
@@ -39,7 +39,8 @@ def adopt(host: Any) -> Any:
     """Return a tensor on the device that takes over the memory of `host`."""
     if host.layout != torch.strided or host.is_nested or host.is_quantized:
         raise NotImplementedError("sim has no sparse, nested or quantized tensors.")
-    if simulator.records and simulator.lacks(name := str(host.dtype).removeprefix("torch.")):
+    name = str(host.dtype).removeprefix("torch.")
+    if simulator.lacks(name):
         raise TypeError(f"sim:0 is like Metal, which has no {name}. Use float32.")
     if host.is_conj() or host._is_zerotensor():  # Those are flags, with no such values behind them.
         host = host.clone()
