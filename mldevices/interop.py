@@ -1,12 +1,8 @@
-"""What a device means to torch, pydantic and JAX, where that takes more than its own layer."""
+"""A device as an argument to other packages: torch's functions, and pydantic's models."""
 
 from typing import Any
 
 from mldevices.adaptors.libraries import compiler
-from mldevices.adaptors.move.prefixes import read as read_prefix  # noqa: F401
-from mldevices.adaptors.transfer.host import STANDARD
-from mldevices.adaptors.transfer.mover import mover_for
-from mldevices.devices.dtypes import parse_dtype, spell
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
 from mldevices.devices.hardware.places import NOWHERE
@@ -46,15 +42,6 @@ def restore_storage(dev: Device, storage: Any, saved_at: Any) -> Any:
         raise TypeError("A device moves one object. Pass several as a tuple, and options by name.")
     serialization = driver_for("torch").lib.serialization
     return serialization.default_restore_location(storage, str(_for_torch(dev)))
-
-
-def supports(dev: Device, dtype: Any) -> bool:
-    name, place = spell(dtype), dev._place
-    name = name if name in STANDARD else parse_dtype(dtype)
-    libraries = [detection.default_library(dev._target)]
-    if not dev.adaptor.library:
-        libraries += [driver.name for driver in detection.drivers_in_use(place)]
-    return name != "preserve" and any(mover_for(n).computes(name, place) for n in libraries)
 
 
 def pydantic_schema(cls: type[Device]) -> dict[str, Any]:

@@ -3,11 +3,13 @@
 import _signal as signal  # type: ignore[import-not-found]  # Its wrapper is ten times slower.
 import _thread
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
+from types import FrameType
 from typing import Any
 
 # The signals whose handlers commonly raise: Ctrl-C, a scheduler's notice, and timeouts.
@@ -16,17 +18,50 @@ _RAISING = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGALRM") if hasa
 
 def raise_if_interrupt(error: BaseException) -> None:
     """Raise a timeout or a signal handler's error, which is no fault of the code it landed in."""
-    import traceback
-
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    # A handler is called with the frame that it interrupts.
-    for interrupted, frame in itertools.pairwise(frames):
-        values = list(frame.f_locals.values())
-        values += [item for value in values if type(value) is tuple for item in value[:3]]
-        if any(value is interrupted for value in values):
+    trace = error.__traceback__
+    while trace:
+        if _is_handler(trace.tb_frame):
             raise error
+        trace = trace.tb_next
     if isinstance(error, TimeoutError):
         raise error
+
+
+def _is_handler(frame: FrameType) -> bool:
+    """Python calls a handler with a signal's number and a frame, and marks it in no other way."""
+    import inspect
+
+    names, more, _, values = inspect.getargvalues(frame)
+    arguments = [values.get(name) for name in names]
+    if more and type(values.get(more)) is tuple:
+        arguments += values[more]
+    return any(
+        type(number) is int and 0 < number < signal.NSIG and type(interrupted) is FrameType
+        for number, interrupted in itertools.pairwise(arguments)
+    )
+
+
+@cache
+def _sigaction() -> Callable[..., int] | None:
+    import ctypes
+
+    return ctypes.CDLL(None).sigaction if os.name == "posix" else None
+
+
+def _set_handler(number: int, handler: Callable[..., Any]) -> None:
+    """Replace only Python's handler. `signal.signal` also drops one that C put in front of it."""
+    import ctypes
+
+    sigaction = _sigaction()
+    if sigaction is None:
+        signal.signal(number, handler)
+        return
+    action = ctypes.create_string_buffer(512)  # More than any system's `struct sigaction`.
+    sigaction(number, None, action)
+    try:
+        signal.signal(number, handler)
+    finally:
+        sigaction(number, action, None)
 
 
 @contextmanager
@@ -47,12 +82,12 @@ def held() -> Iterator[None]:
     holding = True
     try:
         for number in handlers:
-            signal.signal(number, note)
+            _set_handler(number, note)
         yield
     finally:
         try:
             for number, handler in handlers.items():
-                signal.signal(number, handler)
+                _set_handler(number, handler)
         finally:
             holding = False
         for number, frame in calls:

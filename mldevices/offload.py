@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from mldevices.adaptors.arrays.kinds import Array
-from mldevices.adaptors.move.general import move_generally
+from mldevices.adaptors.move import general
 from mldevices.adaptors.move.planning import LeafTarget
 from mldevices.adaptors.walk.collect import Graph
 from mldevices.adaptors.walk.kinds import InPlace, OptimizerKind
@@ -32,7 +32,7 @@ def offloaded(x: T, to: Any = "cpu") -> Iterator[T]:
         raise DeviceError(f"offloaded only parks, but {dev!r} has options. Pass a bare place.")
     dev = dev.with_options(library=None)
     homes = _homes(x)
-    move_generally(x, dev, decide=lambda visit: LeafTarget(dev if visit.path() in homes else None))
+    general.move(x, dev, decide=lambda visit: LeafTarget(dev if visit.path() in homes else None))
     try:
         yield x
     finally:
@@ -40,7 +40,7 @@ def offloaded(x: T, to: Any = "cpu") -> Iterator[T]:
         if devices:
             ((usual, _),) = Counter(homes.values()).most_common(1)
             choices = {path: LeafTarget(devices[place]) for path, place in homes.items()}
-            move_generally(
+            general.move(
                 x, devices[usual], decide=lambda v: choices.get(v.path(), LeafTarget(None))
             )
 

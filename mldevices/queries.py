@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 
 from mldevices.adaptors.arrays.kinds import Array, Dense
 from mldevices.adaptors.libraries import compiler
-from mldevices.adaptors.transfer.mover import UNCOMMITTED
+from mldevices.adaptors.transfer.host import STANDARD
+from mldevices.adaptors.transfer.mover import UNCOMMITTED, mover_for
 from mldevices.adaptors.walk import plain
 from mldevices.adaptors.walk.collect import Graph, Visit
 from mldevices.adaptors.walk.registry import kind_of
-from mldevices.devices.dtypes import FLOATS, PRECISIONS
+from mldevices.devices.dtypes import FLOATS, PRECISIONS, parse_dtype, spell
+from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.places import NOWHERE, Place
 from mldevices.devices.named import cpu_device, device_like
 from mldevices.devices.values import Device, device_at
@@ -36,7 +38,11 @@ def get_device(x: Any) -> Device | None:
     """
     tracer = compiler()
     if tracer:
-        return tracer.get_device(x, get_device)  # type: ignore[no-any-return]
+        return tracer.get_device(x, _get_device)  # type: ignore[no-any-return]
+    return _get_device(x)
+
+
+def _get_device(x: Any) -> Device | None:
     return _locate_quickly(x) or _locate(x, lambda place: place)
 
 
@@ -49,7 +55,11 @@ def get_device_type(x: Any) -> type[Device] | None:
     """
     tracer = compiler()
     if tracer:
-        return tracer.get_device_type(x, get_device_type)  # type: ignore[no-any-return]
+        return tracer.get_device_type(x, _get_device_type)  # type: ignore[no-any-return]
+    return _get_device_type(x)
+
+
+def _get_device_type(x: Any) -> type[Device] | None:
     dev = _locate_quickly(x) or _locate(x, lambda place: place.backend)
     return None if dev is None else type(dev)
 
@@ -133,7 +143,11 @@ def like(x: Any) -> Device:
     """
     tracer = compiler()
     if tracer:
-        return tracer.like(x, like)  # type: ignore[no-any-return]
+        return tracer.like(x, _like)  # type: ignore[no-any-return]
+    return _like(x)
+
+
+def _like(x: Any) -> Device:
     kind = kind_of(type(x))
     if isinstance(kind, Dense):
         with suppress(DeviceError):  # The walk names the leaf.
@@ -158,3 +172,13 @@ def like(x: Any) -> Device:
             counts[precision] += math.prod(kind.summary(visit.obj)[1])
     dtype = max(reversed(FLOATS), key=lambda name: counts.get(name, -1)) if counts else ""
     return device_like(library, chosen.place, chosen.handle, chosen.placement, dtype)
+
+
+def supports(dev: Device, dtype: Any) -> bool:
+    """`Device.supports`."""
+    name, place = spell(dtype), dev._place
+    name = name if name in STANDARD else parse_dtype(dtype)
+    libraries = [detection.default_library(dev._target)]
+    if not dev.adaptor.library:
+        libraries += [driver.name for driver in detection.drivers_in_use(place)]
+    return name != "preserve" and any(mover_for(n).computes(name, place) for n in libraries)

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from support import CUDA_STANDIN, GPU_TARGETS, SECOND_TORCH, TARGETS, device_or_skip
 
 import mldevices
+from mldevices.adaptors.move import fast_path
 
 # A shell's background job starts with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -100,3 +101,15 @@ def source(request):
 @pytest.fixture
 def opencl():
     return device_or_skip("pyopencl@opencl:0")
+
+
+@pytest.fixture
+def general_path(monkeypatch):
+    """The fast path declines everything."""
+    monkeypatch.setattr(fast_path, "try_move", lambda *args: fast_path.DECLINED)
+
+
+@pytest.fixture(params=["fast", "general"])
+def either_path(request):
+    if request.param == "general":
+        request.getfixturevalue("general_path")

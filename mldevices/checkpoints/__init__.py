@@ -2,17 +2,15 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from mldevices.adaptors.move.general import move_in_batches
+from mldevices.adaptors.move import general
 from mldevices.checkpoints import formats
 from mldevices.devices.hardware import detection
 from mldevices.devices.selection import as_device
 from mldevices.devices.values import Device
-
-Advance = Callable[[int], Any]
 
 
 def load(path: str | os.PathLike[str], dev: Any) -> Any:
@@ -33,16 +31,15 @@ def load(path: str | os.PathLike[str], dev: Any) -> Any:
     source = formats.recognise(os.path.expanduser(os.fspath(path)))
     whole: dict[str, Any] = {}
     try:
-        with closing(source.read()) as parts, _progress(source) as advance:
+        with closing(source.read()) as parts, _progress(source) as progress:
             for part in parts:
-                target = _in_library(device, part.libraries)
+                target = _in_library(device, part.libraries).with_options(copy=part.mapped)
                 if not part.is_piece:
-                    moved = move_in_batches(part.data, target, part.mapped, advance)
-                    return moved if device.adaptor.share else target(moved, copy=False)
-                whole.update(move_in_batches(part.data, target, part.mapped, advance))
+                    return general.move(part.data, target, loading=progress)
+                whole.update(general.move(part.data, target, loading=progress))
                 whole.update((name, whole[same]) for name, same in part.ties.items())
                 del part
-        return whole if device.adaptor.share else device(whole, copy=False)
+        return whole if device.adaptor.share else general.unshare(whole)
     except BaseException:
         whole.clear()  # The traceback keeps this frame, which must not keep the device's memory.
         raise
@@ -57,7 +54,7 @@ def _in_library(dev: Device, libraries: tuple[str, ...]) -> Device:
 
 
 @contextmanager
-def _progress(source: formats.Source) -> Iterator[Advance]:
+def _progress(source: formats.Source) -> Iterator[general.Progress]:
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda size: None
         return

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mldevices.adaptors.move.batching import batched
 from mldevices.adaptors.move.chunks import CHUNK
 from mldevices.adaptors.transfer.host import numpy_dtype
 from mldevices.devices.hardware import detection
@@ -128,18 +129,10 @@ def _sharded(path: str, index: Any) -> Source:
     return Source(read, sum(source.size for source in sources))
 
 
-def pieces(
-    names: Iterable[str], read: Callable[[str], Any], limit: int = CHUNK
-) -> Iterator[dict[str, Any]]:
-    piece, size = {}, 0
-    for name in names:
-        piece[name] = read(name)
-        size = size + piece[name].nbytes
-        if size >= limit:
-            yield piece
-            piece, size = {}, 0
-    if piece:
-        yield piece
+def _pieces(names: Iterable[str], read: Callable[[str], Any]) -> Iterator[dict[str, Any]]:
+    arrays = ((name, read(name)) for name in names)
+    # `map`, unlike a loop, keeps no piece while the next is read.
+    return map(lambda pair: dict(pair[0]), batched(arrays, lambda item: item[1].nbytes, CHUNK))  # noqa: C417
 
 
 def _npy(path: str) -> Parts:
@@ -151,7 +144,7 @@ def _npy(path: str) -> Parts:
 def _npz(path: str) -> Parts:
     with _reading(path), np.load(path) as file:
         part = partial(Part, mapped=False, is_piece=True)
-        yield from map(part, pieces(file, file.get))
+        yield from map(part, _pieces(file, file.get))
 
 
 def _torch(path: str, is_zip: bool) -> Parts:
@@ -173,7 +166,7 @@ def _safetensors(path: str) -> Parts:
                 yield part({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
             else:
                 numpy_dtype("bfloat16")  # NumPy knows the name once this has imported ml_dtypes.
-                yield from map(part, pieces(file.keys(), file.get_tensor))
+                yield from map(part, _pieces(file.keys(), file.get_tensor))
             # This is how safetensors' own `save_model` notes the ties that it drops.
             stored, notes = set(file.keys()), file.metadata() or {}
             taken = stored | {"format"}

@@ -20,6 +20,18 @@ def apply_policy(adaptor: Any, x: Any) -> Any:
     return dispatch.apply_policy(adaptor, x)
 
 
+def supports(dev: Any, dtype: Any) -> bool:
+    from mldevices import queries
+
+    return queries.supports(dev, dtype)
+
+
+def read_prefix(tree: Any) -> Any:
+    from mldevices.adaptors.move import prefixes
+
+    return prefixes.read(tree)
+
+
 def interop() -> Any:
     from mldevices import interop
 

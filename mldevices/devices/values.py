@@ -41,14 +41,6 @@ class _Loader(Protocol[T_co]):
     def __iter__(self) -> Iterator[T_co]: ...
 
 
-class Hints:
-    """What the quick move has learnt about one device. None of it can change a result."""
-
-    def __init__(self) -> None:
-        # By mover, group and whether to copy.
-        self.routes: dict[Any, Any] = {}
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Device:
     """A place for arrays, with a policy for moving them there.
@@ -78,7 +70,6 @@ class Device:
     _placement: Any = None
     _narrows: bool = False
     _target: Target = field(init=False)
-    _hints: Hints = field(init=False, default_factory=Hints)
 
     # These make NumPy and pandas leave `x | dev` to `__ror__`.
     __array_ufunc__ = None
@@ -197,7 +188,7 @@ class Device:
         >>> cpu_device().supports("half")
         True
         """
-        return bool(call.interop().supports(self, dtype))
+        return call.supports(self, dtype)
 
     def native(self, library: str | ModuleType | None = None) -> Any:
         """Return a library's own object for this place, such as a ``torch.device`` or a queue.

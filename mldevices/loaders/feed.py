@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from mldevices.adaptors.move.general import move
+from mldevices.adaptors.move import move
 from mldevices.adaptors.transfer.mover import Threaded
 from mldevices.devices.values import Device
 from mldevices.errors import DeviceError

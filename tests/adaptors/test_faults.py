@@ -228,8 +228,8 @@ def test_many_moves_and_epochs_leave_memory_and_threads_flat(opencl):
     """)
 
 
-def test_nothing_waits_for_the_garbage_collector(dev):
-    dev = dev.with_options(dtype="float16", scalars=(complex,))
+def test_nothing_waits_for_the_garbage_collector(dev, either_path):
+    dev = dev.with_options(dtype="float16")
     [np.ones(2, "float32")] | dev  # Imports make garbage of their own.
     gc.disable()
     try:

@@ -12,7 +12,7 @@ from support import HOME, library_of, read
 
 import mldevices as md
 from mldevices.adaptors.move import fast_path
-from mldevices.adaptors.move.general import move_generally
+from mldevices.adaptors.move.general import move as move_generally
 
 Pair = collections.namedtuple("Pair", "left right")
 

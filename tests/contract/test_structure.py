@@ -152,16 +152,15 @@ def arrived(x, dev):
 
 
 @pytest.mark.parametrize("name", CONTAINERS)
-def test_a_container_keeps_its_type_and_the_input_is_unchanged(half, t, name):
+def test_a_container_keeps_its_type_and_the_input_is_unchanged(half, t, name, either_path):
     wrap, unwrap = CONTAINERS[name]
     container = wrap(t)
-    for dev in (half, half.with_options(scalars=(complex,))):
-        out = container | dev
-        assert type(out) is type(container)
-        assert arrived(unwrap(out), half)
-        assert unwrap(container) is t
-        assert md.get_device(out) == half
-        assert (out | dev) is out
+    out = container | half
+    assert type(out) is type(container)
+    assert arrived(unwrap(out), half)
+    assert unwrap(container) is t
+    assert md.get_device(out) == half
+    assert (out | half) is out
 
 
 def test_no_initializer_runs_again(half, t):

@@ -8,12 +8,10 @@ from support.gpus import count, logged
 import mldevices as md
 
 torch = need("torch")
-WALKS = {"quick": {}, "general": {"scalars": (complex,)}}
 
 
 @pytest.mark.standin
-@pytest.mark.parametrize("walk", WALKS)
-def test_an_interrupted_move_waits_for_the_copies_it_started(gpu, walk):
+def test_an_interrupted_move_waits_for_the_copies_it_started(gpu, either_path):
     class Interrupting(torch.Tensor):
         @classmethod
         def __torch_function__(cls, func, types, args=(), kwargs=None):
@@ -23,12 +21,11 @@ def test_an_interrupted_move_waits_for_the_copies_it_started(gpu, walk):
 
     batch = [gpu.host(np.ones(9, "float32"), True), torch.arange(2).as_subclass(Interrupting)]
     with logged() as log, pytest.raises(KeyboardInterrupt):
-        batch | gpu.dev.with_options(**WALKS[walk])
+        batch | gpu.dev
     assert [entry.action for entry in log if entry.action in ("copy", "wait")] == ["copy", "wait"]
 
 
-@pytest.mark.parametrize("walk", WALKS)
-def test_a_fault_that_shows_in_the_wait_is_raised(monkeypatch, walk):
+def test_a_fault_that_shows_in_the_wait_is_raised(monkeypatch, either_path):
     def faulty(stream):
         wait(stream)
         raise RuntimeError("CUDA error: device-side assert triggered")
@@ -36,7 +33,7 @@ def test_a_fault_that_shows_in_the_wait_is_raised(monkeypatch, walk):
     wait = torch.cuda.Stream.synchronize
     monkeypatch.setattr(torch.cuda.Stream, "synchronize", faulty)
     with pytest.raises(md.DeviceError, match="device-side assert"):
-        [torch.ones(2)] | md.as_device("cuda:0", **WALKS[walk])
+        [torch.ones(2)] | md.as_device("cuda:0")
 
 
 def test_synchronize_waits_for_queued_work(gpu):

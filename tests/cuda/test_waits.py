@@ -18,33 +18,27 @@ def six(length=600):
     return [(np.arange(length) % 99 + i).astype(dtype) for i, dtype in enumerate(dtypes)]
 
 
-def with_paths(dev, walk):
-    return dev.with_options(scalars=(complex,)) if walk == "general" else dev
-
-
-@pytest.mark.parametrize("walk", ["quick", "general"])
 @pytest.mark.parametrize("busy", [False, True])
 @pytest.mark.parametrize("pinned", [False, True])
 @pytest.mark.parametrize(("length", "dtype"), [(600, None), (600, "float64"), (600_000, None)])
-def test_an_upload_waits_once_and_never_for_compute(gpu, walk, busy, pinned, length, dtype):
+def test_an_upload_waits_once_and_never_for_compute(gpu, either_path, busy, pinned, length, dtype):
     arrays = six(length)
     hosts = [gpu.host(a, pinned) for a in arrays]
     if busy:
         gpu.queue_compute()
     with logged() as log:
-        out = hosts | with_paths(gpu.dev.with_options(dtype=dtype), walk)
+        out = hosts | gpu.dev.with_options(dtype=dtype)
     assert count(log, "wait") == 1
     assert gpu.is_busy() == busy
     assert all(map(np.array_equal, map(gpu.read_elsewhere, out), arrays))
 
 
-@pytest.mark.parametrize("walk", ["quick", "general"])
 @pytest.mark.parametrize("library", [None, "numpy", "torch"])
 @pytest.mark.parametrize("dtype", [None, "float64"])
-def test_a_download_waits_once(gpu, walk, library, dtype):
+def test_a_download_waits_once(gpu, either_path, library, dtype):
     there = list(map(gpu.put, six()))
     with logged() as log:
-        out = there | with_paths(md.cpu_device(library=library, dtype=dtype), walk)
+        out = there | md.cpu_device(library=library, dtype=dtype)
     assert count(log, "wait") == 1
     assert all(map(np.array_equal, out, six()))
 

@@ -158,3 +158,22 @@ FORKED = """
 def test_a_child_never_waits_for_its_parents_threads(library, start, printed):
     need(library)
     assert python(FORKED.format(library=library, start=start)).split() == printed.split()
+
+
+@pytest.mark.parametrize("work", ["prefetch", "chunks"])
+def test_a_signal_handler_that_c_installed_is_kept(work):
+    need("torch")
+    python(f"""
+        import faulthandler, signal, tempfile, numpy as np, mldevices as md
+        calls, log = [], tempfile.TemporaryFile()
+        signal.signal(signal.SIGTERM, lambda *_: calls.append(1))
+        faulthandler.register(signal.SIGTERM, log, chain=True)
+        if {work!r} == "prefetch":
+            list(md.DeviceIterator("cpu", [np.ones(1)], prefetch=1))
+        else:
+            import torch
+            torch.nn.Linear(4096, 4096) | md.cpu_device(dtype="float64")
+        signal.raise_signal(signal.SIGTERM)
+        log.seek(0)
+        assert calls == [1] and b"script.py" in log.read()
+    """)

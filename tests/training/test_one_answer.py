@@ -14,7 +14,7 @@ from support import need
 
 import mldevices as md
 from mldevices.adaptors.move import fast_path
-from mldevices.adaptors.move.general import move_generally
+from mldevices.adaptors.move.general import move as move_generally
 
 torch = need("torch")
 nn = torch.nn
@@ -137,7 +137,7 @@ def compiled(function, **how):
 def test_the_quick_and_general_walks_agree(place, recipe, dtype):
     dev = place.with_options(dtype=None if place.backend == "metal" else dtype)
     expected = outcome(recipe, lambda x: move_generally(x, dev))
-    # The second move finds the routes and shortcuts that the first has left on the device.
+    # The second move finds the routes that the first has left on the device.
     assert outcome(recipe, dev) == outcome(recipe, dev) == expected
     if fast_path.try_move(build(recipe), dev) is not fast_path.DECLINED:
         assert outcome(recipe, lambda x: fast_path.try_move(x, dev)) == expected
@@ -277,8 +277,7 @@ def test_a_class_that_is_declared_after_a_move():
 
 
 @pytest.mark.parametrize("error", [TimeoutError, RuntimeError, ValueError])
-@pytest.mark.parametrize("options", [{}, {"scalars": (complex,)}], ids=["quick", "general"])
-def test_a_signal_handlers_error_reaches_the_caller(error, options):
+def test_a_signal_handlers_error_reaches_the_caller(error, either_path):
     """The signal comes in each of the calls that a move makes to a tensor, in turn."""
     calls = []
 
@@ -293,7 +292,7 @@ def test_a_signal_handlers_error_reaches_the_caller(error, options):
     def handler(*arguments):
         raise error("time is up")
 
-    x, dev = [torch.ones(2).as_subclass(Signalling) for _ in range(2)], HALF.with_options(**options)
+    x, dev = [torch.ones(2).as_subclass(Signalling) for _ in range(2)], HALF.with_options()
     moment = 0
     x | dev, calls.clear(), x | dev  # The first move makes more calls, to find its routes.
     before = signal.signal(signal.SIGINT, handler)

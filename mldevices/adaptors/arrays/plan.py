@@ -14,6 +14,7 @@ from mldevices.adaptors.walk.commit import Edit
 from mldevices.adaptors.walk.kinds import Kind, Leaf
 from mldevices.adaptors.walk.registry import Kinds
 from mldevices.devices.hardware.places import HOST, Target
+from mldevices.errors import warn
 
 # Gives a leaf's result, once the transfers have run.
 Result = Callable[[], Any]
@@ -66,6 +67,12 @@ class Plan:
 
     def warn_once(self, message: str) -> None:
         self.warnings.setdefault(message, self.visit)
+
+    def check(self) -> None:
+        """Give the warnings, and refuse the casts that `strict` forbids."""
+        for message, visit in self.warnings.items():
+            warn(f"{visit.name()} {message}")
+        self.jobs.check()
 
     def route(self, mover: Mover, x: Any, request: Request) -> Route:
         return self.jobs.route(mover, x, request.target, request.dtype, request.copy)

@@ -19,10 +19,9 @@ def clone(x: Any) -> Any:
     made: dict[Visit, Any] = {}
     aliases: dict[int, Any] = {}
     for visit in below(branch for branch, _ in models):
-        if isinstance(visit.kind, Array) and isinstance(
-            kind := visit.kind.refine(visit.obj, True), Array
-        ):
-            alias = kind.alias(visit.obj, aliases)
+        leaf = visit.kind.refine(visit.obj, True) if isinstance(visit.kind, Array) else None
+        if isinstance(leaf, Array):
+            alias = leaf.alias(visit.obj, aliases)
             if alias is not visit.obj:
                 made[visit] = alias
     whole = below(branch for branch, kind in models if kind.caches_arrays)
@@ -65,7 +64,9 @@ def unshare(x: Any, copy_of: Callable[[Any], Any]) -> Any:
     """Return `x` with memory of its own at each path. Models keep their ties."""
     graph = Graph(x)
     owned, overlapping = graph.owned(), _overlapping(graph)
-    holders = _holders(graph, owned)
+    # The arrays outside models, and the containers that lead to them.
+    holders = {v for v in graph.leaves if isinstance(v.kind, Array) and v not in owned}
+    holders |= graph.above(holders, lambda b: b.holds_strongly() and b not in owned)
     used: set[Visit] = set()
     # For each container on the present path: its children so far, and those still to come.
     stack = [(graph.top, list(graph.top.parts.children), iter(graph.top.edges), 0)]
@@ -96,22 +97,6 @@ def unshare(x: Any, copy_of: Callable[[Any], Any]) -> Any:
                 new = branch.kind.create(branch.obj, branch.parts, children[: branch.parts.fixed])
                 branch.kind.fill(new, branch.obj, branch.parts, children)
                 stack[-1][1][slot] = new
-
-
-def _holders(graph: Graph, owned: set[Visit]) -> set[Visit]:
-    """Return the arrays outside models, and the containers that lead to them."""
-    parents: dict[Visit, list[Branch]] = {}
-    for branch in graph.branches:
-        if branch not in owned:
-            for child in branch.held():
-                parents.setdefault(child, []).append(branch)
-    pending = [v for v in graph.leaves if isinstance(v.kind, Array) and v not in owned]
-    found = set(pending)
-    while pending:
-        fresh = set(parents.get(pending.pop(), ())) - found
-        found |= fresh
-        pending += fresh
-    return found
 
 
 def _overlapping(graph: Graph) -> set[Visit]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from mldevices.adaptors.transfer.jobs import Jobs
 from mldevices.adaptors.transfer.mover import Mover, mover_for
 from mldevices.adaptors.transfer.routes import Route
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit
@@ -20,8 +21,9 @@ from mldevices.devices.options import options_of
 from mldevices.devices.values import Device, device_at
 from mldevices.errors import DeviceError, LeafError
 
-# A device under such a name is where something else is meant to be.
-_ELSEWHERE = re.compile("cpu|host|offload|stor")
+# A device whose name has a word that starts so, such as `storage_device`, is not where the
+# object's arrays are meant to be.
+_ELSEWHERE = re.compile("(?<![a-zA-Z])(cpu|host|offload|stor)|CPU|Cpu|Host|Offload|Stor")
 
 
 class Change(NamedTuple):
@@ -40,24 +42,22 @@ def change_by(route: Route, x: Any) -> Change:
     return Change(place, route.dtype, route.dst, target, route.result or route.dtype)
 
 
+def changes_of(jobs: Jobs[Visit]) -> list[tuple[Change, list[Visit]]]:
+    return [
+        (change_by(route, members[0].source), [job.leaf for job in members])
+        for route, members in jobs.all()
+    ]
+
+
 def changes_below(
     graph: Graph, changes: Iterable[tuple[Change, list[Visit]]]
 ) -> dict[Visit, list[Change]]:
     """Return, for each container, what happens to the arrays below it."""
-    parents: dict[Visit, list[Branch]] = {}
-    for branch in graph.branches:
-        for child in branch.held():
-            parents.setdefault(child, []).append(branch)
     found: dict[Visit, list[Change]] = {}
     for change, visits in changes:
-        seen, pending = set(visits), list(visits)
-        while pending:
-            visit = pending.pop()
+        for visit in graph.above(visits, Branch.holds_strongly).union(visits):
             if isinstance(visit, Branch):
                 found.setdefault(visit, []).append(change)
-            fresh = [parent for parent in parents.get(visit, ()) if parent not in seen]
-            seen.update(fresh)
-            pending += dict.fromkeys(fresh)
     return found
 
 
@@ -86,9 +86,7 @@ def update(
                 seen = _forced(branch, value, changes, dev) if key in always else changes
                 new = (_new_dtype if "dtype" in key else _new_place)(value, seen)
                 if new is not None:
-                    visit = Visit(value, kind, branch, key)
-                    branch.edges.append((position, visit))
-                    yield visit, new
+                    yield graph.add(branch, position), new
 
 
 def _forced(branch: Branch, value: Any, changes: list[Change], dev: Device) -> list[Change]:

@@ -1,68 +1,75 @@
-"""The quick move, for plain trees of plain arrays.
+"""The fast path: plain trees of dense arrays, with no options but a dtype and a library.
 
-It keeps no paths, so it declines whatever needs one (a warning, an error, a function of the
-path) and whatever it can't prove plain. The general move then starts afresh, by the same routes.
+It keeps no paths, so it declines whatever needs one, such as a warning, and whatever it can't
+prove plain. The general path then starts afresh, and uses the same routes.
 """
 
-from collections.abc import Hashable, Iterable
-from itertools import chain
+import weakref
+from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 from mldevices.adaptors.arrays.kinds import Dense
 from mldevices.adaptors.transfer import host, views
 from mldevices.adaptors.transfer.gpu import pending
 from mldevices.adaptors.transfer.mover import Mover, mover_for
-from mldevices.adaptors.transfer.routes import find_route
+from mldevices.adaptors.transfer.routes import Route, find_route
 from mldevices.adaptors.walk import plain
-from mldevices.adaptors.walk.kinds import LOADER, OPEN_FILE, InPlace
+from mldevices.adaptors.walk.kinds import Inert, InPlace
 from mldevices.adaptors.walk.registry import kind_of
 from mldevices.catalog import LIBRARIES
-from mldevices.devices.hardware.places import NOWHERE, SIM
+from mldevices.devices.options import options_of
 from mldevices.devices.values import Device
-from mldevices.interrupts import raise_if_interrupt
 
 DECLINED: Any = object()
-_IDLE = object()
-_ADVISED = frozenset((LOADER, OPEN_FILE))
+# Any other option sends a move down the general path. `walk.plain` lists the containers.
+OPTIONS = frozenset(("dtype", "library"))
+
+# By mover, key of `Mover.groups`, and whether to copy.
+Routes = dict[tuple[Mover, Hashable, bool], Route]
+# By the id of each live device: the routes found so far, or None if it is not accepted.
+_devices: dict[int, tuple[weakref.ref[Device], Routes | None]] = {}
+
+
+def accepts(dev: Device) -> bool:
+    """Return whether a move to `dev` treats each array by its dtype and place alone."""
+    has_function = callable(dev.adaptor.dtype) or callable(dev._place.detail)
+    return OPTIONS.issuperset(options_of(dev.adaptor)) and not has_function
 
 
 def try_move(root: Any, dev: Device, snapshot: bool = False) -> Any:
     """Return `root` on `dev`, or `DECLINED`."""
-    policy = dev.adaptor
-    if policy.scalars or policy.strict or policy.copy or dev._target.asks_for_layout:
+    if id(dev) not in _devices:
+        usable = accepts(dev) and not dev._target.asks_for_layout
+        _devices[id(dev)] = weakref.ref(dev, partial(_devices.pop, id(dev))), {} if usable else None
+    routes = _devices[id(dev)][1]
+    if routes is None:
         return DECLINED
-    if callable(policy.dtype) or callable(dev._place.detail) or policy.skip:
+    tree = plain.gather(root)
+    if tree is None:
+        return root if _is_model_there(root, dev) else DECLINED
+    if snapshot and not plain.can_copy_all(tree):
         return DECLINED
-    results: dict[type, list[Any]] = {}
+    for kind in tree.kinds.values():
+        if type(kind) is Inert and kind.advice:
+            return DECLINED
+
+    moved: dict[int, Any] = {}  # By the id of each array that changes.
     try:
-        tree = plain.gather(root)
-        if tree is None:
-            return root if _is_model_there(root, dev) else DECLINED
-        if snapshot and not plain.can_copy_all(tree):
-            return DECLINED
-        if len(tree.kinds) > len(tree.arrays) and not _ADVISED.isdisjoint(tree.kinds.values()):
-            return DECLINED
         for cls, xs in tree.arrays.items():
             kind = tree.kinds[cls]
             if not isinstance(kind, Dense):
                 return DECLINED
-            moved = _transfer(kind, xs, dev, snapshot, tree)
-            if moved is None:
+            if not _transfer(kind, xs, tree, dev, routes, snapshot, moved):
                 return DECLINED
-            if moved is not xs:
-                results[cls] = moved
-        if not (results or snapshot):
+        if not (moved or snapshot):
             return root
         pending.finish()
-        return plain.rebuild(root, tree, results, snapshot)
-    except Exception as error:
-        raise_if_interrupt(error)
-        return DECLINED
+        return plain.rebuild(root, tree, moved, snapshot)
     finally:
         if pending.thread.started:
             pending.abandon()
-        for arrived in results.values():  # After Ctrl-C, a traceback must not keep them.
-            arrived.clear()
+        moved.clear()  # A traceback must not keep the device's memory.
 
 
 def _is_model_there(root: Any, dev: Device) -> bool:
@@ -73,55 +80,64 @@ def _is_model_there(root: Any, dev: Device) -> bool:
     return arrays is not None and mover_for(str(kind.library)).resides(arrays, dev._target)
 
 
-def _merged(xs: list[Any], some: Iterable[Any], results: Iterable[Any]) -> list[Any]:
-    return list(map(dict(zip(map(id, some), results)).get, map(id, xs), xs))
-
-
 def _transfer(
-    kind: Dense, xs: list[Any], dev: Device, copy: bool, tree: plain.Tree
-) -> list[Any] | None:
-    """Return the result for each of `xs`; `xs` itself if none changes; None to decline."""
+    kind: Dense,
+    xs: list[Any],
+    tree: plain.Tree,
+    dev: Device,
+    routes: Routes,
+    copy: bool,
+    moved: dict[int, Any],
+) -> bool:
+    """Add the results for arrays of one type to `moved`. Return False to decline."""
     mover, target = kind.mover, dev._target
     copy = copy and not mover.immutable
-    as_they_are = not (copy or dev.adaptor.dtype) and target.library in (None, mover.name)
-    if as_they_are and mover.resides(xs, target):
-        return xs
-    if tree.has_shared or plain.needs_general_move(tree) or not kind.are_plain(xs):
-        return None
-    if as_they_are and (carried := mover.carry(xs, target)):
-        return carried
+    only_place = not (copy or dev.adaptor.dtype) and target.library in (None, mover.name)
+    if only_place and mover.resides(xs, target):
+        return True
+    if plain.needs_general_move(tree) or not kind.are_plain(xs):
+        return False
+    carried = mover.carry(xs, target) if only_place else None
+    if carried:
+        moved.update(zip(map(id, xs), carried))
+        return True
+
     work = []
     for key, group in mover.groups(xs).items():
-        route = dev._hints.routes.get((mover, key, copy)) or _route(mover, key, group[0], dev, copy)
-        if route is _IDLE:
+        route = routes.get((mover, key, copy))
+        if route is None:
+            route = find_route(mover, group[0], target, dev.adaptor.dtype, copy)
+            if _needs_a_path(route, group[0], dev):
+                return False
+            if _may_cache(route):
+                routes[mover, key, copy] = route
+        if route.idle:
             continue
-        shares = views.of(mover).may_overlap(group)
-        if route is None or (shares and any(kind.refine(x) is not kind for x in group)):
-            return None
-        work.append((route, list({id(x): x for x in group}.values())))
-    if not work:
-        return xs
-    sent = [route.run(group) for route, group in work]
-    return _merged(xs, chain.from_iterable(job[1] for job in work), chain.from_iterable(sent))
+        overlap = views.of(mover).may_overlap(group)
+        if overlap:
+            if any(kind.refine(x) is not kind for x in group):
+                return False
+            group = list({id(x): x for x in group}.values())
+        work.append((route, group, overlap))
+    for route, group, overlap in work:
+        moved.update(zip(map(id, group), route.run(group) if overlap else route.send(group)))
+    return True
 
 
-def _route(mover: Mover, key: Hashable, x: Any, dev: Device, copy: bool) -> Any:
-    """Return the route for a group, `_IDLE`, or None to decline."""
-    policy = dev.adaptor.dtype
-    route = find_route(mover, x, dev._target, policy, copy)
+def _needs_a_path(route: Route, x: Any, dev: Device) -> bool:
+    """Return whether the arrays become a `RawArray`, or the user is to be warned of them."""
     if route.result is None or route.narrows_floats:
-        return None
-    if route.dtype == "raw" and policy and host.has_lost_its_type(x.dtype):
-        return None
-    found = _IDLE if route.idle else route
-    # What JAX, a plug-in or the simulated GPU holds can change, as can whether NumPy has bfloat16.
-    standard = host.STANDARD.issuperset((route.dtype, route.result)) or (
-        mover is route.dst and route.dtype != "raw"
+        return True
+    return route.dtype == "raw" and bool(dev.adaptor.dtype) and host.has_lost_its_type(x.dtype)
+
+
+def _may_cache(route: Route) -> bool:
+    """JAX's settings, a plug-in and an import of ml_dtypes can each change what a place holds."""
+    src, dst = route.src, route.dst
+    if not src.routes_cacheable or dst.name not in LIBRARIES or dst.immutable:
+        return False
+    if route.target.place.backend in ("plugin", "unknown") or route.result != route.wanted:
+        return False
+    return host.STANDARD.issuperset((route.dtype, route.result)) or (
+        src is dst and route.dtype != "raw"
     )
-    routes_cacheable = (
-        mover.routes_cacheable and route.dst.name in LIBRARIES and not route.dst.immutable
-    )
-    routes_cacheable = routes_cacheable and dev._place not in (SIM, NOWHERE)
-    if standard and routes_cacheable and route.result == route.wanted:
-        dev._hints.routes[mover, key, copy] = found
-    return found

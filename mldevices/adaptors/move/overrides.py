@@ -5,13 +5,13 @@ Their overrides run first. The move then collects again, and does what they have
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from mldevices.adaptors.arrays.kinds import Array
 from mldevices.adaptors.arrays.plan import Plan, Request
-from mldevices.adaptors.move.chunks import Irreversible
 from mldevices.adaptors.move.device_attributes import Change, change_by
 from mldevices.adaptors.move.planning import Planner, tied_to
+from mldevices.adaptors.move.undo import Irreversible
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit, below
 from mldevices.adaptors.walk.kinds import Constraint, InPlace
 from mldevices.errors import DeviceError, summarize
@@ -35,6 +35,8 @@ class OverrideRun:
     def __init__(self, planner: Planner, undoing: ExitStack, irreversible: Irreversible) -> None:
         self._planner, self.irreversible = planner, irreversible
         self.on_failure: Callable[..., Any] = undoing.callback
+        # The outermost modules that have overrides, and the one that is running.
+        self.modules: list[Branch] = []
         self.branch: Branch
         # By id: each array or container that the move must now leave alone, with its constraint.
         self.overridden: dict[int, tuple[Constraint, Any]] = {}
@@ -53,11 +55,11 @@ class OverrideRun:
     def request(self, x: Any) -> Request | None:
         """Return what is asked of an array, or None if it is to stay."""
         visit = self._planner.graph.visits.get(id(x))
-        dev, dtype = self._planner.choice(visit) if visit else self._planner.usual
+        dev, dtype = self._planner.target_of(visit) if visit else self._planner.usual
         return None if dev is None else Request(dev._target, dtype)
 
-    def name(self, x: Any) -> str:
-        return self._planner.graph.visits.get(id(x), self.branch).name()
+    def names(self, xs: list[Any]) -> list[str]:
+        return [self._planner.graph.visits.get(id(x), self.branch).name() for x in xs]
 
     def knows(self, x: Any) -> bool:
         return id(x) in self._planner.graph.visits
@@ -102,6 +104,8 @@ def run_all(
         if visit not in theirs:
             planner.plan_leaf(trial, visit)
     run = OverrideRun(planner, undoing, irreversible)
+    undoing.callback(run.converted.clear)  # A traceback must not keep the device's memory.
+    run.modules = branches
     for run.branch in branches:
         try:
             assert isinstance(run.branch.kind, Overridable)
@@ -118,19 +122,32 @@ def run_all(
     return run
 
 
-def settle(graph: Graph, run: OverrideRun) -> dict[Visit, Any]:
-    """Mark what the overrides did in a new graph. Return the results for other paths to those
-    arrays, such as a list that holds a buffer which was replaced."""
-    for key, (constraint, _) in run.overridden.items():
-        visit = graph.visits.get(key)
-        if visit:
-            for reached in below([visit], into_edited=False):
-                reached.constraint = constraint
-    made = {
-        visit: new
-        for key, (old, new) in run.converted.items()
-        if new is not old and (visit := graph.visits.get(key)) and not visit.constraint.overridden
-        if id(new) in graph.visits
-    }
+class Done(NamedTuple):
+    """What the overrides have done, in terms of the graph that was collected after them."""
+
+    # The results for other paths to arrays that they replaced, such as a list that holds a buffer.
+    made: dict[Visit, Any]
+    changes: list[tuple[Change, list[Visit]]]
+
+
+def settle(graph: Graph, run: OverrideRun) -> Done:
+    """Mark in a new graph the arrays that the move must now leave alone."""
     visits = graph.visits
-    return made | {visits[key]: real for key, (_, real) in run.stand_ins.items() if key in visits}
+    for visit in below(visits[id(b.obj)] for b in run.modules if id(b.obj) in visits):
+        if isinstance(visit.kind, Array) and not run.knows(visit.obj):  # An override made it.
+            visit.constraint = visit.constraint._replace(overridden=True)
+    for key, (constraint, _) in run.overridden.items():
+        if key in visits:
+            for reached in below([visits[key]], into_models=False):
+                reached.constraint = constraint
+    made = {}
+    for key, (old, new) in run.converted.items():
+        if new is not old and key in visits and id(new) in visits:
+            if not visits[key].constraint.overridden:
+                made[visits[key]] = new
+    made |= {visits[key]: real for key, (_, real) in run.stand_ins.items() if key in visits}
+    changes = [
+        (change, [visits[key] for key in modules if key in visits])
+        for change, modules in run.changes.items()
+    ]
+    return Done(made, changes)

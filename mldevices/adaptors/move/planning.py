@@ -9,7 +9,7 @@ import numpy as np
 
 from mldevices.adaptors.arrays.kinds import Abstract, Array
 from mldevices.adaptors.arrays.plan import Plan, Request, Result
-from mldevices.adaptors.move.parameter_paths import name_parameters
+from mldevices.adaptors.move import parameter_paths
 from mldevices.adaptors.transfer.mover import mover_for
 from mldevices.adaptors.transfer.policy import destination
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit
@@ -33,12 +33,7 @@ class LeafTarget(NamedTuple):
     dtype: str | None = None
 
 
-def functions_of(dev: Device) -> list[Any]:
-    """Return the user's functions that a move to `dev` asks about each leaf."""
-    return list(filter(callable, (dev.adaptor.skip, dev.adaptor.dtype, dev._place.detail)))
-
-
-def chooser(dev: Device) -> Callable[[Path, Any], LeafTarget]:
+def _chooser(dev: Device) -> Callable[[Path, Any], LeafTarget]:
     skip, dtype, rule = dev.adaptor.skip, dev.adaptor.dtype, dev._place.detail
     targets: dict[Any, Device] = {}
 
@@ -73,38 +68,50 @@ _COPY_ONLY = Request(Target(NOWHERE), copy=True)
 class Planner:
     """A structure, as one move sees it. A `snapshot` also copies what doesn't change."""
 
-    loaded = False
-
     def __init__(
-        self, x: Any, dev: Device, snapshot: bool = False, decide: Decide | None = None
+        self,
+        x: Any,
+        dev: Device,
+        snapshot: bool = False,
+        decide: Decide | None = None,
+        loaded: bool = False,
     ) -> None:
-        policy, functions = dev.adaptor, functions_of(dev)
-        self.dev, self._snapshot, self.decide = dev, snapshot, decide
+        policy = dev.adaptor
+        self.dev, self.snapshot, self._decide, self._loaded = dev, snapshot, decide, loaded
+        self._functions = list(filter(callable, (policy.skip, policy.dtype, dev._place.detail)))
+        # What those functions said of each leaf.
+        self._answers: dict[Visit, LeafTarget] = {}
+        ask = partial(_ask, _chooser(dev), self._answers)
         self.graph = Graph(
             x,
             keep=partial(_is_wanted, dev) if policy.scalars or policy.strict else None,
-            choose=chooser(dev) if functions else None,
+            on_leaf=ask if self._functions else None,
             bulk=TEXT if policy.scalars else ATOMS,
         )
         self.owned = self.graph.owned()
         self.usual = LeafTarget(dev, None if callable(policy.dtype) else policy.dtype)
-        name_parameters(self.graph, functions)
+        for visit, path in parameter_paths.recall(self.graph, self._functions):
+            ask(visit, path)
 
-    def choice(self, visit: Visit) -> LeafTarget:
+    def remember_models(self) -> None:
+        if not self._decide:
+            parameter_paths.remember(self.graph, self._functions)
+
+    def target_of(self, visit: Visit) -> LeafTarget:
         """Return where a leaf is to go, given all that is known of it."""
-        if self.decide:
-            return self.decide(visit)
+        if self._decide:
+            return self._decide(visit)
         own = visit.constraint
         owner = visit if own.owner is None else self.graph.visits.get(id(own.owner), visit)
-        dev, dtype = owner.choice or self.usual
+        dev, dtype = self._answers.get(owner, self.usual)
         if own.why_on_host or owner.constraint.why_on_host:
             return LeafTarget(None)
         return LeafTarget(dev, None if own.keep_dtype or owner.constraint.keep_dtype else dtype)
 
     def plan_leaf(self, plan: Plan, visit: Visit) -> Result | None:
         x, kind, owned = visit.obj, visit.kind, visit in self.owned
-        dev, dtype = self.choice(visit)
-        copy = self.dev.adaptor.copy or (self._snapshot and not owned and _can_change(kind, x))
+        dev, dtype = self.target_of(visit)
+        copy = self.dev.adaptor.copy or (self.snapshot and not owned and _can_change(kind, x))
         if isinstance(kind, Inert) and kind is not NUMBER:
             return None
         if visit.constraint.overridden:
@@ -113,10 +120,10 @@ class Planner:
             if isinstance(kind, Custom):
                 return partial(kind.move, x, dev)
             request = Request(
-                dev._target, dtype, copy, owned, visit.constraint.keeps_graph, self.loaded
+                dev._target, dtype, copy, owned, visit.constraint.keeps_graph, self._loaded
             )
         elif copy and isinstance(kind, Array):
-            request = _COPY_ONLY._replace(owned=owned, loaded=self.loaded)
+            request = _COPY_ONLY._replace(owned=owned, loaded=self._loaded)
         else:
             return None
         plan.visit = visit
@@ -125,7 +132,7 @@ class Planner:
                 return partial(kind.update, x, request)
             if not isinstance(kind, Array):
                 return plan.add(_scalar_array(x), request)
-            kind = kind.refine(x, owned or self.loaded)
+            kind = kind.refine(x, owned or self._loaded)
             if not isinstance(kind, Array):
                 return plan.add_dense(mover_for("numpy"), x, request) if request.copy else None
             if visit.library and dev is not None:
@@ -133,6 +140,18 @@ class Planner:
             return kind.plan(x, request, plan)
         except Exception as error:
             raise blame(visit, error)
+
+
+def _ask(
+    choose: Callable[[Path, Any], LeafTarget],
+    answers: dict[Visit, LeafTarget],
+    visit: Visit,
+    path: Path,
+) -> None:
+    try:
+        answers[visit] = choose(path, visit.obj)
+    except Exception as error:
+        raise visit.blame(error)
 
 
 def _can_change(kind: Kind, x: Any) -> bool:

@@ -38,22 +38,21 @@ def steps(x: Any, dev: Device) -> list[Step]:
                 actions[visit] = f"fails: {str(error).removeprefix(visit.name()).lstrip(': ')}"
             else:
                 actions[visit] = (
-                    "" if planner.choice(visit).dev else visit.constraint.why_on_host or "skipped"
+                    ""
+                    if planner.target_of(visit).dev
+                    else visit.constraint.why_on_host or "skipped"
                 )
     sizes: dict[Visit, int] = {}
-    theirs, changes = below(overrides.find(graph)), []
+    theirs, changes = below(overrides.find(graph)), device_attributes.changes_of(plan.jobs)
     for route, jobs in plan.jobs.all():
         sources = [job.source for job in jobs]
-        changes.append(
-            (device_attributes.change_by(route, sources[0]), [job.token for job in jobs])
-        )
         shared = views.derived(sources, route.src, route.dst)
         for i, job in enumerate(jobs):
             size = 0 if i in shared else _bytes(route, job.source)
-            sizes[job.token] = sizes.get(job.token, 0) + size
-            if not actions[job.token]:
-                caveat = ", unless its module decides otherwise" if job.token in theirs else ""
-                actions[job.token] = (_action(route) or "copy") + caveat
+            sizes[job.leaf] = sizes.get(job.leaf, 0) + size
+            if not actions[job.leaf]:
+                caveat = ", unless its module decides otherwise" if job.leaf in theirs else ""
+                actions[job.leaf] = (_action(route) or "copy") + caveat
     actions.update((visit, "make anew") for visit in remade if not actions[visit])
     found = [Step(v.name(), action or "nothing", sizes.get(v, 0)) for v, action in actions.items()]
     try:

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from mldevices.adaptors.transfer.gpu import pending
 from mldevices.adaptors.transfer.mover import Mover
@@ -39,29 +39,31 @@ def _check_stays_finite(route: Route, x: Any) -> None:
 
 
 NOTHING_MOVED = " Nothing was moved."
+# What the caller knows an array by.
+Leaf = TypeVar("Leaf")
 
 
-class Job:
+class Job(Generic[Leaf]):
     """One array's transfer. Calling it gives the result."""
 
-    __slots__ = ("result", "source", "token")
+    __slots__ = ("leaf", "result", "source")
 
-    def __init__(self, source: Any, token: Any) -> None:
-        self.source, self.token = source, token
+    def __init__(self, source: Any, leaf: Leaf) -> None:
+        self.source, self.leaf = source, leaf
         self.result: Any = None
 
     def __call__(self) -> Any:
         return self.result
 
 
-class Jobs:
-    """`name` turns a job's token into what a message calls the array."""
+class Jobs(Generic[Leaf]):
+    """`name` turns a job's leaf into what a message calls the array."""
 
-    def __init__(self, name: Callable[[Any], str], strict: bool) -> None:
+    def __init__(self, name: Callable[[Leaf], str], strict: bool) -> None:
         self._name, self._strict = name, strict
         self._routes: dict[Any, Route] = {}
         # By the route's id, as routes from two places may be equal.
-        self._jobs: dict[int, tuple[Route, list[Job]]] = {}
+        self._jobs: dict[int, tuple[Route, list[Job[Leaf]]]] = {}
 
     def route(self, src: Mover, x: Any, target: Target, dtype: str | None, copy: bool) -> Route:
         key = (src, *src.groups([x]), target, dtype, copy, needs_layout(src, x, target))
@@ -70,27 +72,33 @@ class Jobs:
             route = self._routes[key] = find_route(src, x, target, dtype, copy)
         return route
 
-    def add(self, route: Route, x: Any, token: Any) -> Job:
-        job = Job(x, token)
+    def add(self, route: Route, x: Any, leaf: Leaf) -> Job[Leaf]:
+        job = Job(x, leaf)
         self._jobs.setdefault(id(route), (route, []))[1].append(job)
         return job
 
-    def all(self) -> list[tuple[Route, list[Job]]]:
+    def all(self) -> list[tuple[Route, list[Job[Leaf]]]]:
         return list(self._jobs.values())
 
-    def like(self, pairs: list[tuple[Route, Job]]) -> "Jobs":
+    def by_leaf(self) -> dict[Leaf, list[tuple[Route, Job[Leaf]]]]:
+        found: dict[Leaf, list[tuple[Route, Job[Leaf]]]] = {}
+        for route, jobs in self._jobs.values():
+            for job in jobs:
+                found.setdefault(job.leaf, []).append((route, job))
+        return found
+
+    def part(self, pairs: list[tuple[Route, Job[Leaf]]]) -> "Jobs[Leaf]":
         """Return some of the jobs, to be run on their own. `check` has seen them."""
         part = Jobs(self._name, strict=False)
         for route, job in pairs:
             part._jobs.setdefault(id(route), (route, []))[1].append(job)
         return part
 
-    def drop(self, tokens: set[Any]) -> None:
-        kept = {
-            k: (r, [j for j in jobs if j.token not in tokens])
-            for k, (r, jobs) in self._jobs.items()
-        }
-        self._jobs = {key: pair for key, pair in kept.items() if pair[1]}
+    def drop(self, leaves: set[Leaf]) -> None:
+        for key, (_, jobs) in list(self._jobs.items()):
+            jobs[:] = [job for job in jobs if job.leaf not in leaves]
+            if not jobs:
+                del self._jobs[key]
 
     def run_bare(self) -> None:
         """Run all, and leave any error as it is."""
@@ -110,7 +118,7 @@ class Jobs:
         for route, jobs in self._jobs.values():
             if route.narrows_floats:
                 return warn(
-                    f"{self._name(jobs[0].token)} is {route.dtype}, which {route.dst.name} cannot "
+                    f"{self._name(jobs[0].leaf)} is {route.dtype}, which {route.dst.name} cannot "
                     f"hold on {route.target}, so it and any like it become {route.cast}. "
                     'Pass dtype="float32" to say so, or dtype="preserve" to refuse. '
                     + route.dst.why_not_held(route.dtype)
@@ -130,7 +138,7 @@ class Jobs:
             for job in jobs:
                 job.result = None
 
-    def _start_or_explain(self, route: Route, jobs: list[Job]) -> None:
+    def _start_or_explain(self, route: Route, jobs: list[Job[Leaf]]) -> None:
         try:
             return _start(route, jobs)
         except Exception as error:
@@ -145,11 +153,11 @@ class Jobs:
             except Exception as error:
                 raise self._explain(route, job, error)
 
-    def _explain(self, route: Route, job: Job, error: Exception) -> BaseException:
+    def _explain(self, route: Route, job: Job[Leaf], error: Exception) -> BaseException:
         raise_if_interrupt(error)
         traceback.clear_frames(error.__traceback__)  # They hold the buffers of the failed attempt.
         if isinstance(error, DeviceError):
-            return at(self._name(job.token), error)
+            return at(self._name(job.leaf), error)
         shape, nbytes = route.src.summary(job.source)[1], route.size(job.source)
         text = summarize(error)
         if route.dst.driver.is_out_of_memory(error) or route.src.driver.is_out_of_memory(error):
@@ -163,9 +171,9 @@ class Jobs:
                 f"({route.dtype}, shape {shape}) could not be moved to {route.target} with "
                 f"{route.dst.name}: {text}. Convert it first, or leave it where it is with skip=."
             )
-        return caused(f"{self._name(job.token)} {problem}", error)
+        return caused(f"{self._name(job.leaf)} {problem}", error)
 
 
-def _start(route: Route, jobs: list[Job]) -> None:
+def _start(route: Route, jobs: list[Job[Leaf]]) -> None:
     for job, result in zip(jobs, route.run([job.source for job in jobs]), strict=True):
         job.result = result

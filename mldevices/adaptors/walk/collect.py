@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
@@ -38,14 +38,13 @@ _ATTACHMENTS = Attachments(dict, dict)
 class Visit:
     """One object of the structure. `parent` and `key` are those of its first path."""
 
-    __slots__ = ("choice", "constraint", "key", "kind", "library", "obj", "parent")
+    __slots__ = ("constraint", "key", "kind", "library", "obj", "parent")
 
     def __init__(self, obj: Any, kind: Kind, parent: Branch | None, key: Any) -> None:
         # Holding `obj` also keeps its id from being reused.
         self.obj, self.kind, self.parent, self.key = obj, kind, parent, key
         # The library that a container above it is tied to.
         self.library: str | None = parent.library if parent else None
-        self.choice: Any = None
         self.constraint = UNCONSTRAINED
 
     def path(self) -> Path:
@@ -99,30 +98,32 @@ class Branch(Visit):
         # Whether its path goes through an attribute of an array.
         self.attached: bool = kind is _ATTACHMENTS or (parent is not None and parent.attached)
 
+    def holds_strongly(self) -> bool:
+        return not isinstance(self.kind, Weak)
+
     def held(self) -> list[Visit]:
         """Return the children, except one that it refers to weakly."""
-        return [] if isinstance(self.kind, Weak) else [child for _, child in self.edges]
+        return [child for _, child in self.edges] if self.holds_strongly() else []
 
 
-def below(start: Iterable[Visit], into_edited: bool = True) -> set[Visit]:
+def below(start: Iterable[Visit], into_models: bool = True) -> set[Visit]:
     """Return `start` and all that it holds."""
-    pending = [v for v in start if into_edited or not isinstance(v.kind, InPlace)]
-    found = set(pending)
+    found: set[Visit] = set()
+    pending = list(start)
     while pending:
         visit = pending.pop()
-        if isinstance(visit, Branch):
-            for child in visit.held():
-                if child not in found and (into_edited or not isinstance(child.kind, InPlace)):
-                    found.add(child)
-                    pending.append(child)
+        if visit not in found and (into_models or not isinstance(visit.kind, InPlace)):
+            found.add(visit)
+            if isinstance(visit, Branch):
+                pending += visit.held()
     return found
 
 
 class Graph:
     """The leaves and containers of one structure.
 
-    `keep` picks the inert objects that count as leaves. `choose` is called with each
-    leaf's path, and its answer is stored on the visit.
+    `keep` picks the inert objects that count as leaves. `on_leaf` is called with each leaf that
+    the user's functions are to be asked about, and its path.
     """
 
     # Parents and children refer to each other, which would keep every array alive until the
@@ -136,7 +137,7 @@ class Graph:
         root: Any,
         *,
         keep: Callable[[Any, Inert, Branch], bool] | None = None,
-        choose: Callable[[Path, Any], Any] | None = None,
+        on_leaf: Callable[[Visit, Path], None] | None = None,
         locating: bool = False,
         bulk: frozenset[type] = ATOMS,
     ) -> None:
@@ -145,7 +146,7 @@ class Graph:
         self.branches: list[Branch] = []
         self._constraints: dict[int, Constraint] = {}
         self.visits: dict[int, Visit] = {}
-        self._keep, self._choose, self._locating, self._bulk = keep, choose, locating, bulk
+        self._keep, self._on_leaf, self._locating, self._bulk = keep, on_leaf, locating, bulk
         self.kinds = Kinds()
         # For an array, the visit to its attributes.
         self.attachments: dict[Visit, Branch] = {}
@@ -177,27 +178,31 @@ class Graph:
     def _hand_down_constraints(self) -> None:
         """Give each leaf what any container above it knows, by whichever path."""
         for key, constraint in self._constraints.items():
-            visit = self.visits.get(key)
-            if visit:
-                visit.constraint = constraint
+            if key in self.visits:
+                self.visits[key].constraint = constraint
         for leaf, branch in self.attachments.items():
             for visit in below([branch]) - {leaf}:
                 visit.constraint = visit.constraint._replace(keep_dtype=True, owner=leaf.obj)
         if self.kinds.fields:
-            holders = [(b.obj, b) for b in self.branches]
-            holders += [(leaf.obj, b) for leaf, b in self.attachments.items()]
-            for obj, branch in holders:
-                if type(obj) in self.kinds.fields:
-                    for position, child in branch.edges:
-                        found = self.kinds.fields[type(obj)].constraint(branch.parts.keys[position])
-                        if found:
-                            for visit in below([child]):
-                                assert found
-                                old = visit.constraint
-                                visit.constraint = old._replace(
-                                    why_on_host=old.why_on_host or found.why_on_host,
-                                    keep_dtype=old.keep_dtype or found.keep_dtype,
-                                )
+            for branch in self.branches:
+                self._apply_fields(branch.obj, branch)
+            for leaf, branch in self.attachments.items():
+                self._apply_fields(leaf.obj, branch)
+
+    def _apply_fields(self, obj: Any, branch: Branch) -> None:
+        fields = self.kinds.fields.get(type(obj))
+        if fields is None:
+            return
+        for position, child in branch.edges:
+            found = fields.constraint(branch.parts.keys[position])
+            if found is None:
+                continue
+            for visit in below([child]):
+                old = visit.constraint
+                visit.constraint = old._replace(
+                    why_on_host=old.why_on_host or found.why_on_host,
+                    keep_dtype=old.keep_dtype or found.keep_dtype,
+                )
 
     def _walk(self, start: Branch) -> None:
         stack = [(start, self._scan(start))]
@@ -273,17 +278,39 @@ class Graph:
         self.leaves.append(visit)
         if parent.in_helper and isinstance(kind, Leaf) and kind.library_of(obj) != parent.library:
             visit.constraint = _IN_HELPER
-        if self._choose and not parent.attached and (kind is NUMBER or type(kind) is not Inert):
+        if self._on_leaf and not parent.attached and (kind is NUMBER or type(kind) is not Inert):
             constraint = self._constraints.get(id(obj), UNCONSTRAINED)
             if constraint.owner is None and not constraint.why_on_host:
-                self.ask(visit, (*self._path, *steps(key)))
+                self._on_leaf(visit, (*self._path, *steps(key)))
         return visit
 
-    def ask(self, visit: Visit, path: Path) -> None:
-        try:
-            visit.choice = self._choose and self._choose(path, visit.obj)
-        except Exception as error:
-            raise visit.blame(error)
+    @cached_property
+    def parents(self) -> dict[Visit, list[tuple[Branch, int]]]:
+        """For each visit: the containers that hold it, each with its position there."""
+        parents: dict[Visit, list[tuple[Branch, int]]] = {}
+        for branch in (self.top, *self.branches):
+            for position, child in branch.edges:
+                parents.setdefault(child, []).append((branch, position))
+        return parents
+
+    def add(self, branch: Branch, position: int) -> Visit:
+        """Make a leaf of a child that the walk passed over, so that it can be replaced."""
+        obj = branch.parts.children[position]
+        visit = Visit(obj, self.kinds[type(obj)], branch, branch.parts.keys[position])
+        branch.edges.append((position, visit))
+        self.parents[visit] = [(branch, position)]
+        return visit
+
+    def above(self, start: Iterable[Visit], through: Callable[[Branch], bool]) -> set[Branch]:
+        """Return the containers that lead to `start` by way of those which `through` accepts."""
+        found: set[Branch] = set()
+        pending = list(start)
+        while pending:
+            for parent, _ in self.parents.get(pending.pop(), ()):
+                if parent not in found and parent is not self.top and through(parent):
+                    found.add(parent)
+                    pending.append(parent)
+        return found
 
     def owned(self) -> set[Visit]:
         """Return all that can be reached from a container which is edited."""

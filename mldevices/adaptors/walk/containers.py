@@ -4,6 +4,7 @@ A copy is made as the interpreter makes one, with no user code: no `__init__`, n
 `__setattr__`, no validator.
 """
 
+import copy
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -12,13 +13,20 @@ from types import GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from mldevices.adaptors.walk.builtin_nodes import has_finalizer
-from mldevices.adaptors.walk.kinds import FINALIZED, Constraint, Inert, Parts, Rebuilt
+from mldevices.adaptors.walk.kinds import FINALIZED, Attribute, Constraint, Inert, Parts, Rebuilt
 from mldevices.adaptors.walk.paths import NO_STEP, Attr, Exposed, Hidden
 from mldevices.catalog import PACKAGES, adaptor
 
 Items = tuple[Sequence[Any], Sequence[Any]]
-# Keys that may show a plain dict to be a package's, such as an optimizer's state.
-DICT_KEYS = {key: entry for entry in PACKAGES for key in entry.dict_keys}
+_DICT_KEYS = {key: entry for entry in PACKAGES for key in entry.dict_keys}
+
+
+def special_key(x: dict[Any, Any]) -> str | None:
+    """Return the key which shows that a dict may be special, such as an optimizer's state."""
+    for key in _DICT_KEYS:
+        if key in x:
+            return key
+    return None
 
 
 class Base(NamedTuple):
@@ -192,8 +200,7 @@ class Structure(Rebuilt):
         """Return the attributes that are copied as they are, and not entered."""
         return ()
 
-    def _attributes(self, obj: Any) -> Iterator[tuple[Any, Any, Any]]:
-        """Yield each attribute's slot (or None), name and value."""
+    def _attributes(self, obj: Any) -> Iterator[Attribute]:
         if self.has_dict and (state := _instance_dict(obj)) is not obj:
             for name, value in list(state.items()):
                 yield None, name, value
@@ -225,13 +232,14 @@ class Structure(Rebuilt):
             entered = [i for i, (_, name, _) in enumerate(attributes) if name not in static]
             keys = [*keys, *(self._step(*attributes[i][1:]) for i in entered)]
             children = [*children, *(attributes[i][2] for i in entered)]
-        return Parts(keys, children, count if self.base.frozen else 0, (count, attributes, entered))
+        return Parts(
+            keys, children, count if self.base.frozen else 0, attributes=attributes, entered=entered
+        )
 
     def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
-        if type(obj) is dict:
-            for key, entry in DICT_KEYS.items():
-                if key in obj and sys.modules.get(entry.module):
-                    yield from adaptor(entry.dict_keys[key]).dict_constraints(obj)
+        key = special_key(obj) if type(obj) is dict else None
+        if key and sys.modules.get(_DICT_KEYS[key].module):
+            yield from adaptor(_DICT_KEYS[key].dict_keys[key]).dict_constraints(obj)
 
     def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
         if self.copies_itself and type(new := obj.__copy__()) is type(obj) and new is not obj:
@@ -239,7 +247,8 @@ class Structure(Rebuilt):
         return self.base.create(obj, fixed)
 
     def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[Any]) -> None:
-        count, attributes, entered = parts.notes
+        attributes, entered = parts.attributes, parts.entered
+        count = len(parts.children) - len(entered)
         self.base.fill(new, parts.keys[:count], children[:count])
         if self.has_dict and _instance_dict(obj) is obj:  # A dict whose keys are its attributes.
             object.__setattr__(new, "__dict__", new)
@@ -247,16 +256,17 @@ class Structure(Rebuilt):
         # What the class's own `__copy__` has set, or left out, is as the class wants it.
         own = {name for _, name, _ in self._attributes(new)} if self.copies_itself else None
         for i, (slot, name, old) in enumerate(attributes):
-            value = moved.get(i, old)
+            value: Any = moved.get(i, old)
             if own and (value is old or name not in own):
                 continue
             if value is old and self._is_bookkeeping(str(name), old):
-                value = old.copy()
+                value = copy.copy(old)
             _set(new, slot, name, value)
 
     def assign(self, obj: Any, parts: Parts, position: int, value: Any) -> None:
         """Replace one child of an object that `is_mutable`."""
-        count, attributes, entered = parts.notes
+        attributes, entered = parts.attributes, parts.entered
+        count = len(parts.children) - len(entered)
         if position >= count:
             slot, name, _ = attributes[entered[position - count]]
             _set(obj, slot, name, value)

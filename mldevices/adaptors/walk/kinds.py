@@ -1,9 +1,8 @@
 """The ways in which the walk can treat a type: leave it, enter it, or hand it over to be moved."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
-
-from mldevices.adaptors.walk.paths import Path
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import MemberDescriptorType
+from typing import Any, NamedTuple, Protocol
 
 # Types that can't be registered, so that a list of them can be passed over in bulk.
 TEXT: frozenset[type] = frozenset((str, bytes, type(None)))
@@ -73,15 +72,35 @@ class Custom(Kind):
         self.move = move
 
 
+class Store(Protocol):
+    """A dict or a list, or what acts as one."""
+
+    def __getitem__(self, key: Any, /) -> Any: ...
+
+    def __setitem__(self, key: Any, value: Any, /) -> None: ...
+
+
+# A path step, what holds a child, and the child's key there.
+Slot = tuple[Hashable, Store, Hashable]
+# An attribute's descriptor if it is in `__slots__`, its name, and its value.
+Attribute = tuple[MemberDescriptorType | None, str, Any]
+
+
 class Parts(NamedTuple):
     """A container, taken apart."""
 
-    keys: Sequence[Any]
+    keys: Sequence[Hashable]
     children: Sequence[Any]
     # How many of the first children must exist before the container can.
     fixed: int = 0
-    # Whatever else its kind needs in order to rebuild it.
-    notes: Any = None
+    # Of a container that is edited in place: where each child is kept.
+    slots: Sequence[Slot] = ()
+    # Of an object: all its attributes, and the indices of those that are its last children.
+    attributes: Sequence[Attribute] = ()
+    entered: Sequence[int] = ()
+    # Of a registered class: the `aux` of its flatten function, and the type of its children.
+    aux: object = None
+    form: type = tuple
 
 
 class Constraint(NamedTuple):
@@ -143,22 +162,20 @@ class Rebuilt(Node):
         """Put the rest of `children` into `new`."""
 
 
-# A path step, the dict or list that holds a child, and the child's key there.
-Slot = tuple[Any, Any, Any]
-
-
 class InPlace(Node):
     """A container that keeps its identity, as a model does."""
 
     # Whether its slots must be set again even when an array in one was edited, not replaced.
     caches_arrays = False
+    # Whether its paths are the names of its parameters. An optimizer's are not.
+    is_model = False
 
     def slots(self, obj: Any) -> Iterable[Slot]:
         raise NotImplementedError
 
     def split(self, obj: Any) -> Parts:
         slots = list(self.slots(obj))
-        return Parts([s[0] for s in slots], [store[key] for _, store, key in slots], notes=slots)
+        return Parts([s[0] for s in slots], [store[key] for _, store, key in slots], slots=slots)
 
     def state(self, obj: Any) -> dict[str, Any]:
         """Return the attributes that a copy of it has copies of."""
@@ -171,11 +188,6 @@ class InPlace(Node):
     def after_move(self, obj: Any) -> None:
         """Finish off, after a move has changed something in it."""
 
-    def remember(
-        self, obj: Any, path: Path, functions: Sequence[Any], constraints: dict[Path, Constraint]
-    ) -> None:
-        """Note a move: its path then, the user's functions, and what restrained its arrays."""
-
 
 class OptimizerKind(InPlace):
     """An optimizer, which holds a model's parameters but not their names.
@@ -185,10 +197,6 @@ class OptimizerKind(InPlace):
 
     def borrowed(self, obj: Any) -> Iterable[Any]:
         """Return the parameters."""
-        raise NotImplementedError
-
-    def recall(self, functions: Sequence[Any]) -> dict[int, tuple[Path | None, Constraint]]:
-        """Return, by id, the paths under which `functions` know its arrays, and their limits."""
         raise NotImplementedError
 
 

@@ -1,32 +1,32 @@
-"""The quick walk, which takes only plain trees and keeps no paths."""
+"""The fast path's walk, which keeps no paths.
+
+It takes dicts, lists and tuples, and the classes whose kind is exactly `PlainObject` or
+`Structure`, such as dataclasses, named tuples and `OrderedDict`.
+"""
 
 from collections import OrderedDict
+from collections.abc import Collection
 from itertools import chain, combinations
-from typing import Any, NamedTuple
+from operator import is_not
+from typing import Any, NamedTuple, cast
 from weakref import getweakrefcount
 
-from mldevices.adaptors.walk.containers import DICT_KEYS, PlainObject, Structure
+from mldevices.adaptors.walk.containers import PlainObject, Structure, special_key
 from mldevices.adaptors.walk.kinds import A_DEVICE, ATOMS, Inert, Leaf
 from mldevices.adaptors.walk.registry import Kinds
 
-_LEVELS = range(64)
-_DICT_KEYS = tuple(DICT_KEYS)
-_blank, _assign = object.__new__, object.__setattr__
+_MAX_DEPTH = 64
 # Attributes that may record a place or a dtype in any form, text included.
 DEVICE_ATTRIBUTES = frozenset(("device", "_device", "dtype", "_dtype"))
 BUILT_IN = frozenset((dict, list, tuple))
 
 
 class Tree(NamedTuple):
-    # Each type's arrays, in the order in which they were met.
+    # By type.
     arrays: dict[type, list[Any]]
-    # By id, parents first.
-    containers: dict[int, Any]
-    # By id, the lists and tuples that hold only text and numbers.
-    flat: dict[int, Any]
-    # The ids of the `OrderedDict`s whose attributes hold nothing to move.
-    states: set[int]
-    # Whether some container has more than one parent.
+    # By id, parents first: each container, and those of its children that may be or hold arrays.
+    containers: dict[int, tuple[Any, Collection[Any]]]
+    # Whether one that has such children has more than one parent.
     has_shared: bool
     kinds: Kinds
 
@@ -34,56 +34,48 @@ class Tree(NamedTuple):
 def gather(root: Any) -> Tree | None:
     """Look through `root` a level at a time. Return None if it is not plain."""
     arrays: dict[type, list[Any]] = {}
-    containers: dict[int, Any] = {}
-    flat: dict[int, Any] = {}
-    level: list[Any] = [root]
-    states: set[int] = set()
+    containers: dict[int, tuple[Any, Collection[Any]]] = {}
     kinds, has_shared = Kinds(), False
-    for _ in _LEVELS:
+    level = [root]
+    for _ in range(_MAX_DEPTH):
         below: list[Any] = []
         for x in level:
             cls = type(x)
             if cls in arrays:
                 arrays[cls].append(x)
                 continue
+            if cls in ATOMS:
+                continue
+            if id(x) in containers:
+                has_shared = has_shared or bool(containers[id(x)][1])
+                continue
+            children: Collection[Any]
             if cls is dict:
-                for key in _DICT_KEYS:
-                    if key in x:
-                        return None
-                values = x.values()
+                if special_key(x):
+                    return None
+                children = x.values()
             elif cls is list or cls is tuple:
-                if not x or (type(x[0]) in ATOMS and (id(x) in flat or is_flat(x))):
-                    flat[id(x)] = x
+                is_flat = not x or (type(x[0]) in ATOMS and ATOMS.issuperset(map(type, x)))
+                children = () if is_flat else x
+            else:
+                kind = kinds[cls]
+                if type(kind) is PlainObject:
+                    children = x.__dict__.values()
+                elif type(kind) is Inert:
                     continue
-                values = x
-            elif cls in ATOMS or type(kind := kinds[cls]) is Inert:
-                continue
-            elif isinstance(kind, Leaf):
-                arrays[cls] = [x]
-                continue
-            elif getweakrefcount(x):  # One may be a finalizer.
-                return None
-            elif type(kind) is PlainObject:
-                values = x.__dict__.values()
-            elif type(kind) is not Structure:
-                return None
-            elif id(x) in containers:
-                values = ()
-            elif _is_state_dict(x):
-                states.add(id(x))
-                values = x.values()
-            else:
-                values = kind.split(x).children
-            identity = id(x)
-            if identity in containers:
-                has_shared = True
-            else:
-                containers[identity] = x
-                below += values
+                elif isinstance(kind, Leaf):
+                    arrays[cls] = [x]
+                    continue
+                elif type(kind) is Structure:
+                    children = x.values() if _is_state_dict(x) else kind.split(x).children
+                else:
+                    return None
+                if getweakrefcount(x):  # One may be a finalizer.
+                    return None
+            containers[id(x)] = x, children
+            below += children
         if not below:
-            return (
-                None if kinds.fields else Tree(arrays, containers, flat, states, has_shared, kinds)
-            )
+            return None if kinds.fields else Tree(arrays, containers, has_shared, kinds)
         level = below
     return None
 
@@ -100,75 +92,49 @@ def _is_state_dict(x: Any) -> bool:
         return False
 
 
-def is_flat(items: Any) -> bool:
-    """Return whether a list or tuple, which is not empty, holds only text and numbers."""
-    return ATOMS.issuperset(map(type, items))
-
-
 def needs_general_move(tree: Tree) -> bool:
-    """Return whether copying the tree's objects may take more than replacing their arrays."""
+    """Return whether copying the tree may take more than replacing its arrays."""
+    if tree.has_shared:
+        return True
     if len(tree.kinds) == len(tree.arrays):  # There are only built-in containers.
         return False
-    kinds = [kind for kind in tree.kinds.values() if isinstance(kind, Structure)]
-    if kinds and A_DEVICE in tree.kinds.values():
+    structures = [kind for kind in tree.kinds.values() if isinstance(kind, Structure)]
+    if not structures:
+        return False
+    if A_DEVICE in tree.kinds.values():
         return True
-    if any(a.is_related(b) for a, b in combinations(kinds, 2)):
+    if any(a.is_related(b) for a, b in combinations(structures, 2)):
         return True
-    if kinds:
-        for x in tree.containers.values():
-            cls = type(x)
-            if cls is OrderedDict:  # Its keys are not attributes.
-                if not DEVICE_ATTRIBUTES.isdisjoint(vars(x)):
-                    return True
-            elif cls not in BUILT_IN:
-                kind: Any = tree.kinds[cls]
-                names = x.__dict__ if type(kind) is PlainObject else kind.split(x).keys
-                if not DEVICE_ATTRIBUTES.isdisjoint(names):
-                    return True
+    for x, _ in tree.containers.values():
+        if type(x) not in BUILT_IN:
+            kind = cast(Structure, tree.kinds[type(x)])
+            by_dict = type(kind) is PlainObject or type(x) is OrderedDict
+            if not DEVICE_ATTRIBUTES.isdisjoint(x.__dict__ if by_dict else kind.split(x).keys):
+                return True
     return False
 
 
 def can_copy_all(tree: Tree) -> bool:
-    return not tree.has_shared and BUILT_IN.issuperset(map(type, tree.containers.values()))
+    return not tree.has_shared and all(type(x) in BUILT_IN for x, _ in tree.containers.values())
 
 
-def rebuild(root: Any, tree: Tree, results: dict[type, list[Any]], copy_all: bool) -> Any:
-    """Copy each container that is above a changed array, or all of them.
-
-    This meets the arrays in the reverse of the order in which `gather` did, so the last of
-    the `results` is always the next one needed.
-    """
-    made = {key: x[:] for key, x in tree.flat.items()} if copy_all else {}
-    kinds = tree.kinds
-    for key, old in reversed(tree.containers.items()):
-        cls = type(old)
-        kind: Any = None if cls in BUILT_IN else kinds[cls]
-        is_state = key in tree.states
-        if cls is dict or is_state or type(kind) is PlainObject:
-            new = dict(old.items()) if is_state else (old.__dict__ if kind else old).copy()
-            slots: Any = reversed(new.items())
-        else:
-            new = list(kind.split(old).children if kind else old)
-            slots = zip(range(len(new) - 1, -1, -1), reversed(new))
-        changed = copy_all
-        for slot, child in slots:
-            if type(child) in results:
-                result = results[type(child)].pop()
-            else:
-                result = made.get(id(child), child)
-            if result is not child:
-                new[slot] = result
-                changed = True
-        if not changed:
+def rebuild(root: Any, tree: Tree, made: dict[int, Any], copy_all: bool) -> Any:
+    """Copy each container that is above an array in `made`, or all of them."""
+    for key, (old, children) in reversed(tree.containers.items()):
+        new = list(map(made.get, map(id, children), children))
+        if not (copy_all or any(map(is_not, new, children))):
             continue
-        if kind is None:
-            made[key] = tuple(new) if cls is tuple else new
-        elif is_state:
-            made[key] = state = OrderedDict(new)
-            vars(state).update(vars(old))
-        elif type(kind) is PlainObject:
-            made[key] = record = _blank(cls)
-            _assign(record, "__dict__", new)
+        cls = type(old)
+        if cls is dict:
+            made[key] = dict(zip(old, new))
+        elif cls is list or cls is tuple:
+            made[key] = cls(new or old)
+        elif type(tree.kinds[cls]) is PlainObject:
+            made[key] = object.__new__(cls)
+            object.__setattr__(made[key], "__dict__", dict(zip(old.__dict__, new)))
+        elif cls is OrderedDict and len(new) == len(old):  # Its attributes were not entered.
+            made[key] = OrderedDict(zip(old, new))
+            vars(made[key]).update(vars(old))
         else:
-            made[key] = kind.remake(old, new)
-    return results[type(root)].pop() if type(root) in results else made.get(id(root), root)
+            made[key] = cast(Structure, tree.kinds[cls]).remake(old, new)
+    return made.get(id(root), root)

@@ -20,8 +20,8 @@ def rebuild(graph: Graph, made: dict[Visit, Any], edits: list[Edit], also: Itera
     The containers in `also` are rebuilt even if nothing in them changed.
     """
     owners = _kept_by_models(graph, made)
-    dirty = above(graph, made, also, owners)
-    dirty = above(graph, (), dirty | _parts_of_copies(graph, dirty), owners)
+    dirty = to_copy(graph, made, also, owners)
+    dirty = to_copy(graph, (), dirty | _parts_of_copies(graph, dirty), owners)
     _copy(graph, made, dirty - owners)
     for branch in graph.branches:
         if isinstance(branch.kind, InPlace) or branch in owners:
@@ -35,7 +35,7 @@ def copy_containers(
     graph: Graph, made: dict[Visit, Any], also: Iterable[Visit], keep: Collection[Visit]
 ) -> Any:
     """Return the new root, editing nothing. `made` has a copy of each container that is edited."""
-    _copy(graph, made, above(graph, made, also, keep))
+    _copy(graph, made, to_copy(graph, made, also, keep))
     return _children(graph.top, made)[0]
 
 
@@ -59,7 +59,7 @@ def _copy(graph: Graph, made: dict[Visit, Any], dirty: set[Visit]) -> None:
 def _set_again(branch: Branch, made: dict[Visit, Any], edits: list[Edit]) -> None:
     """Put the branch's arrays back in their slots, after the edits to them or their undoing."""
     kept = [
-        (branch.parts.notes[i][1:], child.obj)
+        (branch.parts.slots[i][1:], child.obj)
         for i, child in branch.edges
         if not (child in made or isinstance(child, Branch))
     ]
@@ -81,7 +81,7 @@ def _edits(branch: Branch, made: dict[Visit, Any]) -> Iterator[Edit]:
         if isinstance(kind, Structure):
             assign = partial(kind.assign, branch.obj, branch.parts, position)
         else:
-            assign = partial(setitem, *branch.parts.notes[position][1:])
+            assign = partial(setitem, *branch.parts.slots[position][1:])
         yield Edit(partial(assign, made[child]), partial(assign, child.obj), child)
 
 
@@ -132,23 +132,14 @@ def _parts_of_copies(graph: Graph, dirty: set[Visit]) -> set[Visit]:
     return parts
 
 
-def above(
+def to_copy(
     graph: Graph, changed: Iterable[Visit], also: Iterable[Visit], kept: Collection[Visit] = ()
 ) -> set[Visit]:
     """Return the containers that need a new identity. One that is edited keeps its own."""
-    parents: dict[Visit, list[Visit]] = {}
-    for branch in graph.branches:
-        if isinstance(branch.kind, Rebuilt) and branch not in kept:
-            for _, child in branch.edges:
-                parents.setdefault(child, []).append(branch)
     dirty = {visit for visit in also if visit not in kept}
-    pending = [*changed, *dirty]
-    while pending:
-        for parent in parents.get(pending.pop(), ()):
-            if parent not in dirty:
-                dirty.add(parent)
-                pending.append(parent)
-    return dirty
+    return dirty | graph.above(
+        [*changed, *dirty], lambda branch: isinstance(branch.kind, Rebuilt) and branch not in kept
+    )
 
 
 def _children(branch: Branch, made: dict[Visit, Any]) -> list[Any]:

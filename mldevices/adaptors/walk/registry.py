@@ -83,15 +83,14 @@ class Registered(Rebuilt):
             )
         children, aux = flat
         if isinstance(children, Mapping):
-            return Parts(list(children), list(children.values()), len(children), (aux, dict))
+            return Parts(list(children), list(children.values()), len(children), aux=aux, form=dict)
         form = list if isinstance(children, list) else tuple
         children = list(children)
-        return Parts(range(len(children)), children, len(children), (aux, form))
+        return Parts(range(len(children)), children, len(children), aux=aux, form=form)
 
     def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
-        aux, form = parts.notes
-        children = zip(parts.keys, fixed, strict=True) if form is dict else fixed
-        return self._unflatten(aux, form(children))
+        children = zip(parts.keys, fixed, strict=True) if parts.form is dict else fixed
+        return self._unflatten(parts.aux, parts.form(children))
 
 
 def register_node(

@@ -16,8 +16,9 @@ from mldevices.adaptors.libraries.torch.layouts import META
 from mldevices.adaptors.libraries.torch.modules import ModuleNode
 from mldevices.adaptors.libraries.torch.parameters import DENSE
 from mldevices.adaptors.libraries.torch.tensors import DTYPES, MOVER
+from mldevices.adaptors.move import fast_path
 from mldevices.adaptors.transfer.policy import cast_dtype
-from mldevices.adaptors.walk.containers import DICT_KEYS, PlainObject, Structure
+from mldevices.adaptors.walk.containers import PlainObject, Structure, special_key
 from mldevices.adaptors.walk.kinds import A_DEVICE, Inert
 from mldevices.adaptors.walk.plain import DEVICE_ATTRIBUTES
 from mldevices.adaptors.walk.registry import verdict_on
@@ -26,7 +27,7 @@ from mldevices.devices.libraries.torch import DRIVER
 from mldevices.devices.named import device_like
 from mldevices.devices.values import Device, device_at
 
-_DICT_KEYS, _DEVICE_ATTRIBUTES = tuple(DICT_KEYS), tuple(DEVICE_ATTRIBUTES)
+_DEVICE_ATTRIBUTES = tuple(DEVICE_ATTRIBUTES)
 _MAX_DEPTH = 16  # A cycle would be traced for ever.
 
 
@@ -65,7 +66,7 @@ def _children(x: Any) -> list[Any] | None:
     if form == "object":
         return list(x.__dict__.values())
     if type(x) is dict:
-        return None if any([key in x for key in _DICT_KEYS]) else list(x.values())
+        return None if special_key(x) else list(x.values())
     return list(x) if form == "items" else None
 
 
@@ -170,16 +171,7 @@ def _eagerly(function: Callable[..., Any], *args: Any) -> Any:
 
 def trace_move(x: Any, dev: Device, walk: Callable[[Device, Any], Any], may_be_loader: Any) -> Any:
     policy = dev.adaptor
-    asks = (
-        policy.strict
-        or policy.memory_format
-        or policy.copy
-        or not policy.share
-        or policy.skip
-        or policy.scalars
-        or callable(policy.dtype)
-        or callable(dev._place.detail)
-    )
+    asks = not fast_path.accepts(dev)
     if not asks and policy.library == "torch" and torch.compiler.is_dynamo_compiling():
         x = torch.from_numpy(x) if isinstance(x, np.ndarray) else x
     found = None if asks or policy.library not in (None, "torch") else _tensors(x, False)

@@ -1,16 +1,16 @@
 """Modules, which change in place."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from mldevices.adaptors.libraries.torch import overrides, recall
+from mldevices.adaptors.libraries.torch import overrides
 from mldevices.adaptors.libraries.torch.parameters import DENSE
 from mldevices.adaptors.move.overrides import Overridable, OverrideRun
 from mldevices.adaptors.walk import plain
-from mldevices.adaptors.walk.kinds import ATOMS, Constraint, Parts, Slot
-from mldevices.adaptors.walk.paths import Attr, Path, Steps
+from mldevices.adaptors.walk.kinds import ATOMS, Parts, Slot
+from mldevices.adaptors.walk.paths import Attr, Steps
 from mldevices.adaptors.walk.registry import Kinds, verdict_on
 from mldevices.errors import warn
 
@@ -21,6 +21,7 @@ _REGISTERS = ("_parameters", "_buffers", "_modules")
 
 class ModuleNode(Overridable):
     library = "torch"
+    is_model = True
 
     def slots(self, obj: Any) -> Iterator[Slot]:
         state = vars(obj)
@@ -40,11 +41,6 @@ class ModuleNode(Overridable):
         )
         named = {name: x for name, x in named.items() if not f"{name}.".startswith(on_host)}
         return Parts([Steps(map(Attr, name.split("."))) for name in named], list(named.values()))
-
-    def remember(
-        self, obj: Any, path: Path, functions: Sequence[Any], constraints: dict[Path, Constraint]
-    ) -> None:
-        recall.remember(obj, path, functions, constraints)
 
     def state(self, obj: Any) -> dict[str, Any]:
         return {k: v for k, v in vars(obj).items() if k != "_compiled_call_impl"}  # As torch does.

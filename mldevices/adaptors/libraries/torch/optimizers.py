@@ -1,13 +1,12 @@
 """Optimizers, schedulers and gradient scalers, which change in place."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from mldevices.adaptors.libraries.torch import recall
 from mldevices.adaptors.walk.kinds import Constraint, InPlace, OptimizerKind, Slot
-from mldevices.adaptors.walk.paths import Attr, Path, Steps
+from mldevices.adaptors.walk.paths import Attr, Steps
 
 # Per-parameter counts and rates, which a 16-bit float would freeze.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -21,9 +20,6 @@ class _InPlace(InPlace):
 class OptimizerNode(_InPlace, OptimizerKind):
     def borrowed(self, obj: Any) -> Iterable[Any]:
         return [p for group in obj.param_groups for p in group["params"]]
-
-    def recall(self, functions: Sequence[Any]) -> dict[int, tuple[Path | None, Constraint]]:
-        return recall.known(functions)
 
     def slots(self, obj: Any) -> Iterator[Slot]:
         attributes = vars(obj)

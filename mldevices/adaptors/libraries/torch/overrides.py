@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from mldevices.adaptors.arrays.kinds import Array
 from mldevices.adaptors.arrays.plan import Request
@@ -14,6 +15,7 @@ from mldevices.adaptors.libraries.torch import parameters
 from mldevices.adaptors.libraries.torch.tensors import DTYPES, MOVER, is_wrapper
 from mldevices.adaptors.move import chunks
 from mldevices.adaptors.move.overrides import OverrideRun
+from mldevices.adaptors.move.undo import Freed
 from mldevices.adaptors.transfer.policy import cast_dtype
 from mldevices.adaptors.transfer.routes import find_route
 from mldevices.adaptors.walk.classify import package_module, table_name
@@ -26,6 +28,10 @@ from mldevices.interrupts import raise_if_interrupt
 Module, Tensor = torch.nn.Module, torch.Tensor
 # The ordinary move does all that these classes' methods do.
 _UNDERSTOOD = (Module, torch.nn.RNNBase)
+_CONVERSIONS = {
+    getattr(Tensor, name)
+    for name in ("to", "cpu", "cuda", "type", "type_as", "half", "bfloat16", "float", "double")
+}
 
 
 def _overrides(cls: type, name: str) -> list[Any]:
@@ -108,13 +114,14 @@ def run_all(root: Any, run: OverrideRun) -> None:
     before = {id(m): dict(vars(m)) for m in modules}
     _keep_for_undoing(modules, run, _freed_early([p for _, _, p in held], run))
 
-    if not (_try_to if run.is_nested else _call_to)(root, convert.usual, convert):
-        root._apply(convert)
-    _restore_identities(held, run)
-    for module in modules[1:]:
-        first = next(iter(_tensors(module)), None)
-        if first is None or (first.device, first.dtype) == _arrival(first, convert.usual):
-            _try_to(module, convert.usual, lambda x: x)
+    with _Aliasing(run, _tensors(root)):
+        if not (_try_to if run.is_nested else _call_to)(root, convert.usual, convert):
+            root._apply(convert)
+        _restore_identities(held, run)
+        for module in modules[1:]:
+            first = next(iter(_tensors(module)), None)
+            if first is None or (first.device, first.dtype) == _arrival(first, convert.usual):
+                _try_to(module, convert.usual, lambda x: x)
 
     for module in modules:
         for value in _managed(module, before[id(module)]):
@@ -128,16 +135,35 @@ def run_all(root: Any, run: OverrideRun) -> None:
         )
 
 
+class _Aliasing(TorchFunctionMode):
+    """Shows which attributes an override assigns, as in ``self.table = self.table.to(device)``.
+
+    A conversion that has nothing to do returns its tensor, which would leave no trace. Here it
+    returns an alias, and the move swaps the tensor back in wherever that was stored.
+    """
+
+    def __init__(self, run: OverrideRun, registered: list[Any]) -> None:
+        super().__init__()
+        self._run, self._registered = run, set(map(id, registered))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, run = func(*args, **(kwargs or {})), self._run
+        if func not in _CONVERSIONS or result is not args[0]:
+            return result
+        if id(result) in self._registered or not run.knows(result):
+            return result
+        if type(result) is not Tensor or result.requires_grad or vars(result):
+            run.overridden[id(result)] = Constraint(overridden=True), result
+            return result
+        alias = result.detach()
+        run.stand_ins[id(alias)] = alias, result
+        return alias
+
+
 def _managed(module: Any, before: dict[str, Any]) -> Iterator[Any]:
-    """Yield the module's tensors, and the attributes that its overrides name or have set."""
+    """Yield the module's parameters and buffers, and the attributes that its overrides have set."""
     yield from (x for store in (module._parameters, module._buffers) for _, x in store.items())
-    methods = map(
-        inspect.unwrap, _overrides(type(module), "_apply") + _overrides(type(module), "to")
-    )
-    named = {name for f in methods if hasattr(f, "__code__") for name in f.__code__.co_names}
-    for name, value in vars(module).items():
-        if value is not before.get(name) or (name in named and name != "_modules"):
-            yield value
+    yield from (value for name, value in vars(module).items() if value is not before.get(name))
 
 
 def _call_to(module: Any, request: Request | None, convert: Callable[[Any], Any]) -> bool:
@@ -208,7 +234,7 @@ def _restore_identities(held: list[tuple[Any, str, Any]], run: OverrideRun) -> N
 
 
 def _freed_early(held: list[Any], run: OverrideRun) -> dict[int, bool]:
-    """Return a big model's parameters whose old values are not kept, and which lose nothing."""
+    """For each parameter of a big model, whose old values are freed: whether it loses nothing."""
     routes = {}
     for p in held:
         request = run.request(p)
@@ -220,39 +246,36 @@ def _freed_early(held: list[Any], run: OverrideRun) -> dict[int, bool]:
     if sum(size for size, _ in routes.values()) <= chunks.WHOLE:
         return {}
     if not all(lossless for _, lossless in routes.values()):
-        run.irreversible.expect()
+        run.irreversible.hold_interrupts()
     return {key: lossless for key, (_, lossless) in routes.items()}
 
 
-def _move_back(p: Any, make_undo: Any, address: Any, run: OverrideRun) -> None:
-    if MOVER.memory_of(p.data) == address[0] and p.dtype == address[1]:
+def _move_back(p: Any, freed: Freed, before: tuple[Any, Any]) -> None:
+    if (MOVER.memory_of(p.data), p.dtype) == before:
         return
-    with suppress(RuntimeError):
-        if make_undo:
-            (data,) = make_undo([p.data])
-            parameters.assign(p, data, None if p.grad is None else p.grad.to(data))
-            return
-    run.irreversible.names.insert(0, run.name(p))
+    recovered = freed.recover([p.data])
+    if recovered:
+        (data,) = recovered
+        parameters.assign(p, data, None if p.grad is None else p.grad.to(data))
 
 
-def _keep_for_undoing(modules: list[Any], run: OverrideRun, freed: dict[int, bool]) -> None:
-    seen = set()
+def _keep_for_undoing(modules: list[Any], run: OverrideRun, lossless: dict[int, bool]) -> None:
+    """`lossless` has the parameters whose old values are not kept."""
+    held = {}
     for module in modules:
         for store in (vars(module), *vars(module).values()):
             if isinstance(store, dict):
                 run.on_failure(_refill, store, dict(store))
-        for _, p in module._parameters.items():
-            if id(p) in freed:
-                if id(p) not in seen:
-                    make_undo = MOVER.make_undo([p.data]) if freed[id(p)] else None
-                    run.on_failure(
-                        _move_back, p, make_undo, (MOVER.memory_of(p.data), p.dtype), run
-                    )
-                seen.add(id(p))
-            elif p is not None:
-                grad = p.grad
-                run.on_failure(_refill, vars(p), dict(vars(p)))
-                run.on_failure(_put_back, p, p.data, grad, None if grad is None else grad.data)
+        held.update({id(p): p for _, p in module._parameters.items() if p is not None})
+    for key, p in held.items():
+        if key in lossless:
+            names = partial(run.names, [p])
+            freed = Freed(MOVER, [p.data], lossless[key], names, run.irreversible)
+            run.on_failure(_move_back, p, freed, (MOVER.memory_of(p.data), p.dtype))
+        else:
+            grad = p.grad
+            run.on_failure(_refill, vars(p), dict(vars(p)))
+            run.on_failure(_put_back, p, p.data, grad, None if grad is None else grad.data)
 
 
 def _refill(store: dict[Any, Any], content: dict[Any, Any]) -> None:

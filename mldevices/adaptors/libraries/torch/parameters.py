@@ -29,6 +29,8 @@ class TensorKind(Dense):
     def refine(self, x: Any, owned: bool = False) -> Kind:
         if isinstance(x, torch.nn.Parameter) or (owned and x.requires_grad and x.is_leaf):
             return TRAINABLE
+        if isinstance(x, torch.nn.UninitializedBuffer):
+            return LAZY_BUFFER
         if x.layout in _SPARSE_LAYOUTS:
             return SPARSE
         if type(x) is not torch.Tensor:
@@ -74,6 +76,20 @@ class Freed(_Special):
         if plan.route(MOVER, x, request).idle:
             return None
         raise LeafError("is a tensor whose memory was freed. Leave it out with skip=.")
+
+
+class LazyBuffer(Array):
+    """A lazy layer's buffer has only a device and a dtype. Most of a tensor's methods raise."""
+
+    def dense_part(self, x: Any) -> tuple[Mover, Any]:
+        return MOVER, torch.empty(0, dtype=x.dtype, device=x.device)
+
+    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        _, blank = self.dense_part(x)
+        if plan.route(MOVER, blank, request).dst is not MOVER:
+            raise LeafError("is a lazy layer's buffer, with no values yet. Call the layer first.")
+        moved = plan.add_dense(MOVER, blank, request)
+        return moved and (lambda: _new_like(x, moved()))
 
 
 def _source(result: Result, x: Any) -> Result:
@@ -224,5 +240,5 @@ def _swap(x: Any, fresh: Any) -> None:
             setattr(x, name, registered)  # Assigning them registers them with the new contents.
 
 
-DENSE, FREED = TensorKind(MOVER), Freed()
+DENSE, FREED, LAZY_BUFFER = TensorKind(MOVER), Freed(), LazyBuffer()
 TRAINABLE, VIEW_OF_TRAINABLE, TAGGED = Trainable(), ViewOfTrainable(), Tagged()

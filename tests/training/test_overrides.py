@@ -1,5 +1,6 @@
-"""Modules that move themselves, and what a model holds beside its weights."""
+"""Modules that override `to` or `_apply`, and what a model holds beside its weights."""
 
+import sys
 import types
 
 import pytest
@@ -190,3 +191,51 @@ def test_a_sparse_member_works_or_is_refused(wide, trainable):
     else:
         assert form((model | wide).state_dict()["graph"]) == arrival(wide)
     assert model.state_dict()["graph"].cpu().to_dense().tolist() == [[1, 0], [0, 1]]
+
+
+def test_an_attribute_that_an_override_only_reads_is_moved(wide):
+    class Reading(nn.Linear):
+        def _apply(self, fn):
+            self.rows = len(self.table.to(self.table.device))
+            return super()._apply(fn)
+
+    module = Reading(2, 2)
+    module.table = torch.ones(2)
+    assert form(wide(module, strict=True).table) == arrival(wide)
+
+
+@pytest.mark.parametrize("held", ["attribute", "dict"])
+def test_what_an_override_assigns_is_as_it_wants_even_if_unchanged(wide, held):
+    class Placing(nn.Linear):
+        def _apply(self, fn):
+            super()._apply(fn)
+            store = vars(self) if held == "attribute" else self.tables
+            store["table"] = store["table"].to(self.weight.device)
+            return self
+
+    module, table = Placing(2, 2), torch.ones(2)
+    module.tables = {}
+    store = vars(module) if held == "attribute" else module.tables
+    store["table"] = table
+    module | wide
+    assert form(store["table"]) == (module.weight.device, torch.float32)
+    assert (store["table"] is table) == module.weight.is_cpu
+
+
+def test_only_whole_words_keep_a_device_attribute_where_it_is(wide):
+    cpu = torch.device("cpu")
+    follow = ["history_device", "ghost_device", "restoreDevice"]
+    stay = ["storage_device", "_cpu_device", "offloading_device", "paramHostDevice"]
+    out = types.SimpleNamespace(x=torch.ones(1), **dict.fromkeys(follow + stay, cpu)) | wide
+    assert [getattr(out, name) for name in follow] == [out.x.device] * 3
+    assert [getattr(out, name) for name in stay] == [cpu] * 4
+
+
+def test_an_override_that_holds_its_callers_frame_is_no_signal_handler(wide):
+    class Inspecting(nn.Linear):
+        def _apply(self, fn):
+            caller = sys._getframe(1)
+            raise ValueError(f"called from line {caller.f_lineno}")
+
+    with pytest.raises(md.DeviceError, match=r"x\[0\] \(Inspecting\).*called from line"):
+        nn.Sequential(Inspecting(2, 2)) | wide
