@@ -157,6 +157,20 @@ PACKAGES = [
     # Many projects have a package of their own called "datasets", so its modules are named.
     *_left_alone("a store on disk", "h5py", "zarr", "datasets.arrow_dataset", "datasets.table"),
 ]
+
+
+class Simulator(NamedTuple):
+    """A backend that is started only when a spec names it."""
+
+    name: str
+    # It has `library()` and `start(library)`.
+    module: str
+    # The library of its arrays in a program without torch or JAX, and the module that adds that.
+    library: str
+    library_module: str
+
+
+SIMULATOR = Simulator("sim", "mldevices.sim", "mldevices_sim", "mldevices.sim.numpy")
 LIBRARIES = {package.name: package for package in PACKAGES if package.backends}
 
 

@@ -5,13 +5,11 @@ import sys
 from functools import cache
 from typing import Any
 
-from mldevices.catalog import LIBRARIES, PACKAGES
+from mldevices.catalog import LIBRARIES, PACKAGES, SIMULATOR
 from mldevices.errors import DeviceError, quote, summarize, warn
 from mldevices.interrupts import raise_if_interrupt
 
 PROTOCOLS = ("__array_namespace__", "__dlpack__")
-# Our own plug-in, which is loaded only when the simulated GPU is asked for.
-SIM_LIBRARY = "mldevices_sim"
 _SIGNS = ("shape", "__array__", *PROTOCOLS)
 _CATALOGED = {module.partition(".")[0] for package in PACKAGES for module in package.kinds}
 _REQUIRED = ("dtype", "place", "holds", "export", "upload", "places", "cast")
@@ -67,8 +65,8 @@ def _entry_points() -> dict[str, Any]:
 
 
 def _load(name: str) -> Extension | None:
-    if name == SIM_LIBRARY and name not in ADDED:
-        add(importlib.import_module("mldevices.testing.arrays").Sim)
+    if name == SIMULATOR.library and name not in ADDED:
+        importlib.import_module(SIMULATOR.library_module)
     if name not in ADDED and name not in BROKEN and (entry := _entry_points().get(name)):
         try:
             add(entry.load(), name)

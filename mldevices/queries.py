@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 from mldevices.adaptors.arrays.kinds import Array, Dense
 from mldevices.adaptors.libraries import compiler
 from mldevices.adaptors.transfer.host import STANDARD
-from mldevices.adaptors.transfer.mover import UNCOMMITTED, mover_for
+from mldevices.adaptors.transfer.mover import mover_for
 from mldevices.adaptors.walk import plain
 from mldevices.adaptors.walk.collect import Graph, Visit
 from mldevices.adaptors.walk.registry import kind_of
 from mldevices.devices.dtypes import FLOATS, PRECISIONS, parse_dtype, spell
 from mldevices.devices.hardware import detection
-from mldevices.devices.hardware.places import NOWHERE, Place
+from mldevices.devices.hardware.places import NOWHERE, UNCOMMITTED, Place
 from mldevices.devices.named import cpu_device, device_like
 from mldevices.devices.values import Device, device_at
 from mldevices.errors import DeviceError, MixedDevicesError

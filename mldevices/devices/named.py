@@ -9,7 +9,7 @@ from mldevices.devices import call
 from mldevices.devices.dtypes import PRECISIONS
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
-from mldevices.devices.hardware.places import SIM, Place
+from mldevices.devices.hardware.places import Place, Placement
 from mldevices.devices.hardware.specs import ANY_INDEX, parse_native, parse_spec
 from mldevices.devices.options import Options, make_adaptor
 from mldevices.devices.values import CPUDevice, Device, XLADevice, check_index, device_at
@@ -85,8 +85,8 @@ def named_device(
         if place.index > 0:
             raise DeviceError(f"Cannot use the CPU: {detection.out_of_range(place, (0,))}.")
         return cpu_device(**options)
-    if place.index == ANY_INDEX and place.detail == SIM.detail:
-        place = SIM
+    if place.index == ANY_INDEX and detection.is_simulated(place):
+        place = place._replace(index=0)
     if place.index == ANY_INDEX:
         place = place._replace(
             index=default_index(place.backend, indices_of(place.backend, wanted))
@@ -108,7 +108,7 @@ def device_beside(dev: Device, index: int, options: Mapping[str, Any]) -> Device
 
 @lru_cache(maxsize=128)
 def device_like(
-    library: str | None, place: Place, handle: Any, placement: Any, dtype: str
+    library: str | None, place: Place, handle: Any, placement: Placement | None, dtype: str
 ) -> Device:
     """Return the device for data that is to be used with an array of this sort."""
     options = {"library": library, "dtype": PRECISIONS.get(dtype)}

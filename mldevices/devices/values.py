@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar, Unpack, overload
 from mldevices.devices import call, pipe
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import Driver, MemoryInfo, ask, driver_for
-from mldevices.devices.hardware.places import SIM, TORCH_TYPES, Place, Target
+from mldevices.devices.hardware.places import TORCH_TYPES, Place, Placement, Target
 from mldevices.devices.options import Adaptor, Options, make_adaptor, options_of, parse_library
 from mldevices.errors import DeviceError, quote
 
@@ -67,7 +67,7 @@ class Device:
     # The user's own queue or sharding. It is neither compared nor pickled.
     _handle: Any = None
     # What `like` has found. See `Target`.
-    _placement: Any = None
+    _placement: Placement | None = None
     _narrows: bool = False
     _target: Target = field(init=False)
 
@@ -174,9 +174,8 @@ class Device:
 
         It is ``"cpu"`` for a place that torch can't reach, since tensors then stay on the host.
         """
-        if self._place == SIM or (
-            self.backend == "plugin" and self._default_library in (None, "torch")
-        ):
+        is_torchs = self.backend == "plugin" and self._default_library in (None, "torch")
+        if is_torchs or detection.is_simulated(self._place):
             detection.drivers_in_use(self._place)  # If torch came late, this starts it there.
             return str(self._place.detail)
         return TORCH_TYPES.get(self._place.backend, "cpu")

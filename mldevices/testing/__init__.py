@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from mldevices.devices.defaults import use_device
 from mldevices.devices.free import parse_size
-from mldevices.devices.hardware import simulator
 from mldevices.errors import unknown
+from mldevices.sim import recorder
 
 __all__ = ["simulate"]
 _MODELS = ("cuda", "metal")
@@ -19,7 +19,7 @@ _MODELS = ("cuda", "metal")
 @contextmanager
 def simulate(
     memory: int | str | None = None, like: Literal["cuda", "metal"] = "cuda"
-) -> Iterator[simulator.Recording]:
+) -> Iterator[recorder.Recording]:
     """Make the simulated GPU what `gpu_device` gives inside a block, and record its use.
 
     Past ``memory``, such as ``"8GiB"``, the library raises its own out-of-memory error.
@@ -28,13 +28,13 @@ def simulate(
     """
     if like not in _MODELS:
         raise unknown("GPU to be like", like, _MODELS)
-    recording = simulator.Recording(None if memory is None else parse_size(memory, "memory"), like)
+    recording = recorder.Recording(None if memory is None else parse_size(memory, "memory"), like)
     with use_device("sim"):
-        simulator.recordings.append(recording)
+        recorder.recordings.append(recording)
         try:
             yield recording
         finally:
-            simulator.close(recording)
+            recorder.close(recording)
 
 
 def pytest_configure(config: Any) -> None:

@@ -6,9 +6,9 @@ import pytest
 
 from mldevices.devices.defaults import use_device
 from mldevices.devices.hardware import detection
-from mldevices.devices.hardware.places import SIM
 from mldevices.devices.inventory import available_devices
 from mldevices.devices.values import Device
+from mldevices.sim.recorder import PLACE
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         specs = [
             str(dev)
             for dev in available_devices()
-            if dev._place != SIM and not any(detection.why_not(n, dev._place) for n in users)
+            if dev._place != PLACE and not any(detection.why_not(n, dev._place) for n in users)
         ]
         # With this scope, real GPUs are done with before the simulated one starts.
-        metafunc.parametrize("_mldevices_spec", [*specs, str(SIM)], scope="session")
+        metafunc.parametrize("_mldevices_spec", [*specs, str(PLACE)], scope="session")

@@ -10,7 +10,7 @@ import mldevices as md
 
 cl, cla = need("pyopencl"), need("pyopencl.array")
 buffers = need("mldevices.adaptors.libraries.pyopencl.buffers")
-transfers = need("mldevices.adaptors.libraries.pyopencl.transfers")
+private = need("mldevices.devices.libraries.pyopencl.private")
 A = np.arange(24, dtype="float32").reshape(4, 6)
 
 
@@ -34,8 +34,8 @@ def test_a_wide_strided_read(opencl):
 
 def test_the_private_paths_equal_the_public_ones(opencl, monkeypatch):
     quick = A.T | opencl
-    monkeypatch.setattr(transfers, "_wrap", transfers._wrap_publicly)
-    monkeypatch.setattr(transfers, "_read_quickly", transfers._read_publicly)
+    monkeypatch.setattr(private, "wrap", private.wrap_publicly)
+    monkeypatch.setattr(private, "read_buffer", private.read_publicly)
     public = A.T | opencl
     ignored = dict.fromkeys(["base_data"])
     assert vars(quick) | ignored == vars(public) | ignored
@@ -88,7 +88,7 @@ def test_many_reads_wait_for_kernels_and_survive_ctrl_c(opencl, monkeypatch):
     there = [A.copy() for _ in range(100)] | opencl
     for x in there:
         x += 1
-    read, count = transfers._read_quickly, iter(range(80))
+    read, count = private.read_buffer, iter(range(80))
 
     def interrupted(*args):
         if next(count, None) is None:
@@ -96,7 +96,7 @@ def test_many_reads_wait_for_kernels_and_survive_ctrl_c(opencl, monkeypatch):
         return read(*args)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(transfers, "_read_quickly", interrupted)
+        patch.setattr(private, "read_buffer", interrupted)
         there | HOME
     for x in there | HOME:
         assert_same(x, A + 1)

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from support import GPU_TARGETS, assert_same, device_or_skip, need
+from support.gpus import Torch
+from support.private import NAMES, hidden
 
 import mldevices as md
 from mldevices.adaptors.transfer.gpu import packing, staging
@@ -162,3 +164,15 @@ def test_a_dense_copy_stays_until_it_has_reached_the_other_gpu(gpu):
 
     batch = [gpu.put(np.ones(128, "float32"))[::2], torch.ones(3).as_subclass(Nosy)]
     assert_same((batch | md.as_device(f"cuda:{1 - gpu.index}"))[0], np.ones(64, "float32"))
+
+
+@pytest.mark.parametrize("name", [n for n in NAMES["torch"] if ":_C._" in n or "_ad." in n])
+def test_a_busy_gpu_is_fed_without_a_private_name(name):
+    cuda, values = need("torch").cuda, np.arange(1 << 19, dtype="float32")
+    with Torch("cuda:0") as gpu, hidden("torch", name):
+        hosts = [gpu.host(values, True), gpu.host(values[:9], False)]
+        gpu.queue_compute()
+        there = hosts | gpu.dev
+        assert cuda.current_stream() == cuda.default_stream()
+        assert np.array_equal(gpu.read_elsewhere(there[0]), values)
+        gpu.dev.empty_cache()

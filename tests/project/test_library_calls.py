@@ -48,5 +48,4 @@ def test_every_name_exists(library):
     }
     assert len(names) > 10
     for name in names:
-        if not name.startswith("torch._C._cuda_"):  # `make test-cuda` runs these, in a CUDA build.
-            resolve(name)
+        resolve(name)

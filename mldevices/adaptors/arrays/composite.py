@@ -13,6 +13,7 @@ from mldevices.adaptors.transfer.policy import destination
 from mldevices.adaptors.walk.registry import kind_of
 from mldevices.adaptors.wrappers import MaskedArray, RawArray
 from mldevices.devices.hardware.places import HOST
+from mldevices.devices.libraries.numpy import private
 from mldevices.errors import LeafError
 
 
@@ -89,8 +90,7 @@ class Masked(Composite):
             return None
         source = x
         if native:
-            # `fill_value` would store a default on the input, and 1e20 is too big for float16.
-            x = MaskedArray(x.data, np.ma.getmaskarray(x), x._fill_value, x.hardmask)
+            x = MaskedArray(x.data, np.ma.getmaskarray(x), private.fill_value(x), x.hardmask)
         request = request.into(route.dst.name)
         data = plan.add(x.data, request)
         # A shared mask would let a write to the result hide a value of the input.
@@ -101,8 +101,7 @@ class Masked(Composite):
                 return _join_masked(data(), mask(), x)
             return MaskedArray(data(), mask(), x.fill_value, x.hard_mask)
 
-        notes = {k: v for k, v in vars(source).items() if not k.startswith("_")}
-        return keeping_class(source, source._optinfo | notes, join) if native else join
+        return keeping_class(source, private.extra_attributes(source), join) if native else join
 
 
 def _join_masked(data: Any, mask: Any, like: MaskedArray) -> Any:

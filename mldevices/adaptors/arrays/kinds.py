@@ -9,7 +9,7 @@ from mldevices.adaptors.arrays.plan import Movable, Plan, Request, Result
 from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.walk.classify import package_module
 from mldevices.adaptors.walk.kinds import Kind
-from mldevices.devices.hardware.places import Place
+from mldevices.devices.hardware.places import Place, Placement
 from mldevices.errors import LeafError
 
 
@@ -17,7 +17,7 @@ class Likeness(NamedTuple):
     library: str
     place: Place
     handle: Any
-    placement: Any
+    placement: Placement | None
     dtype: str
 
 

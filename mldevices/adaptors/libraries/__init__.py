@@ -6,13 +6,14 @@ from types import ModuleType
 
 def compiler() -> ModuleType | None:
     """Return the module that stands in for the walk while a compiler traces our code."""
-    torch = sys.modules.get("torch._dynamo") and sys.modules["torch"]
+    if not sys.modules.get("torch._dynamo"):
+        return None
     # After a graph break torch runs a frame as it is, but still traces those that it calls.
-    if torch is not None and (
-        torch.compiler.is_dynamo_compiling()
-        or torch._C._dynamo.eval_frame.get_eval_frame_callback()
-    ):
-        from mldevices.adaptors.libraries.torch import compiled
+    if not sys.modules["torch"].compiler.is_dynamo_compiling():
+        import mldevices.devices.libraries.torch.private as private
 
-        return compiled
-    return None
+        if not private.frame_callback():
+            return None
+    from mldevices.adaptors.libraries.torch import compiled
+
+    return compiled

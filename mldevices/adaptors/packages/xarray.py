@@ -9,7 +9,9 @@ from mldevices.errors import LeafError
 
 
 def _data(array: Any) -> Any:
-    return array.variable._data if hasattr(array, "variable") else array._data  # Nothing is loaded.
+    variable = getattr(array, "variable", array)
+    # The public `data` would load what is still on disk.
+    return variable._data if hasattr(variable, "_data") else variable.data
 
 
 def _checked(new: Any, data: Any) -> Any:

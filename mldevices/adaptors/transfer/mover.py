@@ -10,12 +10,10 @@ import numpy as np
 from mldevices.adaptors.transfer.host import Layout, Shape, extent, numpy_dtype
 from mldevices.catalog import LIBRARIES, adaptor
 from mldevices.devices.hardware.driver import Driver, driver_for
-from mldevices.devices.hardware.places import Place, Target
+from mldevices.devices.hardware.places import Place, Placement, Target
 
 # DLPack's device type for CUDA's managed memory, which not every library takes.
 MANAGED_MEMORY = 13
-# The placement of an array that goes wherever the arrays that it is used with are.
-UNCOMMITTED = "uncommitted"
 
 
 class Mover:
@@ -98,7 +96,7 @@ class Mover:
             return []
         return [((self.name, self.place(x), layout.storage), *extent(layout))]
 
-    def likeness(self, x: Any) -> tuple[Place, Any, Any]:
+    def likeness(self, x: Any) -> tuple[Place, Any, Placement | None]:
         """Return the place, handle and placement of arrays that can be combined with `x`."""
         return self.place(x), self.handle(x), None
 

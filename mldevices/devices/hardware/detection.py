@@ -6,11 +6,12 @@ import sys
 import threading
 from contextlib import AbstractContextManager
 from functools import cache
+from typing import cast
 
 from mldevices import extensions
-from mldevices.catalog import LIBRARIES
+from mldevices.catalog import LIBRARIES, SIMULATOR
 from mldevices.devices.hardware.driver import Driver, Probe, driver_for
-from mldevices.devices.hardware.places import HOST, SIM, Place, Target
+from mldevices.devices.hardware.places import HOST, Place, Target
 from mldevices.errors import DeviceError, summarize
 from mldevices.interrupts import raise_if_interrupt
 
@@ -104,14 +105,20 @@ def _ask(driver: Driver, backend: str) -> Probe:
         return Probe(reason=summarize(error))
 
 
+def is_simulated(place: Place) -> bool:
+    return place.detail == SIMULATOR.name
+
+
 def why_not(library: str, place: Place) -> str | None:
     """Return why `library` can't reach `place`, or None if it can."""
     if place.backend == "unknown":
         return None
     if library not in LIBRARIES:
         return driver_for(library).why_not(place)
-    if place.detail == SIM.detail and is_installed(library):
-        return out_of_range(place, (0,)) if place.index else driver_for(library).simulate()
+    if is_simulated(place) and is_installed(library):
+        if place.index:
+            return out_of_range(place, (0,))
+        return cast("str | None", importlib.import_module(SIMULATOR.module).start(library))
     if place.backend not in LIBRARIES[library].backends:
         return f"it has no {place.backend} backend"
     found = probe(library, place.backend)
@@ -139,18 +146,16 @@ def require(library: str, place: Place) -> None:
 def first_library(place: Place) -> str:
     """Return the first library that reaches `place`, or raise with each one's reason."""
     reasons = []
-    for library in _simulators() if place.detail == SIM.detail else libraries_for(place.backend):
+    if is_simulated(place):
+        libraries = [str(importlib.import_module(SIMULATOR.module).library())]
+    else:
+        libraries = libraries_for(place.backend)
+    for library in libraries:
         reason = why_not(library, place)
         if reason is None:
             return library
         reasons.append(f"{library}: {reason}")
     raise DeviceError(f"Cannot use {place}. {'; '.join(reasons)}.")
-
-
-def _simulators() -> list[str]:
-    """Return the one library that NumPy data joins on the simulated GPU."""
-    driver_for("jax").make_room_for_simulator()  # type: ignore[attr-defined]
-    return [next(filter(is_users, ("torch", "jax")), extensions.SIM_LIBRARY)]
 
 
 def default_library(target: Target) -> str:

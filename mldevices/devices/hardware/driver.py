@@ -41,6 +41,15 @@ def counted(count: int, reason: str) -> Probe:
     return Probe(tuple(range(count)), "" if count else reason)
 
 
+class VirtualDevice(NamedTuple):
+    """A device that is added to a library at run time. It is never chosen unasked, and its memory
+    is the host's."""
+
+    native: Any
+    lacks: Callable[[str], bool]
+    memory: Callable[[], tuple[int | None, int | None]]
+
+
 class Driver:
     """One library's view of the hardware. A `handle` is the user's own queue or sharding."""
 
@@ -49,6 +58,7 @@ class Driver:
         self._started_in: int | None = None
         # Functions that empty the caches which this library's mover keeps for a place.
         self.caches: list[Callable[[Place], None]] = []
+        self.virtual: dict[Place, VirtualDevice] = {}
 
     @property
     def lib(self) -> Any:
@@ -69,10 +79,6 @@ class Driver:
     def place_at(self, backend: str, index: int) -> Place:
         """Return the place of a device that a probe has found."""
         return Place(backend, index)
-
-    def simulate(self) -> str | None:
-        """Start the simulated GPU in this library, or return why that can't be."""
-        return "it has no simulated GPU"
 
     def why_not(self, place: Place) -> str | None:
         """Return why `place` is out of reach, where a probe of its backend wouldn't show it."""
@@ -102,7 +108,13 @@ class Driver:
         return str(place)
 
     def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
+        if place in self.virtual:
+            return MemoryInfo(*self.virtual[place].memory())
         return MemoryInfo(None, None)
+
+    def lacks(self, dtype: str, place: Place) -> bool:
+        """Return whether a virtual device goes without a dtype that the library has."""
+        return place in self.virtual and self.virtual[place].lacks(dtype)
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError)

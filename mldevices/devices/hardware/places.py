@@ -1,6 +1,10 @@
 """Where memory is."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+# Given a leaf's path and the leaf, it returns a sharding.
+ShardingRule = Callable[[tuple[Any, ...], Any], Any]
 
 
 class Place(NamedTuple):
@@ -9,7 +13,7 @@ class Place(NamedTuple):
     backend: str
     index: int = 0  # type: ignore[assignment]
     # A plug-in's name, a sharding as text, or a function that gives shardings.
-    detail: Any = None
+    detail: str | ShardingRule | None = None
 
     def __str__(self) -> str:
         if self.backend in ("cpu", "unknown"):
@@ -23,9 +27,19 @@ class Place(NamedTuple):
 
 HOST = Place("cpu")
 NOWHERE = Place("unknown")
-SIM = Place("plugin", 0, "sim")
 # torch's names for backends. Its ROCm build also calls its GPUs "cuda".
 TORCH_TYPES = {"cpu": "cpu", "cuda": "cuda", "rocm": "cuda", "metal": "mps", "oneapi": "xpu"}
+
+
+class Placement(NamedTuple):
+    """What data needs beyond a place, to be used with a special array."""
+
+    # On torch's meta device; a DTensor on `mesh`; or free to follow other JAX arrays.
+    kind: Literal["meta", "mesh", "uncommitted"]
+    mesh: Any = None
+
+
+ON_META, UNCOMMITTED = Placement("meta"), Placement("uncommitted")
 
 
 class Target(NamedTuple):
@@ -41,10 +55,9 @@ class Target(NamedTuple):
     # What the user calls the place.
     spec: str = ""
     memory_format: str | None = None
-    # Set by `like`, for data that is used with a meta tensor, a DTensor or an uncommitted array.
-    placement: Any = None
-    # Whether floats may narrow to what the place holds, with no warning.
-    narrows: bool = False
+    # Only `like` sets these two.
+    placement: Placement | None = None
+    narrows: bool = False  # Floats narrow to what the place holds, with no warning.
 
     @property
     def asks_for_layout(self) -> bool:

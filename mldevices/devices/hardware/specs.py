@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from mldevices import extensions
-from mldevices.catalog import LIBRARIES
+from mldevices.catalog import LIBRARIES, SIMULATOR
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
-from mldevices.devices.hardware.places import SIM, Place
+from mldevices.devices.hardware.places import Place
 from mldevices.errors import DeviceError, quote, unknown
 
 BACKENDS = ("auto", "cpu", "gpu", *detection.GPU_BACKENDS, "xla", "tpu")
@@ -53,12 +53,12 @@ def parse_spec(spec: Any) -> Place:
         return Place("xla", 0, rest)
     if name in BACKENDS:
         return Place(name, _parse_wanted(rest) if colon else ANY_INDEX)
-    if name == SIM.detail:
-        return SIM._replace(index=_parse_wanted(rest) if colon else ANY_INDEX)
+    if name == SIMULATOR.name:
+        return Place("plugin", _parse_wanted(rest) if colon else ANY_INDEX, name)
     found = parse_native(name)
     if found:
         return found[0]._replace(index=_parse_wanted(rest) if colon else ANY_INDEX)
-    raise unknown("backend", spec.partition(":")[0], (*BACKENDS, SIM.detail))
+    raise unknown("backend", spec.partition(":")[0], (*BACKENDS, SIMULATOR.name))
 
 
 def parse_native(native: Any) -> tuple[Place, Any, str] | None:

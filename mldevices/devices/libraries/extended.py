@@ -3,10 +3,9 @@
 import sys
 from typing import Any
 
-from mldevices.devices.hardware import simulator
 from mldevices.devices.hardware.detection import GPU_BACKENDS
-from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe
-from mldevices.devices.hardware.places import HOST, SIM, Place
+from mldevices.devices.hardware.driver import Driver, Probe
+from mldevices.devices.hardware.places import HOST, Place
 from mldevices.devices.hardware.specs import parse_index
 from mldevices.errors import summarize
 from mldevices.extensions import Extension, package_of
@@ -62,9 +61,6 @@ class PluginDriver(Driver):
 
     def native(self, place: Place, handle: Any = None) -> Any:
         return str(place)
-
-    def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
-        return MemoryInfo(*simulator.memory()) if place == SIM else MemoryInfo(None, None)
 
 
 class ProtocolDriver(PluginDriver):

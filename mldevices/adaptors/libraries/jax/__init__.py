@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any
 
 import jax
@@ -17,7 +16,6 @@ from mldevices.adaptors.libraries.jax.sampler import JAXSampler
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.mover import (
     MANAGED_MEMORY,
-    UNCOMMITTED,
     Lending,
     Mover,
     OwnDtypes,
@@ -27,16 +25,11 @@ from mldevices.adaptors.transfer.mover import (
     grouped,
 )
 from mldevices.adaptors.walk.kinds import A_DEVICE, A_SHARDING
-from mldevices.devices.hardware import simulator
-from mldevices.devices.hardware.places import NOWHERE, SIM, Place, Target
-from mldevices.devices.libraries.jax import DRIVER
+from mldevices.devices.hardware.places import NOWHERE, UNCOMMITTED, Place, Placement, Target
+from mldevices.devices.libraries.jax import DRIVER, private
 from mldevices.errors import LeafError
 
 Tracer = jax.core.Tracer
-_SIGNATURE = attrgetter("dtype", "sharding")
-# The same, for an array on one device. Each has its own sharding object, and JAX compares those
-# slowly, in Python.
-_ON_ONE_DEVICE = attrgetter("aval.dtype", "sharding._device", "sharding._memory_kind")
 _FEW = 8
 _WIDE = ("float64", "complex128", "int64", "uint64")
 
@@ -87,7 +80,7 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
     def handle(self, x: Any) -> Any:
         return _sharding(x) if self.place(x).detail else None
 
-    def likeness(self, x: Any) -> tuple[Place, Any, Any]:
+    def likeness(self, x: Any) -> tuple[Place, Any, Placement | None]:
         sharding = _sharding(x)
         if sharding is None:
             return NOWHERE, None, None
@@ -100,10 +93,7 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
     def groups(self, xs: list[Any]) -> dict[Hashable, list[Any]]:
         if not _are_live(xs):
             return grouped([(x.dtype, _sharding(x)) for x in xs], xs)
-        try:
-            return grouped(map(_ON_ONE_DEVICE, xs), xs)
-        except AttributeError:  # Some have another kind of sharding.
-            return grouped(map(_SIGNATURE, xs), xs)
+        return grouped(private.signatures(xs), xs)
 
     def places(self, xs: Sequence[Any]) -> set[Place]:
         if len(xs) > _FEW:
@@ -116,7 +106,7 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
         return super().resides(xs, target)
 
     def holds(self, dtype: str, place: Place) -> bool:
-        if place == SIM and simulator.lacks(dtype):
+        if DRIVER.lacks(dtype, place):
             return False
         if dtype in _WIDE:
             return bool(jax.config.jax_enable_x64)

@@ -8,6 +8,7 @@ import jax
 from mldevices.adaptors.walk.containers import Structure
 from mldevices.adaptors.walk.kinds import Node
 from mldevices.adaptors.walk.registry import Registered
+from mldevices.devices.libraries.jax import private
 
 
 class PyTree(Structure):
@@ -45,14 +46,8 @@ def _flatten(obj: Any) -> tuple[Any, Any]:
     return jax.tree_util.tree_flatten(obj, is_leaf=lambda x: x is not obj)  # type: ignore[no-any-return]
 
 
-def _is_registered(cls: type) -> bool:
-    if hasattr(jax.tree_util, "is_tree_node"):
-        return bool(jax.tree_util.is_tree_node(cls))
-    return cls in jax._src.tree_util._registry  # Older versions have no public way to ask.
-
-
 def node_for(cls: type, builtin: type | None) -> Node | None:
-    if not _is_registered(cls):
+    if not private.is_pytree(cls):
         return None
     if builtin is None:
         return Registered(_flatten, jax.tree_util.tree_unflatten)

@@ -13,7 +13,7 @@ from mldevices.adaptors.libraries.pyopencl import buffers
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.gpu.ring import Ring
 from mldevices.adaptors.transfer.host import Layout
-from mldevices.devices.libraries.pyopencl import DRIVER
+from mldevices.devices.libraries.pyopencl import DRIVER, private
 
 _COPY = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
 # The host memory that a cast or a strided read may use at a time.
@@ -25,24 +25,6 @@ def queue_of(x: Any) -> Any:
         return x.queue
     own = (queue for queue in list(DRIVER.queues.values()) if queue.context == x.context)
     return next(own, None) or cl.CommandQueue(x.context)
-
-
-def _wrap_publicly(queue: Any, context: Any, like: Any, data: Any) -> Any:
-    return Array(queue, like.shape, like.dtype, strides=like.strides, data=data)
-
-
-def _wrap_quickly(queue: Any, context: Any, like: Any, data: Any) -> Any:
-    """Use the constructor's private path, which skips 20 µs of checks."""
-    return Array(
-        None, like.shape, like.dtype, "C", None, data, 0, like.strides, None,
-        None, True, like.size, context, queue,
-    )  # fmt: skip
-
-
-_PRIVATE = ("events", "_flags", "_fast", "_size", "_context", "_queue")
-_wrap = _wrap_quickly if Array.__init__.__code__.co_varnames[9:15] == _PRIVATE else _wrap_publicly
-# What `enqueue_copy` calls for a buffer, after its dispatch.
-_read_quickly = getattr(cl._cl, "_enqueue_read_buffer", None)
 
 
 def upload(hosts: list[Any], queue: Any, dtype: Any) -> list[Any]:
@@ -63,7 +45,7 @@ def _upload(hosts: list[Any], queue: Any, dtype: Any) -> list[Any]:
         if (x.dtype is not dtype and x.dtype != dtype) or not x.flags.c_contiguous:
             x = x.astype(dtype, order=_order(x))
         data = buffers.Buffer(context, _COPY, 0, x) if x.nbytes else None
-        results.append(_wrap(queue, context, x, data))
+        results.append(private.wrap(queue, context, x, data))
     return results
 
 
@@ -99,7 +81,6 @@ def _upload_large(x: Any, queue: Any, dtype: Any) -> Any:
 def download(xs: list[Any]) -> list[Any]:
     """Queue all the reads, then wait once."""
     queue, results, reads = queue_of(xs[0]), [], []
-    quick = (cl.Buffer, buffers.Buffer) if _read_quickly else ()
     for x in xs:
         if x.events:  # Giving them to the read would slow it, even once they have ended.
             x.finish()
@@ -113,7 +94,8 @@ def download(xs: list[Any]) -> list[Any]:
                 continue
             result = np.ndarray(x.shape, x.dtype, into.reshape(-1).view(np.uint8), 0, x.strides)
         results.append(result)
-        read = _read_quickly if type(x.base_data) in quick else _read_publicly
+        is_plain = type(x.base_data) in (cl.Buffer, buffers.Buffer)
+        read = private.read_buffer if is_plain else private.read_publicly
         reads.append((read, queue, x.base_data, into, x.offset, None, False))
     # The closer the reads follow each other, the less often the driver's thread has to be woken.
     events = list(starmap(operator.call, reads))
@@ -122,22 +104,9 @@ def download(xs: list[Any]) -> list[Any]:
     return results
 
 
-def _read_publicly(queue: Any, data: Any, into: Any, offset: int, after: Any, block: bool) -> Any:
-    """Read from a buffer, or from shared virtual memory, which takes no offset.
-
-    The arguments are those of `_read_quickly`, so that `download` can call either.
-    """
-    if isinstance(data, cl.MemoryObjectHolder):
-        return cl.enqueue_copy(
-            queue, into, data, src_offset=offset, wait_for=after, is_blocking=block
-        )
-    window = cl.SVM(np.frombuffer(data.buf, np.uint8, into.nbytes, offset))
-    return cl.enqueue_copy(queue, into, window, wait_for=after, is_blocking=block)
-
-
 def _download_strided(x: Any, queue: Any) -> Any:
     result = np.empty(x.shape, x.dtype, _order(x))
-    read = partial(_read_publicly, queue, x.base_data, after=None, block=True)
+    read = partial(private.read_publicly, queue, x.base_data, after=None, block=True)
     pending = [(result, x.offset)]
     while pending:
         part, offset = pending.pop()

@@ -6,6 +6,7 @@ from mldevices.adaptors.libraries.torch import containers, modules, optimizers, 
 from mldevices.adaptors.libraries.torch.parameters import DENSE
 from mldevices.adaptors.libraries.torch.tensors import MOVER
 from mldevices.adaptors.walk.kinds import A_DEVICE, GENERATOR, LOADER, RUNTIME, Inert
+from mldevices.devices.libraries.torch import private
 
 __all__ = ["KINDS", "MOVER"]
 
@@ -25,8 +26,8 @@ KINDS = {
     torch.distributions.Transform: containers.DistributionNode,
     torch.utils.data.DataLoader: LOADER,
     torch.utils.data.IterableDataset: LOADER,
-    torch.utils.data.dataloader._BaseDataLoaderIter: LOADER,
+    private.LOADER_ITERATOR: LOADER,
     torch.utils.data.Sampler: Inert("a sampler, which works on the host"),
-    torch._C.Generator: GENERATOR,
+    type(torch.default_generator): GENERATOR,
     **dict.fromkeys((torch.Size, torch.dtype), Inert("not an array")),
 }

@@ -22,8 +22,8 @@ from mldevices.adaptors.walk.containers import PlainObject, Structure, special_k
 from mldevices.adaptors.walk.kinds import A_DEVICE, Inert
 from mldevices.adaptors.walk.plain import DEVICE_ATTRIBUTES
 from mldevices.adaptors.walk.registry import verdict_on
-from mldevices.devices.hardware.places import NOWHERE, Place
-from mldevices.devices.libraries.torch import DRIVER
+from mldevices.devices.hardware.places import NOWHERE, ON_META, Place
+from mldevices.devices.libraries.torch import DRIVER, private
 from mldevices.devices.named import device_like
 from mldevices.devices.values import Device, device_at
 
@@ -42,9 +42,7 @@ def _untraced(question: Callable[[type], bool], cls: type) -> bool:
 
 @torch.compiler.assume_constant_result
 def _may_break() -> bool:
-    """Return False under `fullgraph=True`, which torch has no public way to ask about."""
-    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
-    return not getattr(tracer, "one_graph", False)
+    return private.may_break_graph()
 
 
 @torch.compiler.assume_constant_result
@@ -120,8 +118,10 @@ def _outline(x: Any, old: list[Any]) -> str:
 
 
 def _shares_memory(x: Any, others: list[Any]) -> bool:
-    bases = [t if t._base is None else t._base for t in others if t is not x]
-    return x._base is not None and _position(x._base, bases) >= 0
+    base = private.base_of(x)
+    if base is None:
+        return not private.KNOWS_VIEWS
+    return any([t is base or private.base_of(t) is base for t in others if t is not x])
 
 
 @torch.compiler.assume_constant_result
@@ -234,7 +234,10 @@ def native(backend: str, index: int, detail: Any) -> Any:
 @torch.compiler.assume_constant_result
 def _name_likeness(device: Any, dtype: Any) -> str:
     precision = str(dtype).rpartition(".")[2]
-    name, placement = f"{device.type}{device.index}_{precision}", META if device == META else None
+    name, placement = (
+        f"{device.type}{device.index}_{precision}",
+        ON_META if device == META else None,
+    )
     if not hasattr(_Devices, name):
         setattr(
             _Devices,

@@ -1,15 +1,16 @@
 """torch's containers that need more care than their attributes show, and those in its pytrees."""
 
-import sys
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from torch.distributions import Transform
 from torch.nn import Parameter
 
 from mldevices.adaptors.walk.containers import Structure, structure_for
 from mldevices.adaptors.walk.kinds import Constraint, Inert, Node, Parts
 from mldevices.adaptors.walk.registry import Registered
+from mldevices.devices.libraries.torch import private
 
 _DATA_SET = Inert("a data set; pipe it on its own, or pipe its loader", may_hold_arrays=True)
 
@@ -36,8 +37,9 @@ class DistributionNode(Structure):
 
     def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[Any]) -> None:
         super().fill(new, obj, parts, children)
-        if isinstance(vars(new).get("_inv"), weakref.ref):
-            new._inv = None  # It leads to the inverse of the old transform.
+        for name, value in vars(new).items():
+            if isinstance(value, weakref.ref) and isinstance(value(), Transform):
+                vars(new)[name] = None  # It is the cached inverse of the old transform.
 
 
 class DatasetNode(Structure):
@@ -52,8 +54,7 @@ class DatasetNode(Structure):
 
 
 def node_for(cls: type, builtin: type | None) -> Node | None:
-    # The registry has no public reader.
-    entry = getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {}).get(cls)
+    entry = private.pytree_entry(cls)
     if entry is None:
         return None
     if builtin is not None:  # Its attributes are enough, and no `__init__` runs again.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.gpu import staging
 from mldevices.adaptors.walk.kinds import ATOMS
+from mldevices.devices.libraries.torch import private
 
 Tensor = torch.Tensor
 _CPU = torch.device("cpu")
@@ -39,8 +40,10 @@ class Link(staging.Link):
         super().__init__(gpu, up)
 
     def current_stream(self) -> Any:
+        if private.current_stream_key is None:
+            return torch.cuda.current_stream(self.gpu)
         torch.cuda.init()
-        return _current_stream(self.gpu, torch._C._cuda_getCurrentStream(self.gpu))
+        return _current_stream(self.gpu, private.current_stream_key(self.gpu))
 
     def side_stream(self) -> Any:
         return _side_stream(self.gpu)
@@ -48,16 +51,7 @@ class Link(staging.Link):
     def call(self, work: Callable[[Any], staging.T]) -> staging.T:
         if not self.overtakes:
             return work(self)
-        # This is `torch.cuda.stream`, but it touches no other GPU and is all calls into C.
-        before, kind = torch._C._cuda_getDevice(), self.stream.device_type
-        try:
-            torch._C._cuda_setStream(self.stream.stream_id, self.gpu, kind)
-            return work(self)
-        finally:
-            try:
-                torch._C._cuda_setStream(self.current.stream_id, self.gpu, kind)
-            finally:
-                torch._C._cuda_maybeExchangeDevice(before)
+        return private.call_on_stream(self.stream, self.current, partial(work, self))
 
     def record(self, stream: Any) -> Any:
         return stream.record_event()
@@ -136,13 +130,13 @@ def on_stream(stream: Any) -> Iterator[None]:
 
 def carry(xs: list[Any], gpu: int) -> list[Any] | None:
     """Start to move plain tensors of any dtypes between the host and a GPU, or return None."""
-    return None if _is_traced() or not _are_plain(xs) else _send_plain(xs, gpu, None)
+    return None if private.is_traced() or not _are_plain(xs) else _send_plain(xs, gpu, None)
 
 
 def send(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
     """Start to move tensors to another place, where both places are the host or a GPU."""
     source = xs[0].device
-    if _is_traced():
+    if private.is_traced():
         return [x.to(device, dtype) for x in xs]
     if source.type == device.type:  # torch orders both GPUs' current streams.
         return Link.run(device.index, False, lambda _: [x.to(device, dtype) for x in xs])
@@ -152,16 +146,6 @@ def send(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
     plain = [x for x in xs if _are_plain([x])]
     moved = dict(zip(map(id, plain), _send_plain(plain, gpu, dtype))) if plain else {}
     return [moved[id(x)] if id(x) in moved else _send_special(x, device, dtype) for x in xs]
-
-
-def _is_traced() -> bool:
-    """Return whether something is watching torch's calls, and so must see a plain `to`."""
-    return bool(
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack()
-        or torch.jit.is_tracing()
-    )
 
 
 def _are_plain(xs: list[Any]) -> bool:
@@ -210,6 +194,8 @@ def _parts(root: Any) -> list[Any] | None:
         cls, attributes = type(x), list(vars(x).values())
         if cls.to is not Tensor.to or x.is_quantized:
             return None
+        if x.is_sparse and not private.READS_UNCOALESCED:
+            return None
         if hasattr(cls, "__tensor_flatten__"):
             attributes = [getattr(x, name) for name in x.__tensor_flatten__()[0]]
         elif cls.__torch_dispatch__ is Tensor.__torch_dispatch__:
@@ -223,17 +209,16 @@ def _parts(root: Any) -> list[Any] | None:
 
 
 def _own_parts(x: Any) -> list[Any]:
-    with torch._C.DisableTorchFunctionSubclass():
-        x = x.detach()
-        if x.is_nested:
-            return [x.values()]
-        if x.layout == torch.strided or x.is_mkldnn:
-            return [x]
-        if x.layout == torch.sparse_coo:
-            return [x._values(), x._indices()]
-        if x.layout in (torch.sparse_csr, torch.sparse_bsr):
-            return [x.values(), x.crow_indices(), x.col_indices()]
-        return [x.values(), x.ccol_indices(), x.row_indices()]
+    x = x.detach()
+    if x.is_nested:
+        return [x.values()]
+    if x.layout == torch.strided or x.is_mkldnn:
+        return [x if type(x) is Tensor else x.as_subclass(Tensor)]
+    if x.layout == torch.sparse_coo:
+        return list(private.coo_parts(x))
+    if x.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [x.values(), x.crow_indices(), x.col_indices()]
+    return [x.values(), x.ccol_indices(), x.row_indices()]
 
 
 def _record(xs: list[Any], stream: Any) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from mldevices.adaptors.transfer import host
+from mldevices.devices.hardware.places import Placement
 
 META = torch.device("meta")
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -31,17 +32,15 @@ def with_format(x: Any, memory_format: str | None) -> Any:
     return x.clone(memory_format=torch.contiguous_format if contiguous else _CHANNELS_LAST[x.ndim])
 
 
-def has_placement(x: Any, placement: Any) -> bool:
-    if placement is META:
-        return bool(x.is_meta)
-    return not hasattr(placement, "mesh") or hasattr(x, "device_mesh")
+def has_placement(x: Any, placement: Placement | None) -> bool:
+    if placement is None or placement.kind == "uncommitted":
+        return True
+    return bool(x.is_meta) if placement.kind == "meta" else hasattr(x, "device_mesh")
 
 
-def with_placement(x: Any, placement: Any) -> Any:
-    if has_placement(x, placement):
+def with_placement(x: Any, placement: Placement | None) -> Any:
+    if placement is None or has_placement(x, placement):
         return x
-    return (
-        x.to(META)
-        if placement is META
-        else torch.distributed.tensor.DTensor.from_local(x, placement)
-    )
+    if placement.kind == "meta":
+        return x.to(META)
+    return torch.distributed.tensor.DTensor.from_local(x, placement.mesh)

@@ -12,11 +12,12 @@ from mldevices.adaptors.walk import plain
 from mldevices.adaptors.walk.kinds import ATOMS, Parts, Slot
 from mldevices.adaptors.walk.paths import Attr, Steps
 from mldevices.adaptors.walk.registry import Kinds, verdict_on
+from mldevices.devices.libraries.torch import private
 from mldevices.errors import warn
 
 # torch's own attributes are not entered. A hook's closure would be copied, with the dict it fills.
-_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) | {"_compiled_call_impl"}
-_REGISTERS = ("_parameters", "_buffers", "_modules")
+_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) | {private.COMPILED_CALL}
+_REGISTERS = (private.PARAMETERS, private.BUFFERS, private.MODULES)
 
 
 class ModuleNode(Overridable):
@@ -43,7 +44,7 @@ class ModuleNode(Overridable):
         return Parts([Steps(map(Attr, name.split("."))) for name in named], list(named.values()))
 
     def state(self, obj: Any) -> dict[str, Any]:
-        return {k: v for k, v in vars(obj).items() if k != "_compiled_call_impl"}  # As torch does.
+        return {k: v for k, v in vars(obj).items() if k != private.COMPILED_CALL}  # As torch does.
 
     def plain_arrays(self, obj: Any) -> list[Any] | None:
         if type(self) is not ModuleNode:
@@ -52,9 +53,9 @@ class ModuleNode(Overridable):
         tensors, others = [], []
         for module in modules:
             state = vars(module)
-            tensors += state["_parameters"].values()
-            tensors += state["_buffers"].values()
-            for child in state["_modules"].values():
+            tensors += state[private.PARAMETERS].values()
+            tensors += state[private.BUFFERS].values()
+            for child in state[private.MODULES].values():
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
                     modules.append(child)

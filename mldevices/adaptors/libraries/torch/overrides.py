@@ -22,6 +22,7 @@ from mldevices.adaptors.walk.classify import package_module, table_name
 from mldevices.adaptors.walk.kinds import Constraint
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.places import NOWHERE
+from mldevices.devices.libraries.torch import private
 from mldevices.errors import DeviceError, summarize, warn
 from mldevices.interrupts import raise_if_interrupt
 
@@ -49,14 +50,19 @@ def _has_own_to(x: Any) -> bool:
 
 
 def overrides_moves(cls: Any) -> bool:
-    return bool(cls._apply is not Module._apply and _overrides(cls, "_apply")) or bool(
-        cls.to is not Module.to and _overrides(cls, "to")
-    )
+    for name in ("to", private.APPLY):
+        if getattr(cls, name, None) is not getattr(Module, name, None) and _overrides(cls, name):
+            return True
+    return False
+
+
+def _own(module: Any, register: str = private.PARAMETERS) -> dict[str, Any]:
+    """Return the module's own parameters or buffers, by name."""
+    return {name: x for name, x in vars(module).get(register, {}).items() if x is not None}
 
 
 def has_overrides(module: Any) -> bool:
-    held = vars(module).get("_parameters", {}).values()
-    return overrides_moves(type(module)) or any(p is not None and _has_own_to(p) for p in held)
+    return overrides_moves(type(module)) or any(map(_has_own_to, _own(module).values()))
 
 
 def _tensors(module: Any) -> list[Any]:
@@ -108,15 +114,20 @@ class _Converter:
 
 
 def run_all(root: Any, run: OverrideRun) -> None:
+    if not private.HAS_APPLY:
+        raise DeviceError(
+            f"{run.branch.name()} has its own `to`, which mldevices can't run with torch "
+            f"{torch.__version__}. Call that yourself, or upgrade mldevices."
+        )
     modules, convert = list(root.modules()), _Converter(root, run)
-    held = [(m, name, p) for m in modules for name, p in m._parameters.items() if p is not None]
+    held = [(m, name, p) for m in modules for name, p in _own(m).items()]
     asked = {id(p): _arrival(p, run.request(p)) for _, _, p in held}
     before = {id(m): dict(vars(m)) for m in modules}
     _keep_for_undoing(modules, run, _freed_early([p for _, _, p in held], run))
 
     with _Aliasing(run, _tensors(root)):
         if not (_try_to if run.is_nested else _call_to)(root, convert.usual, convert):
-            root._apply(convert)
+            getattr(root, private.APPLY)(convert)
         _restore_identities(held, run)
         for module in modules[1:]:
             first = next(iter(_tensors(module)), None)
@@ -162,7 +173,8 @@ class _Aliasing(TorchFunctionMode):
 
 def _managed(module: Any, before: dict[str, Any]) -> Iterator[Any]:
     """Yield the module's parameters and buffers, and the attributes that its overrides have set."""
-    yield from (x for store in (module._parameters, module._buffers) for _, x in store.items())
+    yield from _own(module).values()
+    yield from _own(module, private.BUFFERS).values()
     yield from (value for name, value in vars(module).items() if value is not before.get(name))
 
 
@@ -211,26 +223,27 @@ def _converting(root: Any, convert: Any, probe: Any, passed: Any) -> Iterator[No
             fn = convert
         depth += 1
         try:
-            return type(module)._apply(module, fn, *args, **kwargs)
+            return getattr(type(module), private.APPLY)(module, fn, *args, **kwargs)
         finally:
             depth -= 1
 
     with ExitStack() as stack:
         for module in root.modules():
-            if "_apply" not in vars(module):
-                stack.callback(vars(module).pop, "_apply", None)
-                vars(module)["_apply"] = partial(apply, module)
+            if private.APPLY not in vars(module):
+                stack.callback(vars(module).pop, private.APPLY, None)
+                vars(module)[private.APPLY] = partial(apply, module)
         yield
 
 
 def _restore_identities(held: list[tuple[Any, str, Any]], run: OverrideRun) -> None:
     """Undo torch's replacing of parameters, which it does for some devices."""
     for module, name, old in held:
-        new: Any = module._parameters[name] if name in module._parameters else None  # noqa: SIM401
+        store = vars(module)[private.PARAMETERS]
+        new: Any = store[name] if name in store else None  # noqa: SIM401 - a script's has no `get`
         stand_in = type(new) is torch.nn.Parameter and new is not old
         if stand_in and new.shape == old.shape and not is_wrapper(old):
             parameters.assign(old, new.data, None if new.grad is None else new.grad.to(new.dtype))
-            module._parameters[name], run.stand_ins[id(new)] = old, (new, old)
+            store[name], run.stand_ins[id(new)] = old, (new, old)
 
 
 def _freed_early(held: list[Any], run: OverrideRun) -> dict[int, bool]:
@@ -266,7 +279,7 @@ def _keep_for_undoing(modules: list[Any], run: OverrideRun, lossless: dict[int, 
         for store in (vars(module), *vars(module).values()):
             if isinstance(store, dict):
                 run.on_failure(_refill, store, dict(store))
-        held.update({id(p): p for _, p in module._parameters.items() if p is not None})
+        held.update({id(p): p for p in _own(module).values()})
     for key, p in held.items():
         if key in lossless:
             names = partial(run.names, [p])

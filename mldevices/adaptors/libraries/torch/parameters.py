@@ -19,6 +19,7 @@ from mldevices.adaptors.transfer.jobs import Job
 from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.walk.commit import Edit
 from mldevices.adaptors.walk.kinds import Kind
+from mldevices.devices.libraries.torch import private
 from mldevices.errors import LeafError
 from mldevices.interrupts import raise_if_interrupt
 
@@ -34,11 +35,11 @@ class TensorKind(Dense):
         if x.layout in _SPARSE_LAYOUTS:
             return SPARSE
         if type(x) is not torch.Tensor:
-            forgets = type(x).__torch_function__ is torch._C._disabled_torch_function_impl
+            forgets = type(x).__torch_function__ is torch.nn.Parameter.__torch_function__
             return TAGGED if (vars(x) or forgets) and not is_wrapper(x) else self
         if _is_freed(x):
             return FREED
-        base = x._base if x.grad_fn else None
+        base = private.base_of(x) if x.grad_fn else None
         if base is None or not base.is_leaf or (base.dtype, base.layout) != (x.dtype, x.layout):
             return self
         return VIEW_OF_TRAINABLE if MOVER.layout(x) else self
@@ -63,7 +64,7 @@ class _Special(Array):
 
 def _is_freed(x: Any) -> bool:
     try:
-        return not x.untyped_storage().nbytes() and x.numel() > 0 and not x._is_zerotensor()
+        return not x.untyped_storage().nbytes() and x.numel() > 0 and not private.is_zero_tensor(x)
     except RuntimeError as error:  # It has no storage of its own.
         raise_if_interrupt(error)
         return False
@@ -139,13 +140,13 @@ class ViewOfTrainable(_Special):
 
     def alias(self, x: Any, made: dict[int, Any]) -> Any:
         with torch.enable_grad():
-            return TRAINABLE.alias(x._base, made).as_strided(
+            return TRAINABLE.alias(private.base_of(x), made).as_strided(
                 x.shape, x.stride(), x.storage_offset()
             )
 
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
         moved = plan.add_dense(MOVER, x, request)
-        base = x._base
+        base = private.base_of(x)
         address, strides = base.data_ptr(), base.stride()
         offset = x.storage_offset() - base.storage_offset()
 
@@ -157,7 +158,7 @@ class ViewOfTrainable(_Special):
             if (base.dtype, base.device) == (result.dtype, result.device):
                 with torch.enable_grad():
                     view = base.as_strided(x.shape, x.stride(), base.storage_offset() + offset)
-                _swap(result, view)
+                private.swap(result, view)
 
         plan.last_edits.append(Edit(follow, lambda: None, plan.visit))
         return moved
@@ -197,7 +198,7 @@ def _with_strides(new: Any, old: Any) -> Any:
 def _new_like(x: Any, data: Any) -> Any:
     if type(data) is not torch.Tensor:
         return torch.nn.Parameter(data, x.requires_grad)
-    new = torch.Tensor._make_subclass(type(x), data, x.requires_grad)
+    new = torch.nn.Parameter.__new__(type(x), data, x.requires_grad)
     vars(new).update(vars(x))
     return new
 
@@ -206,10 +207,8 @@ def _assign(x: Any, data: Any) -> Any:
     x.grad = None
     if type(data) is not torch.Tensor:  # A wrapper subclass keeps its state in attributes.
         torch.utils.swap_tensors(x, torch.nn.Parameter(data, x.requires_grad))
-    elif x.layout == torch.strided and torch._has_compatible_shallow_copy_type(x, data):
-        x.data = data
-    else:
-        _swap(x, data.detach().requires_grad_(x.requires_grad))
+    elif x.layout != torch.strided or not _set_data(x, data):
+        private.swap(x, data.detach().requires_grad_(x.requires_grad))
     return x
 
 
@@ -225,19 +224,13 @@ def _restore(x: Any, settings: dict[str, Any], grad: Any) -> Any:
     return x
 
 
-def _swap(x: Any, fresh: Any) -> None:
-    """Give `x` the contents of `fresh`, where `x.data = ...` refuses the change of device."""
-    # The public `swap_tensors` refuses a tensor that has a weak reference or a live graph.
-    swap = getattr(torch._C, "_swap_tensor_impl", None)
-    hooks = {name: getattr(x, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
-    if swap:
-        swap(x, fresh)
-    else:
-        fresh.__class__, fresh.__dict__ = type(x), vars(x)
-        torch.utils.swap_tensors(x, fresh)
-    for name, registered in hooks.items():
-        if registered is not None:
-            setattr(x, name, registered)  # Assigning them registers them with the new contents.
+def _set_data(x: Any, data: Any) -> bool:
+    try:
+        x.data = data
+    except RuntimeError as error:  # torch refuses that between some devices.
+        raise_if_interrupt(error)
+        return False
+    return True
 
 
 DENSE, FREED, LAZY_BUFFER = TensorKind(MOVER), Freed(), LazyBuffer()

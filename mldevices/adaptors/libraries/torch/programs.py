@@ -13,6 +13,7 @@ from mldevices.adaptors.libraries.torch.tensors import MOVER
 from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.walk.kinds import OPAQUE, Kind, Slot
 from mldevices.adaptors.walk.paths import Attr, Steps
+from mldevices.devices.libraries.torch import private
 from mldevices.errors import LeafError
 
 
@@ -23,7 +24,7 @@ class _Attribute:
         self._module, self._name = module, name
 
     def flatten(self) -> Any:
-        return torch.utils._pytree.tree_flatten(self._module.getattr(self._name))
+        return private.flatten(self._module.getattr(self._name))
 
     def __getitem__(self, index: int) -> Any:
         return self.flatten()[0][index]
@@ -31,7 +32,7 @@ class _Attribute:
     def __setitem__(self, index: int, value: Any) -> None:
         leaves, spec = self.flatten()
         leaves[index] = value
-        self._module.setattr(self._name, torch.utils._pytree.tree_unflatten(leaves, spec))
+        self._module.setattr(self._name, private.unflatten(leaves, spec))
 
 
 class ScriptNode(ModuleNode):
@@ -39,19 +40,24 @@ class ScriptNode(ModuleNode):
 
     def slots(self, obj: Any) -> Iterator[Slot]:
         yield from super().slots(obj)
-        module = vars(obj).get("_c")
+        module = next((v for v in vars(obj).values() if isinstance(v, torch.ScriptModule)), None)
         if module is None:
             return
-        # torch has no public list of a scripted module's attributes.
-        for name, _ in torch._C._jit_debug_module_iterators(module)["named_attributes"]:
-            if name not in obj._parameters and name not in obj._buffers:
-                store = _Attribute(module, name)
-                leaves = store.flatten()[0]
-                for i, leaf in enumerate(leaves):
-                    if isinstance(leaf, torch.Tensor):
-                        yield Attr(name) if len(leaves) == 1 else Steps((Attr(name), i)), store, i
+        for name in private.script_attributes(module):
+            if name in vars(obj)[private.PARAMETERS] or name in vars(obj)[private.BUFFERS]:
+                continue
+            store = _Attribute(module, name)
+            leaves = store.flatten()[0]
+            for i, leaf in enumerate(leaves):
+                if isinstance(leaf, torch.Tensor):
+                    yield Attr(name) if len(leaves) == 1 else Steps((Attr(name), i)), store, i
 
     def why_immovable(self, obj: Any) -> str:
+        if not private.LISTS_SCRIPT_ATTRIBUTES:
+            return (
+                f"is a scripted module, whose tensors mldevices can't all find with torch "
+                f"{torch.__version__}. Call its .to, or upgrade mldevices."
+            )
         graph = getattr(obj, "inlined_graph", None)  # It has none without a `forward`.
         if graph is None:
             return ""

@@ -14,6 +14,7 @@ from mldevices.adaptors.libraries.torch.tensors import MOVER
 from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.wrappers import Origin, SparseArray
 from mldevices.devices.hardware.places import Place
+from mldevices.devices.libraries.torch import private
 from mldevices.errors import LeafError
 from mldevices.interrupts import raise_if_interrupt
 
@@ -56,7 +57,8 @@ class TorchSparse(Sparse):
 
     def arrays(self, x: Any) -> Sequence[Any]:
         if x.layout == torch.sparse_coo:
-            return [x._values(), *x._indices()]
+            values, indices = private.coo_parts(x)
+            return [values, *indices]
         if _FORMATS[x.layout] in ("csr", "bsr"):
             return [x.values(), x.col_indices(), x.crow_indices()]
         return [x.values(), x.row_indices(), x.ccol_indices()]
@@ -64,7 +66,7 @@ class TorchSparse(Sparse):
     def split(self, x: Any, leaving: bool) -> SparseArray:
         ordered = x.layout != torch.sparse_coo or x.is_coalesced()
         arrays = self.arrays(x)
-        if x.layout == torch.sparse_coo and x.requires_grad:  # `_values` would cut the graph.
+        if x.layout == torch.sparse_coo and x.requires_grad:  # `arrays` cuts the graph.
             x, ordered = x.coalesce(), True
             arrays = [x.values(), *x.indices()]
         blank = SparseArray(_FORMATS[x.layout], tuple(x.shape), None, _order=(ordered, ordered))

@@ -23,9 +23,8 @@ from mldevices.adaptors.transfer.mover import (
     Views,
     grouped,
 )
-from mldevices.devices.hardware import simulator
-from mldevices.devices.hardware.places import HOST, NOWHERE, SIM, Place, Target
-from mldevices.devices.libraries.torch import DRIVER
+from mldevices.devices.hardware.places import HOST, NOWHERE, ON_META, Place, Placement, Target
+from mldevices.devices.libraries.torch import DRIVER, private
 from mldevices.errors import LeafError
 from mldevices.interrupts import raise_if_interrupt
 
@@ -78,7 +77,7 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
         return places == {target.place}
 
     def holds(self, dtype: str, place: Place) -> bool:
-        if place == SIM and simulator.lacks(dtype):
+        if DRIVER.lacks(dtype, place):
             return False
         if place.backend == "metal":
             return dtype in DTYPES and not dtype.startswith(("float64", "complex128", "float8"))
@@ -96,7 +95,7 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
     def largest(self, x: Any) -> float:
         x = x.detach()
         if x.is_nested or x.layout != torch.strided:
-            x = x._values() if x.is_sparse else x.values()
+            x = private.coo_parts(x)[0] if x.is_sparse else x.values()
         if x.is_meta or not x.numel():
             return 0
         x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
@@ -154,10 +153,10 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
     def copy(self, x: Any) -> Any:
         return x.clone()
 
-    def likeness(self, x: Any) -> tuple[Place, Any, Any]:
+    def likeness(self, x: Any) -> tuple[Place, Any, Placement | None]:
         if type(x) is not Tensor and hasattr(x, "device_mesh"):  # A DTensor.
-            return self.place(x), None, x.device_mesh
-        return self.place(x), None, layouts.META if x.is_meta else None
+            return self.place(x), None, Placement("mesh", x.device_mesh)
+        return self.place(x), None, ON_META if x.is_meta else None
 
     def has_layout(self, x: Any, target: Target) -> bool:
         return layouts.has_format(x, target.memory_format) and layouts.has_placement(
@@ -177,7 +176,7 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
     def shares_host_memory(self, place: Place) -> bool:
         if place.backend in ("cuda", "rocm"):
             return bool(torch.cuda.get_device_properties(place.index).is_integrated)
-        return place in (HOST, SIM) or place.backend == "metal"
+        return place == HOST or place in DRIVER.virtual or place.backend == "metal"
 
     memory_of = staticmethod(undo.memory_of)
     make_undo = staticmethod(undo.make_undo)
@@ -231,8 +230,13 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
     def may_derive(self, view: Any, base: Any) -> bool:
         # A gradient through the new view must reach the source by the same way.
         if view.requires_grad or base.requires_grad:
-            watched = view.retains_grad or view._backward_hooks
-            return bool(view._base is base and base.requires_grad and view.grad_fn and not watched)
+            watched = view.retains_grad or private.may_have_hooks(view)
+            return bool(
+                private.base_of(view) is base
+                and base.requires_grad
+                and view.grad_fn
+                and not watched
+            )
         return True
 
     def can_view(self, layout: Layout, offset: int) -> bool:

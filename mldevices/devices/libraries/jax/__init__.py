@@ -2,15 +2,14 @@
 
 import importlib.util
 import os
-import sys
 from functools import cache
 from typing import Any
 
 from mldevices.devices.hardware import forks
 from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe, counted
-from mldevices.devices.hardware.places import HOST, SIM, Place
+from mldevices.devices.hardware.places import HOST, Place
 from mldevices.devices.hardware.specs import parse_index
-from mldevices.devices.libraries.jax import shardings
+from mldevices.devices.libraries.jax import private, shardings
 from mldevices.errors import DeviceError, quote, summarize
 from mldevices.interrupts import raise_if_interrupt
 
@@ -34,35 +33,9 @@ def _has_threads(pid: int) -> bool:
 
 
 class JAXDriver(Driver):
-    # The CPU device that plays the simulated GPU.
-    _simulated: Any = None
-
-    def make_room_for_simulator(self) -> None:
-        """Have JAX start with a second CPU device, unless the user has said how many."""
-        if "host_platform_device_count" in os.environ.get("XLA_FLAGS", ""):
-            return
-        if "jax" not in sys.modules:
-            os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
-        elif self.is_idle() and self.lib.config.jax_num_cpu_devices < 0:
-            self.lib.config.update("jax_num_cpu_devices", 2)
-
-    def simulate(self) -> str | None:
-        if self._simulated is None:
-            self.make_room_for_simulator()
-            cpus = self.devices("cpu")
-            if len(cpus) < 2:
-                return "it has started with one CPU device; set JAX_NUM_CPU_DEVICES=2"
-            self._simulated = cpus[-1]
-            self.empty_cache(SIM, None)
-        return None
-
     def is_idle(self) -> bool:
-        # JAX has no public way to ask this without starting.
-        bridge = sys.modules.get("jax._src.xla_bridge")
-        started = getattr(bridge, "backends_are_initialized", None)
-        if started:
-            return not started()
-        return self._started_in is None
+        started = private.has_started()
+        return self._started_in is None if started is None else not started
 
     def has_lost_its_threads(self) -> bool:
         """Return whether the user started JAX before a fork. Then only small copies work."""
@@ -121,8 +94,9 @@ class JAXDriver(Driver):
             (handle,) = handle.device_set
         if not isinstance(handle, self.lib.Device):
             return named
-        if handle == self._simulated:
-            return SIM
+        for place, virtual in self.virtual.items():
+            if handle == virtual.native:
+                return place
         if handle.platform == "cpu" and handle == self.devices("cpu")[0]:
             return HOST
         if handle.platform == "gpu":
@@ -139,8 +113,8 @@ class JAXDriver(Driver):
             return handle
         if backend == "unknown" or callable(detail):
             return detail
-        if place == SIM:
-            return self._simulated
+        if place in self.virtual:
+            return self.virtual[place].native
         if backend in _GPUS:
             return next(d for d in self.devices(backend) if d.local_hardware_id == index)
         try:

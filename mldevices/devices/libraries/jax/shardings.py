@@ -4,6 +4,7 @@ import json
 from functools import lru_cache
 from typing import Any
 
+from mldevices.devices.libraries.jax import private
 from mldevices.errors import DeviceError, summarize
 
 
@@ -16,9 +17,9 @@ def of(target: Any) -> Any:
     if not isinstance(target, jax.sharding.PartitionSpec):
         return target
     mesh = jax.sharding.get_mesh()
-    if mesh.empty:  # JAX has no public way to ask for the mesh of a `with mesh:` block.
-        mesh = jax._src.mesh.thread_resources.env.physical_mesh
     if mesh.empty:
+        mesh = private.mesh_of_with_block()
+    if mesh is None or mesh.empty:
         raise DeviceError(
             f"{target} needs a current mesh. Make the device under jax.set_mesh(mesh)."
         )

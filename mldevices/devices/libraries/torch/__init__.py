@@ -1,13 +1,12 @@
 """The devices that torch reaches."""
 
 import ctypes
-import importlib
 import sys
 from typing import Any
 
 from mldevices.devices.hardware.detection import ROCM_BUILD
 from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe, counted
-from mldevices.devices.hardware.places import HOST, NOWHERE, SIM, TORCH_TYPES, Place, Target
+from mldevices.devices.hardware.places import HOST, NOWHERE, TORCH_TYPES, Place, Target
 from mldevices.errors import DeviceError
 
 
@@ -37,7 +36,7 @@ class TorchDriver(Driver):
         if backend == "plugin":
             module = getattr(torch, self._plugin(), None)
             found = counted(module.device_count() if module else 0, "no plug-in device")
-            return found._replace(accelerators=0) if self._plugin() == SIM.detail else found
+            return found._replace(accelerators=0) if self.virtual else found
         if bool(torch.version.hip) != (backend == "rocm"):
             return Probe(reason=ROCM_BUILD if torch.version.hip else "not a ROCm build")
         built = torch.version.hip or torch.version.cuda
@@ -47,21 +46,12 @@ class TorchDriver(Driver):
             return Probe(reason=old)
         return counted(count, "no GPU or no driver found" if built else "this is a CPU-only build")
 
-    def simulate(self) -> str | None:
-        holder = self._plugin()
-        if holder not in (SIM.detail, "privateuseone"):
-            return f"it has one key for a plug-in device, and {holder!r} holds that"
-        if not hasattr(self.lib._C, "_acc"):
-            return f"version {self.lib.__version__} is too old for the simulated GPU; upgrade it"
-        importlib.import_module("mldevices.devices.libraries.torch_sim")
-        return None
-
     def why_not(self, place: Place) -> str | None:
         others = place.backend == "plugin" and not self.parse(place.detail)
         return f"it has no {place.detail} backend" if others else None
 
     def _plugin(self) -> str:
-        return str(self.lib._C._get_privateuse1_backend_name())
+        return str(self.lib.device("privateuseone").type)
 
     def place_of(self, device: Any) -> Place:
         kind, index = device.type, device.index or 0
@@ -128,8 +118,9 @@ class TorchDriver(Driver):
     def empty_cache(self, place: Place, handle: Any) -> None:
         self._call(place, "empty_cache")
         if place.backend in ("cuda", "rocm") and self.lib.cuda.is_initialized():
-            # torch has no public call that frees its cache of pinned memory.
-            getattr(self.lib._C, "_host_emptyCache", lambda: None)()
+            from mldevices.devices.libraries.torch import private
+
+            private.empty_pinned_cache()
 
     def make_current(self, place: Place, handle: Any) -> None:
         if place != HOST:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from mldevices.devices.hardware import simulator
-from mldevices.devices.libraries.torch_sim import rules
-from mldevices.devices.libraries.torch_sim.memory import HOST, adopt, expose, follow, on_cpu_kernel
+from mldevices.sim import recorder
+from mldevices.sim.torch import rules
+from mldevices.sim.torch.memory import HOST, adopt, expose, follow, on_cpu_kernel
 
 Tensor, aten = torch.Tensor, torch.ops.aten
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -31,7 +31,7 @@ def _entry(function: Callable[..., Any], *first: Any) -> Callable[..., Any]:
             with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
                 return function(*first, *args, **kwargs)
         except Exception as error:
-            simulator.end_at_user(error.with_traceback(None))
+            recorder.end_at_user(error.with_traceback(None))
             raise
 
     return untraced(kernel)
@@ -121,7 +121,7 @@ def _face(x: Any) -> Any:
 def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
     _face(target).copy_(_face(source))
     if isinstance(source, Tensor) and target.is_cpu != source.is_cpu and not target.is_meta:
-        simulator.note_transfer(source.is_cpu, target.nbytes)
+        recorder.note_transfer(source.is_cpu, target.nbytes)
     return target
 
 
@@ -130,7 +130,7 @@ def _to_copy(x: Any, *, device: Any = None, non_blocking: bool = False, **option
     copied = aten._to_copy.default(_face(x), device=_host_for(device or HOST), **options)
     result = copied if leaving else adopt(copied)
     if x.is_cpu or result.is_cpu:
-        simulator.note_transfer(x.is_cpu, copied.nbytes)
+        recorder.note_transfer(x.is_cpu, copied.nbytes)
     return result
 
 

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from mldevices.devices.hardware import simulator
+from mldevices.sim import recorder
 
 _INDEXING = frozenset(("index", "index_put", "_index_put_impl", "_unsafe_index"))
 # The arguments that may be on the host whatever their shape, beside the indices of those.
@@ -29,7 +29,7 @@ SPECIAL = _INDEXING | _ONLY_FLOATS | set(_WAITS)
 def check_host_tensor(name: str, argument: Any, x: Any) -> None:
     """Refuse a CPU tensor in an operation on the device, unless CUDA takes it there."""
     if name in _INDEXING and argument.name == "indices":
-        return simulator.note_transfer(True, x.nbytes)
+        return recorder.note_transfer(True, x.nbytes)
     written = argument.alias_info is not None and argument.alias_info.is_write
     indexed = name in _INDEXING and argument.name == "self"
     if indexed:
@@ -54,12 +54,12 @@ def check_generator(name: str, generator: Any) -> None:
 
 def check_special(name: str, args: Any) -> None:
     if name in _WAITS:
-        simulator.note_wait(_WAITS[name])
+        recorder.note_wait(_WAITS[name])
     elif name in _INDEXING:
         if any(i is not None and i.dtype == torch.bool and not i.is_cpu for i in args[1]):
             fills = name != "index" and len(args[1]) == 1 and args[2].is_cpu  # As masked_fill.
             if not fills:
-                simulator.note_wait("indexing by a mask")
+                recorder.note_wait("indexing by a mask")
     elif not (args[0].is_floating_point() or args[0].is_complex()):
         raise NotImplementedError(
             f"{name} is not implemented for {args[0].dtype} on sim:0, as on CUDA, though it is on "

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from mldevices.devices.hardware import simulator
-from mldevices.devices.libraries.torch_sim.kernels import operator, untraced
+from mldevices.sim import recorder
+from mldevices.sim.torch.kernels import operator, untraced
 
 _KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
 # Any other operator with a policy runs in float32.
@@ -40,7 +40,7 @@ def _run(op: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
             "binary_cross_entropy and BCELoss are unsafe to autocast on sim:0, as on CUDA, though "
             "cpu allows it. Use binary_cross_entropy_with_logits or BCEWithLogitsLoss."
         )
-        simulator.end_at_user(error)
+        recorder.end_at_user(error)
         raise error
     narrow = torch.get_autocast_dtype("sim")
     all_narrow = name in _WIDEST and all(x.dtype == narrow for x in args if _is_eligible(x))

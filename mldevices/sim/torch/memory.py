@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from mldevices.devices.hardware import simulator
+from mldevices.sim import recorder
 
 HOST = torch.device("cpu")
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -22,9 +22,9 @@ def storage_over(memory: Any) -> Any:
     size = memory.nbytes()
     storage = _storage_at(memory.data_ptr(), torch.device("sim", 0), size)
     storage.memory = memory
-    if simulator.recordings:
+    if recorder.recordings:
         try:
-            storage.allocation = simulator.Allocation(size)
+            storage.allocation = recorder.Allocation(size)
         except MemoryError as error:
             raise torch.OutOfMemoryError(*error.args) from None
     return storage
@@ -40,7 +40,7 @@ def adopt(host: Any) -> Any:
     if host.layout != torch.strided or host.is_nested or host.is_quantized:
         raise NotImplementedError("sim has no sparse, nested or quantized tensors.")
     name = str(host.dtype).removeprefix("torch.")
-    if simulator.lacks(name):
+    if recorder.lacks(name):
         raise TypeError(f"sim:0 is like Metal, which has no {name}. Use float32.")
     if host.is_conj() or host._is_zerotensor():  # Those are flags, with no such values behind them.
         host = host.clone()

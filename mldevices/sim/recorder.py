@@ -10,9 +10,13 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
+from mldevices.catalog import SIMULATOR
+from mldevices.devices.hardware.driver import Driver, VirtualDevice
+from mldevices.devices.hardware.places import Place
 from mldevices.errors import PACKAGE
 from mldevices.text import format_bytes, format_table
 
+PLACE = Place("plugin", 0, SIMULATOR.name)
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -83,7 +87,7 @@ class Allocation:
 
 def _in_use(recording: Recording) -> int:
     with _lock:
-        while recording._freed:  # Ctrl-C comes at a call, so a turn without any is never cut short.
+        while recording._freed:  # Ctrl-C lands only at a call, and this loop makes none.
             recording._used -= recording._sizes[recording._freed[0]]
             del recording._sizes[recording._freed[0]], recording._freed[0]
         return recording._used
@@ -108,6 +112,10 @@ def lacks(dtype: str) -> bool:
     return (
         bool(recordings) and recordings[-1]._like == "metal" and dtype in ("float64", "complex128")
     )
+
+
+def add_to(driver: Driver, native: Any = None) -> None:
+    driver.virtual[PLACE] = VirtualDevice(native, lacks, memory)
 
 
 def note_transfer(to_device: bool, size: int) -> None:

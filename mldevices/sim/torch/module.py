@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from mldevices.devices.hardware import simulator
-from mldevices.devices.libraries.torch_sim.memory import storage_over
-from mldevices.devices.libraries.torch_sim.rules import GENERATORS
+from mldevices.sim import recorder
+from mldevices.sim.torch.memory import storage_over
+from mldevices.sim.torch.rules import GENERATORS
 
 device = nullcontext
 _tensor_as_array = torch.Tensor.__array__
@@ -34,7 +34,7 @@ def current_device() -> int:
 
 
 def synchronize(device: Any = None) -> None:
-    simulator.note_wait("synchronize")
+    recorder.note_wait("synchronize")
 
 
 def empty_cache() -> None:
@@ -46,7 +46,7 @@ def get_amp_supported_dtype() -> list[Any]:
 
 
 def mem_get_info(device: Any = None) -> tuple[int | None, int | None]:
-    return simulator.memory()
+    return recorder.memory()
 
 
 # The device draws from the CPU's generator, so that a seeded run gives the CPU's numbers.
@@ -120,7 +120,7 @@ def _as_array(x: Any, *args: Any, **kwargs: Any) -> Any:
         return _tensor_as_array(x, *args, **kwargs)
     except TypeError as error:
         if _is_sim(x.device):
-            simulator.end_at_user(error)
+            recorder.end_at_user(error)
         raise
 
 

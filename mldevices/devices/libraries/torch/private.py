@@ -1,0 +1,164 @@
+"""torch's private names, each with what we do in a version that lacks it. It imports torch."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from mldevices.devices.libraries import find
+
+T = TypeVar("T")
+
+# The compiler.
+
+# Its result is true while the compiler watches for new frames, also after a graph break. Without
+# it, every move turns the compiler off. It must be C: the compiler would trace a function of ours.
+frame_callback = find("torch", "_C._dynamo.eval_frame.get_eval_frame_callback") or object
+
+
+def may_break_graph() -> bool:
+    """Return False under `fullgraph=True`. If that can't be known, the graph breaks."""
+    current = find("torch._dynamo.symbolic_convert", "InstructionTranslator.current_tx")
+    return not (current and getattr(current(), "one_graph", False))
+
+
+_functorch_is_active = find("torch", "_C._are_functorch_transforms_active")
+_count_dispatch_modes = find("torch", "_C._len_torch_dispatch_stack")
+_has_dual_level = find("torch", "autograd.forward_ad._current_level") is not None
+
+
+def is_traced() -> bool:
+    """Return whether something may be watching torch's calls, and so must see a plain `to`."""
+    if not (_functorch_is_active and _count_dispatch_modes and _has_dual_level):
+        return True
+    return bool(
+        _functorch_is_active()
+        or _count_dispatch_modes()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+    )
+
+
+# Tensors.
+
+KNOWS_VIEWS = find("torch", "Tensor._base") is not None
+_knows_zeros = find("torch", "Tensor._is_zerotensor") is not None
+READS_UNCOALESCED = bool(find("torch", "Tensor._values") and find("torch", "Tensor._indices"))
+_swap_contents = find("torch", "_C._swap_tensor_impl")
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_knows_hooks = bool(
+    find("torch", "Tensor._backward_hooks") and find("torch", "Tensor._post_accumulate_grad_hooks")
+)
+
+
+def base_of(x: Any) -> Any:
+    """Return the tensor that `x` is a view of. With None, it moves on its own, as with `to`."""
+    return x._base if KNOWS_VIEWS else None
+
+
+def is_zero_tensor(x: Any) -> bool:
+    """Return whether `x` is all zeros and needs no memory. With False, it is refused as freed."""
+    return _knows_zeros and bool(x._is_zerotensor())
+
+
+def may_have_hooks(x: Any) -> bool:
+    return not _knows_hooks or bool(x._backward_hooks)
+
+
+def coo_parts(x: Any) -> tuple[Any, Any]:
+    """Return a COO tensor's values and indices. The fallback sums its duplicate entries."""
+    if READS_UNCOALESCED:
+        return x._values(), x._indices()
+    x = x.detach().coalesce()
+    return x.values(), x.indices()
+
+
+def swap(x: Any, fresh: Any) -> None:
+    """Give `x` the contents of `fresh`, and keep its identity, class, attributes and hooks.
+
+    The fallback is torch's own way, which refuses a tensor with a weak reference or a live graph.
+    """
+    hooks = {name: getattr(x, name) for name in _HOOKS} if _knows_hooks else {}
+    if _swap_contents:
+        _swap_contents(x, fresh)
+    else:
+        fresh.__class__, fresh.__dict__ = type(x), vars(x)
+        torch.utils.swap_tensors(x, fresh)
+    for name, registered in hooks.items():
+        if registered is not None:
+            setattr(x, name, registered)  # Assigning them registers them with the new contents.
+
+
+# Modules.
+
+
+def _dict_filled_by(register: Callable[[Any, str, None], None]) -> str:
+    probe = torch.nn.Module()
+    register(probe, "probe", None)
+    return str(next(name for name, held in vars(probe).items() if held == {"probe": None}))
+
+
+# The attributes in which a module keeps what is registered, whatever this version calls them.
+PARAMETERS = _dict_filled_by(torch.nn.Module.register_parameter)
+BUFFERS = _dict_filled_by(torch.nn.Module.register_buffer)
+MODULES = _dict_filled_by(torch.nn.Module.register_module)
+# What `Module.compile` sets. Under another name it is walked like a user's attribute.
+COMPILED_CALL = "_compiled_call_impl"
+# The method that `Module.to` calls, and that users override. Without it, modules that have their
+# own `to` are refused.
+APPLY = "_apply"
+HAS_APPLY = find("torch", "nn.Module._apply") is not None
+
+_list_script_module = find("torch", "_C._jit_debug_module_iterators")
+flatten = find("torch.utils._pytree", "tree_flatten")
+unflatten = find("torch.utils._pytree", "tree_unflatten")
+# Without these, a scripted module can be cast, but is refused a change of place.
+LISTS_SCRIPT_ATTRIBUTES = bool(_list_script_module and flatten and unflatten)
+
+
+def script_attributes(module: Any) -> list[str]:
+    if not LISTS_SCRIPT_ATTRIBUTES:
+        return []
+    return [name for name, _ in _list_script_module(module)["named_attributes"]]
+
+
+def pytree_entry(cls: type) -> Any:
+    """Return how torch's pytrees take `cls` apart. With None, it is entered by its attributes."""
+    return (find("torch.utils._pytree", "SUPPORTED_NODES") or {}).get(cls)
+
+
+# Under another name, it is still taken for a loader, by its `__next__`.
+LOADER_ITERATOR = "torch._BaseDataLoaderIter"
+
+# CUDA. A CPU build has none of these.
+
+# Gives a key for a GPU's current stream, much sooner than torch makes an object for it.
+current_stream_key = find("torch", "_C._cuda_getCurrentStream")
+_get_device = find("torch", "_C._cuda_getDevice")
+_restore_device = find("torch", "_C._cuda_maybeExchangeDevice")
+_set_stream = find("torch", "_C._cuda_setStream")
+_empty_pinned_cache = find("torch", "_C._host_emptyCache")
+
+
+def call_on_stream(stream: Any, current: Any, work: Callable[[], T]) -> T:
+    """Return `work()`, with `stream` in place of `current` meanwhile.
+
+    Unlike the fallback, this touches no other GPU, and Ctrl-C can't stop it putting things back.
+    """
+    if not (_get_device and _restore_device and _set_stream):
+        with torch.cuda.stream(stream):
+            return work()
+    before, gpu, kind = _get_device(), stream.device_index, stream.device_type
+    try:
+        _set_stream(stream.stream_id, gpu, kind)
+        return work()
+    finally:
+        try:
+            _set_stream(current.stream_id, gpu, kind)
+        finally:
+            _restore_device(before)
+
+
+def empty_pinned_cache() -> None:
+    if _empty_pinned_cache:
+        _empty_pinned_cache()

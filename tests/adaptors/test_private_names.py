@@ -1,0 +1,123 @@
+"""A library may rename any private name. Each is hidden from us in turn, and moves must go on."""
+
+import ast
+import contextlib
+import importlib
+import re
+import types
+
+import numpy as np
+import pytest
+from support import HOME, ROOT, assert_same, device_or_skip, need
+from support.private import NAMES, hidden
+
+import mldevices as md
+
+A = np.arange(6, dtype="float32").reshape(2, 3)
+HALF = md.cpu_device(dtype="float16")
+torch = need("torch")
+nn = torch.nn
+
+
+class OwnTo(nn.Linear):
+    def to(self, *args, **kwargs):
+        return super().to(*args, **kwargs)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", NAMES["torch"])
+def test_torch(name):
+    need("torch._dynamo")
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+    model.row, model.graph = model[0].weight[0], nn.Parameter(torch.eye(2).to_sparse())
+    optimizer = torch.optim.SGD(model[0].parameters(), 1)
+    leaf = torch.ones(2, 2, requires_grad=True)
+    twice = torch.sparse_coo_tensor([[0, 0], [1, 1]], [1.0, 2], (2, 2), check_invariants=True)
+    batches, scripted = iter(torch.utils.data.DataLoader(A)), torch.jit.script(nn.Linear(2, 2))
+    double = md.cpu_device(dtype="float64")
+    with hidden("torch", name):
+        assert (A | HALF).dtype == "float16" and md.get_device([leaf]) == HALF == md.like(leaf)
+        assert next(batches | HALF).dtype == torch.float16
+        assert (twice | HOME).toarray().tolist() == [[0, 3], [0, 0]]
+        sum(x.sum() for x in [leaf, leaf[0]] | double).backward()
+        (model, optimizer, scripted) | double
+        if name.endswith("._apply"):
+            with pytest.raises(md.DeviceError, match=r"its own `to`.*Call that yourself"):
+                OwnTo(1, 1) | double
+        else:
+            assert (OwnTo(1, 1) | double).weight.dtype == torch.float64
+    assert leaf.grad.tolist() == [[2, 2], [1, 1]]
+    model(torch.tensor(A).double()).sum().backward()
+    optimizer.step()
+    assert {model.row.dtype, model.graph.dtype, scripted.weight.dtype} == {torch.float64}
+
+
+@pytest.mark.parametrize("name", [n for n in NAMES["torch"] if re.search("dynamo|_base", n)])
+def test_torchs_compiler(name):
+    torch._dynamo.reset()
+    x = torch.ones(2, 2)
+    with hidden("torch", name):
+        whole, row = torch.compile(lambda x: [x, x[0]] | HALF, backend="eager")(x)
+    assert (row.dtype, row.data_ptr()) == (torch.float16, whole.data_ptr())
+
+
+def test_torch_without_the_names_that_have_public_equals(monkeypatch):
+    monkeypatch.delattr(torch, "_has_compatible_shallow_copy_type")
+    monkeypatch.delattr(torch.utils.data.dataloader, "_BaseDataLoaderIter")
+    importlib.reload(need("mldevices.adaptors.libraries.torch"))
+    assert (nn.Linear(1, 1) | HALF).weight.dtype == torch.float16
+
+
+@pytest.mark.parametrize("name", NAMES["jax"])
+def test_jax(name):
+    jax, dev = need("jax"), device_or_skip("jax@xla:1")
+    mesh = jax.sharding.Mesh(jax.devices(), ("d",))
+    holder = type("Holder", (types.SimpleNamespace,), {})(x=[A + i for i in range(9)])
+    with hidden("jax", name):
+        there = holder | dev
+        assert md.get_device(there) == dev and md.available_devices()
+        assert_same((there | HOME).x[8], A + 8)
+        with jax.set_mesh(mesh):
+            assert (A | md.xla_device(jax.P("d"))).sharding.mesh == mesh
+        with pytest.raises(md.DeviceError, match="set_mesh"):
+            md.xla_device(jax.P("d"))
+
+
+@pytest.mark.parametrize("name", NAMES["numpy"])
+def test_numpy(name):
+    with hidden("numpy", name):
+        back = np.ma.array(A, mask=A > 3, fill_value=7) | md.cpu_device(library="torch") | HOME
+    assert back.filled().tolist() == [[0, 1, 2], [3, 7, 7]]
+
+
+@pytest.mark.parametrize("name", [*NAMES["pyopencl"], "the constructor's arguments"])
+def test_pyopencl(opencl, name):
+    cls = need("pyopencl.array").Array
+    private = need("mldevices.devices.libraries.pyopencl.private")
+    with contextlib.ExitStack() as stack:
+        if name in NAMES["pyopencl"]:
+            stack.enter_context(hidden("pyopencl", name))
+        else:
+            stack.callback(importlib.reload, private)
+            real, patch = cls.__init__, stack.enter_context(pytest.MonkeyPatch.context())
+            patch.setattr(cls, "__init__", lambda x, q, s, d, **how: real(x, q, s, d, **how))
+            importlib.reload(private)
+        assert_same(A.T | opencl | HOME, A.T)
+
+
+def test_no_other_file_uses_a_private_name():
+    """A private attribute is ours if we define one of that name, or if named tuples have it."""
+    files = [
+        path
+        for path in ROOT.glob("mldevices/**/*.py")
+        if path.name != "private.py" and not {"sim", "packages"} & {*path.relative_to(ROOT).parts}
+    ]
+    nodes = [node for path in files for node in ast.walk(ast.parse(path.read_text()))]
+    ours = {"_replace", "_asdict", "_getframe"}
+    ours |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    for node in nodes:
+        if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
+            ours.add(node.id if isinstance(node, ast.Name) else node.attr)
+    used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    assert {name for name in used - ours if re.match("_[^_]", name)} == set()
+    assert len(used & ours) > 50
