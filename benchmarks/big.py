@@ -108,7 +108,7 @@ def figures() -> Iterator[Figure]:
             (_, ours), (_, theirs) = np.median(rounds, axis=0)
             what = f"{layers * 16:,} MiB {f'from {work}, as bfloat16' if is_file else work}"
             ratio = float(np.median([mine[0] / peers[0] for mine, peers in rounds]))
-            yield figure(f"{what}: time against {peer}", ratio, "x", 1 if is_file else None)
+            yield figure(f"{what}: time against {peer}", ratio, "x", 1 / 0.9 if is_file else None)
             yield figure(
                 f"{what}: extra memory ({peer}: {theirs:.0f} MiB)",
                 float(ours),

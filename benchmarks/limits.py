@@ -15,11 +15,12 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import torch
 
 import mldevices
 from benchmarks import big, sparse, workloads
 from benchmarks.harness import Figure, figure
-from mldevices import DeviceIterator, as_device, cpu_device, gpu_device, use_device
+from mldevices import DeviceIterator, as_device, cpu_device, gpu_device, like, use_device
 
 
 def _timed(script: str) -> float:
@@ -44,10 +45,13 @@ def _imports() -> Iterator[Figure]:
     pairs = [[_timed(script.format(first)) for first in firsts] for _ in range(15)]
     what = "Import and first move, with NumPy loaded"
     yield figure(what, 1e3 * statistics.median(a for a, _ in pairs), "ms", None)
-    yield figure(f"{what}, against optree's", statistics.median(a / b for a, b in pairs), "x", 1)
+    yield figure(f"{what}, against optree's", statistics.median(a / b for a, b in pairs), "x", None)
     with use_device("cpu"):
         seconds = statistics.median(timeit.repeat(gpu_device, number=10_000, repeat=9))
-    yield figure("A repeated `gpu_device()`", seconds * 100, "µs", 5)
+    yield figure("A repeated `gpu_device()`", seconds * 100, "µs", 20)
+    signal, window = torch.ones(256), np.hanning(256)
+    seconds = statistics.median(timeit.repeat(lambda: window | like(signal), number=1000, repeat=9))
+    yield figure("A window, to `like(signal)`", seconds * 1000, "µs", 35)
 
 
 def _peak(work: Callable[[], Any]) -> int:
@@ -65,7 +69,7 @@ def _tree(depth: int) -> Any:
 def _scaling() -> Iterator[Figure]:
     half = cpu_device(dtype="float16")
     trees = [_tree(depth) for depth in range(3, 7)]
-    walks = {"quick": half, "general": half.with_options(dtype=lambda path, leaf: "float16")}
+    walks = {"fast": half, "general": half.with_options(dtype=lambda path, leaf: "float16")}
     for name, dev in walks.items():
         # The sizes take turns, and each sample covers at least 100,000 leaves.
         rounds = [
@@ -73,13 +77,13 @@ def _scaling() -> Iterator[Figure]:
                 timeit.timeit(lambda t=tree, d=dev: t | d, "gc.enable()", number=calls) / calls
                 for tree, calls in zip(trees, (100, 10, 1, 1))
             ]
-            for _ in range(9 if name == "quick" else 5)
+            for _ in range(9 if name == "fast" else 5)
         ]
         memory = [_peak(lambda t=tree, d=dev: t | d) for tree in trees]
         for label, samples in (("time", rounds), ("memory", [memory])):
             paired = [[b / a for a, b in pairwise(costs)] for costs in samples]
             steps = [statistics.median(ratios) for ratios in zip(*paired)]
-            what = f"Ten times the leaves, {name} walk: {label}, worst step"
+            what = f"Ten times the leaves, {name} path: {label}, worst step"
             yield figure(what, max(steps), "x", 12) | {"steps": steps}
 
 

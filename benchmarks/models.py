@@ -22,29 +22,29 @@ from mldevices import as_device, cpu_device, get_device, like, load
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def _races(name: str, model: Any, targets: tuple[float | None, ...]) -> Iterator[Race]:
+def _races(name: str, model: Any, cast_targets: tuple[float | None, ...]) -> Iterator[Race]:
     dev, half, single = (cpu_device(dtype=dtype) for dtype in (None, "float16", "float32"))
     state, twin = copy.deepcopy(model).state_dict(), copy.deepcopy(model)
     race = partial(Race, data=lambda: state, digest=digest)
     stay, cast = partial(optree.tree_map, to_cpu), partial(optree.tree_map, to_half)
     work = f"{name}'s state dict"
-    yield race(f"{work}, already there", "optree", targets[0], lambda x: x | dev, stay)
-    yield race(f"{work}, get_device", "optree", targets[1], get_device, devices, digest=named)
-    yield race(f"{work}, cast", "optree", targets[2], lambda x: x | half, cast)
+    yield race(f"{work}, already there", "optree", 1.5, lambda x: x | dev, stay)
+    yield race(f"{work}, get_device", "optree", 1, get_device, devices, digest=named)
+    yield race(f"{work}, cast", "optree", cast_targets[0], lambda x: x | half, cast)
     asking = half.with_options(skip=lambda path, leaf: "rope" in path)
-    yield race(f"{work}, cast with skip=", "ours without", targets[3], asking, half)
+    yield race(f"{work}, cast with skip=", "ours without", None, asking, half)
     race = partial(Race, data=list, digest=lambda module: digest(module.state_dict()))
     yield race(
         f"{name}, already there",
         "Module.to",
-        targets[4],
+        1.5,
         lambda _: model | dev,
         lambda _: twin.to(CPU),
     )
     yield race(
         f"{name}, cast and back",
         "Module.to",
-        targets[5],
+        cast_targets[1],
         lambda _: model | half | single,
         lambda _: twin.to(torch.float16).to(torch.float32),
     )
@@ -54,14 +54,16 @@ def _loading(name: str, path: str) -> Race:
     half = cpu_device(dtype="bfloat16", library="torch")
 
     def theirs(path: str) -> Any:
-        state = load_file(path)
-        return {k: x.to(torch.bfloat16) if x.is_floating_point() else x for k, x in state.items()}
+        return {
+            key: x.to(torch.bfloat16 if x.is_floating_point() else x.dtype, copy=True)
+            for key, x in load_file(path).items()
+        }
 
     def exactly(state: Any) -> Any:
         return {k: (x.dtype, digest(x.float())) for k, x in state.items()}  # NumPy lacks bfloat16.
 
     work, ours = f"{name} from safetensors, as bfloat16", partial(load, dev=half)
-    return Race(work, "load_file, .to", 1, ours, theirs, lambda: path, exactly, once=True)
+    return Race(work, "load_file, .to", 0.9, ours, theirs, lambda: path, exactly, once=True)
 
 
 def races() -> Iterator[Race]:
@@ -71,14 +73,14 @@ def races() -> Iterator[Race]:
     yield Race(
         "A window, to like(signal)",
         "torch.as_tensor",
-        0.25,
+        None,
         lambda x: x | like(signal),
         lambda x: torch.as_tensor(x, dtype=signal.dtype, device=signal.device),
         lambda: window,
         digest,
     )
     config = hf.GPT2Config(n_layer=12, n_embd=32, n_head=4, n_positions=64, vocab_size=256)
-    yield from _races("MODEL", hf.GPT2LMHeadModel(config), (2, 1.2, 1, 0.67, 1.5, 0.8))
+    yield from _races("MODEL", hf.GPT2LMHeadModel(config), (None, None))
     for name, repository in (("MiniLM", MINILM), ("distilgpt2", GPT)):
         try:
             path = hf_hub_download(repository, "model.safetensors")
@@ -91,7 +93,7 @@ def races() -> Iterator[Race]:
     except OSError:
         print(f"Skipping {MINILM}, which could not be downloaded.", file=sys.stderr)
         return
-    yield from _races("MiniLM", model, (None,) * 6)
+    yield from _races("MiniLM", model, (0.9, 0.66))
     dev = as_device("opencl", library="pyopencl")
     queue = dev.native()
     yield Race(

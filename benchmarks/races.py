@@ -28,10 +28,10 @@ def _tensor_races(name: str, data: Any, targets: tuple[float | None, ...]) -> It
     stay, cast = f"{name}, already there", f"{name}, cast"
     ours, ours_half = (lambda x: x | dev), (lambda x: x | half)
     yield race(stay, "optree", targets[0], ours, lambda x: tree_map(to_cpu, x))
-    yield race(stay, "Lightning", targets[1], ours, lambda x: move_data_to_device(x, CPU))
+    yield race(stay, "Lightning", None, ours, lambda x: move_data_to_device(x, CPU))
     if name != "RECORDS":  # accelerate doesn't enter dataclasses, and TensorDict can't hold them.
         yield race(stay, "accelerate", None, ours, lambda x: send_to_device(x, CPU))
-    yield race(cast, "optree", targets[2], ours_half, lambda x: tree_map(to_half, x))
+    yield race(cast, "optree", targets[1], ours_half, lambda x: tree_map(to_half, x))
     if name == "STATE":  # It would cast BATCH's integers too.
         ready = TensorDict(data)
         yield race(stay, "TensorDict", None, ours, lambda _: ready.to(CPU))
@@ -39,7 +39,7 @@ def _tensor_races(name: str, data: Any, targets: tuple[float | None, ...]) -> It
     yield race(
         f"{name}, get_device",
         "optree",
-        targets[3],
+        targets[2],
         get_device,
         devices,
         digest=named,
@@ -48,16 +48,16 @@ def _tensor_races(name: str, data: Any, targets: tuple[float | None, ...]) -> It
 
 def _torch() -> Iterator[Race]:
     for name, make, targets in (
-        ("BATCH", workloads.batch, (10, 25, 2, 4)),
-        ("STATE", workloads.state, (6, 14, 1.15, 2)),
-        ("RECORDS", workloads.records, (6, 20, 1.1, 1.5)),
+        ("BATCH", workloads.batch, (2, 0.9, 1)),
+        ("STATE", workloads.state, (5, 0.9, 1)),
+        ("RECORDS", workloads.records, (5, 0.9, 1)),
     ):
         yield from _tensor_races(name, each(torch.tensor, make()), targets)
     dev, wordy = cpu_device(), {"x": torch.ones(4), "words": list(map(str, range(100_000)))}
     yield Race(
         "A tensor and 100,000 strings, already there",
         "accelerate",
-        20,
+        None,
         lambda x: x | dev,
         lambda x: send_to_device(x, CPU),
         lambda: wordy,

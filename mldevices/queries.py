@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -150,10 +149,12 @@ def like(x: Any) -> Device:
 def _like(x: Any) -> Device:
     kind = kind_of(type(x))
     if isinstance(kind, Dense):
-        with suppress(DeviceError):  # The walk names the leaf.
+        try:
             one = kind.likeness(x)
-            if one.dtype != "object":
-                return device_like(*one)
+        except DeviceError:  # The walk below names the leaf.
+            one = None
+        if one and one.dtype != "object":
+            return device_like(*one)
     found = [(visit, kind, _asked(visit, kind.likeness)) for visit, kind in _leaves(x)]
     if not found:
         return cpu_device()

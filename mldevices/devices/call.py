@@ -9,9 +9,9 @@ if TYPE_CHECKING:
 
 
 def apply(dev: Any, x: Any) -> Any:
-    from mldevices import dispatch
+    import mldevices.dispatch
 
-    return dispatch.apply(dev, x)
+    return mldevices.dispatch.apply(dev, x)
 
 
 def apply_policy(adaptor: Any, x: Any) -> Any:

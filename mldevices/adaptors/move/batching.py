@@ -28,14 +28,15 @@ def sharing_groups(memories: Mapping[T, Iterable[Hashable]]) -> list[list[T]]:
     roots: dict[Hashable, Hashable] = {}
 
     def root(key: Hashable) -> Hashable:
-        while roots.setdefault(key, key) != key:
-            roots[key] = roots[roots[key]]
+        while key in roots:
+            roots[key] = roots.get(roots[key], roots[key])
             key = roots[key]
         return key
 
     for item, used in memories.items():
         for memory in used:
-            roots[root(memory)] = root(item)
+            if root(memory) != root(item):
+                roots[root(memory)] = root(item)
     groups: dict[Hashable, list[T]] = {}
     for item in memories:
         groups.setdefault(root(item), []).append(item)

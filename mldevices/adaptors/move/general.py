@@ -1,17 +1,18 @@
 """The general path, which every feature uses: collect, plan, transfer, rebuild, commit."""
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from mldevices.adaptors.arrays.kinds import dense_parts
+from mldevices.adaptors.arrays.kinds import Array
 from mldevices.adaptors.arrays.plan import Plan, Result
 from mldevices.adaptors.move import chunks, copies, device_attributes, overrides, strict
 from mldevices.adaptors.move.batching import batched, sharing_groups
 from mldevices.adaptors.move.planning import Decide, Planner, blame
 from mldevices.adaptors.move.undo import Irreversible
+from mldevices.adaptors.transfer import views
 from mldevices.adaptors.walk.collect import Graph, Visit
 from mldevices.adaptors.walk.commit import commit
 from mldevices.adaptors.walk.kinds import Custom, Inert
@@ -121,18 +122,23 @@ def _advise(graph: Graph, dev: Device) -> None:
 
 def _run_in_batches(graph: Graph, plan: Plan, progress: Progress) -> None:
     """Keep little in transit at once. Arrays that share memory go together."""
-    memories, sizes = {}, {}
-    for visit in graph.leaves:
-        spans = [span for mover, x in dense_parts(visit.kind, visit.obj) for span in mover.spans(x)]
-        memories[visit] = [memory for memory, _, _ in spans]
-        sizes[visit] = sum(high - low for _, low, high in spans)
-    # Only a change of library stages a whole batch, which a cast may make four times as large.
-    converts = any(route.src is not route.dst for route, _ in plan.jobs.all())
-    limit, jobs = chunks.CHUNK if converts else chunks.WHOLE, plan.jobs.by_leaf()
-    groups = sharing_groups(memories)
-    for batch, size in batched(groups, lambda group: max(map(sizes.__getitem__, group)), limit):
+    sizes = {v: v.kind.summary(v.obj)[2] for v in graph.leaves if isinstance(v.kind, Array)}
+    memories: dict[Visit, list[Hashable]] = {visit: [] for visit in graph.leaves}
+    limit = chunks.WHOLE
+    for route, jobs in plan.jobs.all():
+        if route.src is not route.dst:  # That stages a whole batch, which a cast may enlarge.
+            limit = chunks.CHUNK
+        if views.of(route.src).may_overlap([job.source for job in jobs]):
+            for job in jobs:
+                memories[job.leaf] += [memory for memory, _, _ in route.src.spans(job.source)]
+
+    def size_of(group: list[Visit]) -> int:
+        return max(sizes.get(visit, 0) for visit in group)
+
+    by_leaf = plan.jobs.by_leaf()
+    for batch, size in batched(sharing_groups(memories), size_of, limit):
         leaves = [visit for group in batch for visit in group]
-        plan.jobs.part([pair for visit in leaves for pair in jobs.get(visit, ())]).run()
+        plan.jobs.part([pair for visit in leaves for pair in by_leaf.get(visit, ())]).run()
         progress(size)
 
 

@@ -62,8 +62,7 @@ class Jobs(Generic[Leaf]):
     def __init__(self, name: Callable[[Leaf], str], strict: bool) -> None:
         self._name, self._strict = name, strict
         self._routes: dict[Any, Route] = {}
-        # By the route's id, as routes from two places may be equal.
-        self._jobs: dict[int, tuple[Route, list[Job[Leaf]]]] = {}
+        self._jobs: dict[Route, list[Job[Leaf]]] = {}
 
     def route(self, src: Mover, x: Any, target: Target, dtype: str | None, copy: bool) -> Route:
         key = (src, *src.groups([x]), target, dtype, copy, needs_layout(src, x, target))
@@ -74,15 +73,15 @@ class Jobs(Generic[Leaf]):
 
     def add(self, route: Route, x: Any, leaf: Leaf) -> Job[Leaf]:
         job = Job(x, leaf)
-        self._jobs.setdefault(id(route), (route, []))[1].append(job)
+        self._jobs.setdefault(route, []).append(job)
         return job
 
     def all(self) -> list[tuple[Route, list[Job[Leaf]]]]:
-        return list(self._jobs.values())
+        return list(self._jobs.items())
 
     def by_leaf(self) -> dict[Leaf, list[tuple[Route, Job[Leaf]]]]:
         found: dict[Leaf, list[tuple[Route, Job[Leaf]]]] = {}
-        for route, jobs in self._jobs.values():
+        for route, jobs in self._jobs.items():
             for job in jobs:
                 found.setdefault(job.leaf, []).append((route, job))
         return found
@@ -91,31 +90,31 @@ class Jobs(Generic[Leaf]):
         """Return some of the jobs, to be run on their own. `check` has seen them."""
         part = Jobs(self._name, strict=False)
         for route, job in pairs:
-            part._jobs.setdefault(id(route), (route, []))[1].append(job)
+            part._jobs.setdefault(route, []).append(job)
         return part
 
     def drop(self, leaves: set[Leaf]) -> None:
-        for key, (_, jobs) in list(self._jobs.items()):
+        for key, jobs in list(self._jobs.items()):
             jobs[:] = [job for job in jobs if job.leaf not in leaves]
             if not jobs:
                 del self._jobs[key]
 
     def run_bare(self) -> None:
         """Run all, and leave any error as it is."""
-        for route, jobs in self._jobs.values():
+        for route, jobs in self._jobs.items():
             _start(route, jobs)
         pending.finish()
 
     def check(self) -> None:
         """Raise or warn of what the casts would do, before any is made."""
         if self._strict:
-            for route, jobs in self._jobs.values():
+            for route, jobs in self._jobs.items():
                 for job in jobs:
                     try:
                         _check_stays_finite(route, job.source)
                     except Exception as error:
                         raise self._explain(route, job, error)
-        for route, jobs in self._jobs.values():
+        for route, jobs in self._jobs.items():
             if route.narrows_floats:
                 return warn(
                     f"{self._name(jobs[0].leaf)} is {route.dtype}, which {route.dst.name} cannot "
@@ -125,7 +124,7 @@ class Jobs(Generic[Leaf]):
                 )
 
     def run(self) -> None:
-        for route, jobs in self._jobs.values():
+        for route, jobs in self._jobs.items():
             self._start_or_explain(route, jobs)
         try:
             pending.finish()
@@ -134,7 +133,7 @@ class Jobs(Generic[Leaf]):
 
     def release(self) -> None:
         pending.abandon()
-        for _, jobs in self._jobs.values():
+        for jobs in self._jobs.values():
             for job in jobs:
                 job.result = None
 

@@ -1,7 +1,9 @@
 """How arrays of one library, dtype and place get to where they are wanted."""
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +22,8 @@ _WIDER = {
 }
 
 
-class Route(NamedTuple):
+@dataclass(eq=False)
+class Route:
     src: Mover
     dst: Mover
     target: Target
@@ -37,11 +40,11 @@ class Route(NamedTuple):
     changes_layout: bool = False
     source: Place = NOWHERE
 
-    @property
+    @cached_property
     def cast(self) -> str | None:
         return None if self.result == self.dtype else self.result
 
-    @property
+    @cached_property
     def idle(self) -> bool:
         return (
             self.src is self.dst
@@ -49,22 +52,22 @@ class Route(NamedTuple):
             and not (self.leaving or self.copy or self.changes_layout)
         )
 
-    @property
+    @cached_property
     def narrows_floats(self) -> bool:
         """Whether the device forces a cast that the user must be warned of."""
         narrows = self.result != self.wanted and not self.target.narrows
         return narrows and (is_float(self.dtype) or is_complex(self.dtype))
 
-    @property
+    @cached_property
     def narrows_integers(self) -> bool:
         return self.result != self.wanted and "int" in self.dtype
 
-    @property
+    @cached_property
     def lossless(self) -> bool:
         """Whether casting back gives the same values."""
         return self.result == self.dtype or self.result in _WIDER.get(self.dtype, ())
 
-    @property
+    @cached_property
     def stays_in_one_memory(self) -> bool:
         """Whether sources and results compete for room, and sources could be freed early."""
         mover, ends = self.src, (self.source, self.target.place)
@@ -92,7 +95,7 @@ class Route(NamedTuple):
     def _send_with_layout(self, xs: list[Any]) -> list[Any]:
         """A transfer keeps the memory format, so that is changed first."""
         xs = _with_layout(self.src, xs, self.target._replace(placement=None))
-        sent = xs if self._replace(changes_layout=False).idle else self.send(xs)
+        sent = xs if replace(self, changes_layout=False).idle else self.send(xs)
         return _with_layout(self.dst, sent, self.target)
 
     def send(self, xs: list[Any]) -> list[Any]:

@@ -1,5 +1,6 @@
 """Arrays that share memory are sent once, and share it again on arrival."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -51,10 +52,11 @@ def _steps(layout: Layout | None) -> list[int] | None:
 
 
 def _find_derived(xs: list[Any], src: Views, dst: Views) -> dict[int, _Derived]:
+    layouts = list(map(src.layout, xs))
+    users = Counter(layout.storage for layout in layouts if layout)
     spans = []
-    for i, x in enumerate(xs):
-        layout = src.layout(x)
-        if layout and layout.itemsize and 0 not in layout.shape:
+    for i, layout in enumerate(layouts):
+        if layout and users[layout.storage] > 1 and layout.itemsize and 0 not in layout.shape:
             low, high = extent(layout)
             gapped = not is_dense(layout.shape, layout.strides, layout.itemsize)
             spans.append((layout.storage, low, -high, gapped, i, layout))

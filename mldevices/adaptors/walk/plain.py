@@ -5,10 +5,9 @@ It takes dicts, lists and tuples, and the classes whose kind is exactly `PlainOb
 """
 
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import chain, combinations
-from operator import is_not
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 from weakref import getweakrefcount
 
 from mldevices.adaptors.walk.containers import PlainObject, Structure, special_key
@@ -16,6 +15,7 @@ from mldevices.adaptors.walk.kinds import A_DEVICE, ATOMS, Inert, Leaf
 from mldevices.adaptors.walk.registry import Kinds
 
 _MAX_DEPTH = 64
+_new_object, _set_attribute = object.__new__, object.__setattr__
 # Attributes that may record a place or a dtype in any form, text included.
 DEVICE_ATTRIBUTES = frozenset(("device", "_device", "dtype", "_dtype"))
 BUILT_IN = frozenset((dict, list, tuple))
@@ -24,9 +24,11 @@ BUILT_IN = frozenset((dict, list, tuple))
 class Tree(NamedTuple):
     # By type.
     arrays: dict[type, list[Any]]
-    # By id, parents first: each container, and those of its children that may be or hold arrays.
-    containers: dict[int, tuple[Any, Collection[Any]]]
-    # Whether one that has such children has more than one parent.
+    # By id, parents first.
+    containers: dict[int, Any]
+    # By id, the lists and tuples that hold only text and numbers.
+    flat: dict[int, Any]
+    # Whether one of `containers` has more than one parent.
     has_shared: bool
     kinds: Kinds
 
@@ -34,7 +36,8 @@ class Tree(NamedTuple):
 def gather(root: Any) -> Tree | None:
     """Look through `root` a level at a time. Return None if it is not plain."""
     arrays: dict[type, list[Any]] = {}
-    containers: dict[int, tuple[Any, Collection[Any]]] = {}
+    containers: dict[int, Any] = {}
+    flat: dict[int, Any] = {}
     kinds, has_shared = Kinds(), False
     level = [root]
     for _ in range(_MAX_DEPTH):
@@ -44,19 +47,17 @@ def gather(root: Any) -> Tree | None:
             if cls in arrays:
                 arrays[cls].append(x)
                 continue
-            if cls in ATOMS:
-                continue
-            if id(x) in containers:
-                has_shared = has_shared or bool(containers[id(x)][1])
-                continue
-            children: Collection[Any]
             if cls is dict:
                 if special_key(x):
                     return None
                 children = x.values()
             elif cls is list or cls is tuple:
-                is_flat = not x or (type(x[0]) in ATOMS and ATOMS.issuperset(map(type, x)))
-                children = () if is_flat else x
+                if not x or (type(x[0]) in ATOMS and (id(x) in flat or _is_flat(x))):
+                    flat[id(x)] = x
+                    continue
+                children = x
+            elif cls in ATOMS:
+                continue
             else:
                 kind = kinds[cls]
                 if type(kind) is PlainObject:
@@ -66,18 +67,30 @@ def gather(root: Any) -> Tree | None:
                 elif isinstance(kind, Leaf):
                     arrays[cls] = [x]
                     continue
-                elif type(kind) is Structure:
-                    children = x.values() if _is_state_dict(x) else kind.split(x).children
-                else:
+                elif type(kind) is not Structure:
                     return None
+                else:
+                    children = () if id(x) in containers else _children(x, kind)
                 if getweakrefcount(x):  # One may be a finalizer.
                     return None
-            containers[id(x)] = x, children
-            below += children
+            key = id(x)
+            if key in containers:
+                has_shared = True
+            else:
+                containers[key] = x
+                below += children
         if not below:
-            return None if kinds.fields else Tree(arrays, containers, has_shared, kinds)
+            return None if kinds.fields else Tree(arrays, containers, flat, has_shared, kinds)
         level = below
     return None
+
+
+def _is_flat(items: Iterable[Any]) -> bool:
+    return ATOMS.issuperset(map(type, items))
+
+
+def _children(x: Any, kind: Structure) -> Collection[Any]:
+    return x.values() if _is_state_dict(x) else kind.split(x).children
 
 
 def _is_state_dict(x: Any) -> bool:
@@ -86,8 +99,7 @@ def _is_state_dict(x: Any) -> bool:
         return False
     try:
         rows = chain.from_iterable(map(dict.values, vars(x).values()))
-        cells = chain.from_iterable(map(dict.values, rows))
-        return ATOMS.issuperset(map(type, cells))
+        return _is_flat(chain.from_iterable(map(dict.values, rows)))
     except TypeError:  # Something in them is no dict.
         return False
 
@@ -105,9 +117,9 @@ def needs_general_move(tree: Tree) -> bool:
         return True
     if any(a.is_related(b) for a, b in combinations(structures, 2)):
         return True
-    for x, _ in tree.containers.values():
+    for x in tree.containers.values():
         if type(x) not in BUILT_IN:
-            kind = cast(Structure, tree.kinds[type(x)])
+            kind: Any = tree.kinds[type(x)]
             by_dict = type(kind) is PlainObject or type(x) is OrderedDict
             if not DEVICE_ATTRIBUTES.isdisjoint(x.__dict__ if by_dict else kind.split(x).keys):
                 return True
@@ -115,26 +127,37 @@ def needs_general_move(tree: Tree) -> bool:
 
 
 def can_copy_all(tree: Tree) -> bool:
-    return not tree.has_shared and all(type(x) in BUILT_IN for x, _ in tree.containers.values())
+    return not tree.has_shared and BUILT_IN.issuperset(map(type, tree.containers.values()))
 
 
 def rebuild(root: Any, tree: Tree, made: dict[int, Any], copy_all: bool) -> Any:
-    """Copy each container that is above an array in `made`, or all of them."""
-    for key, (old, children) in reversed(tree.containers.items()):
-        new = list(map(made.get, map(id, children), children))
-        if not (copy_all or any(map(is_not, new, children))):
-            continue
+    """Copy each container that is above an array in `made`, which is by id; or all of them."""
+    if copy_all:
+        made.update((key, x[:]) for key, x in tree.flat.items())
+    for key, old in reversed(tree.containers.items()):
         cls = type(old)
-        if cls is dict:
-            made[key] = dict(zip(old, new))
-        elif cls is list or cls is tuple:
-            made[key] = cls(new or old)
-        elif type(tree.kinds[cls]) is PlainObject:
-            made[key] = object.__new__(cls)
-            object.__setattr__(made[key], "__dict__", dict(zip(old.__dict__, new)))
+        kind: Any = None if cls in BUILT_IN else tree.kinds[cls]
+        if cls is dict or type(kind) is PlainObject:
+            new = (old.__dict__ if kind else old).copy()
+            items = new.items()
+        else:
+            new = list(_children(old, kind) if kind else old)
+            items = enumerate(new)
+        changed = copy_all
+        for slot, child in items:
+            if id(child) in made:
+                new[slot] = made[id(child)]
+                changed = changed or new[slot] is not child
+        if not changed:
+            continue
+        if kind is None:
+            made[key] = tuple(new) if cls is tuple else new
+        elif type(kind) is PlainObject:
+            made[key] = _new_object(cls)
+            _set_attribute(made[key], "__dict__", new)
         elif cls is OrderedDict and len(new) == len(old):  # Its attributes were not entered.
             made[key] = OrderedDict(zip(old, new))
             vars(made[key]).update(vars(old))
         else:
-            made[key] = cast(Structure, tree.kinds[cls]).remake(old, new)
+            made[key] = kind.remake(old, new)
     return made.get(id(root), root)

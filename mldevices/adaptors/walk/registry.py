@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -11,17 +12,20 @@ from mldevices.errors import DeviceError, quote
 
 REGISTERED: dict[type, Kind] = {}
 _FIELDS: dict[type, Fields] = {}
-_verdicts: weakref.WeakKeyDictionary[type, Verdict] = weakref.WeakKeyDictionary()
+# By the id of each live class. A `WeakKeyDictionary` is several times slower to read.
+_verdicts: dict[int, tuple[weakref.ref[type], Verdict]] = {}
 
 
 def verdict_on(cls: type) -> Verdict:
-    verdicts = _verdicts  # Another thread may register a type meanwhile, and start anew.
-    verdict = verdicts.get(cls)
-    if verdict is None:
+    verdicts, key = _verdicts, id(cls)  # Another thread may register a type, and start anew.
+    if key not in verdicts:
         verdict = classify(cls, REGISTERED)._replace(fields=fields_of(cls, _FIELDS))
-        verdicts[cls] = verdict
-    if verdict.tentative and (kind := declared(cls, verdict.builtin)):
-        verdict = verdicts[cls] = Verdict(kind, fields=verdict.fields)
+        verdicts[key] = weakref.ref(cls, partial(verdicts.pop, key)), verdict
+    reference, verdict = verdicts[key]
+    kind = declared(cls, verdict.builtin) if verdict.tentative else None
+    if kind:
+        verdict = Verdict(kind, fields=verdict.fields)
+        verdicts[key] = reference, verdict
     return verdict
 
 
@@ -31,7 +35,7 @@ def kind_of(cls: type) -> Kind:
 
 def forget() -> None:
     global _verdicts
-    _verdicts = weakref.WeakKeyDictionary()
+    _verdicts = {}
 
 
 class Kinds(dict[type, Kind]):

@@ -28,13 +28,17 @@ _SPARSE_LAYOUTS = frozenset(LAYOUTS.values())
 
 class TensorKind(Dense):
     def refine(self, x: Any, owned: bool = False) -> Kind:
-        if isinstance(x, torch.nn.Parameter) or (owned and x.requires_grad and x.is_leaf):
+        is_subclass = type(x) is not torch.Tensor
+        if is_subclass and isinstance(x, torch.nn.Parameter):
             return TRAINABLE
-        if isinstance(x, torch.nn.UninitializedBuffer):
-            return LAZY_BUFFER
+        if owned and x.requires_grad and x.is_leaf:
+            return TRAINABLE
         if x.layout in _SPARSE_LAYOUTS:
             return SPARSE
-        if type(x) is not torch.Tensor:
+        if is_subclass:
+            if isinstance(x, torch.nn.UninitializedBuffer):
+                return LAZY_BUFFER
+            # As with a parameter, `to` then gives a plain tensor.
             forgets = type(x).__torch_function__ is torch.nn.Parameter.__torch_function__
             return TAGGED if (vars(x) or forgets) and not is_wrapper(x) else self
         if _is_freed(x):

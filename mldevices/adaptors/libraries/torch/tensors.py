@@ -86,6 +86,8 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
         return dtype in DTYPES and dtype not in _HOLLOW
 
     def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
+        if isinstance(x, torch.nn.parameter.UninitializedTensorMixin):  # It has no shape yet.
+            return self.dtype(x), (0,), 0
         shape = () if x.is_nested else tuple(x.shape)
         return self.dtype(x), shape, x.numel() * x.element_size()
 
@@ -148,6 +150,8 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
         name = host.dtype_name(hosts[0].dtype)
         staged = None if name in DTYPES else dtype  # NumPy must cast what torch can't take.
         tensors = [_from_numpy(x, staged) for x in hosts]
+        if target.place == HOST:
+            return self.to(tensors, target, dtype) if dtype else tensors
         return _send(tensors, self.native(target), DTYPES[dtype or name])
 
     def copy(self, x: Any) -> Any:
@@ -311,16 +315,21 @@ def _from_numpy(x: Any, cast: str | None) -> Any:
     dtype = host.numpy_dtype(cast) if cast else host.target_dtype(x, None)
     if dtype is None:
         dtype = np.dtype("float32")
-    size, flags = x.itemsize, x.flags
-    shareable = flags.writeable and flags.aligned and dtype == x.dtype
-    odd = any(step < 0 or step % size for step in x.strides)
-    if not shareable or odd or host.is_broadcast(x.shape, x.strides):
+    if dtype != x.dtype or not _can_share(x):
         x = host.densify(x, dtype, copy=True)
     name = host.dtype_name(dtype)
     if name in host.STANDARD:
         # NumPy has two 64-bit integer types that are equal, and torch takes only one.
         return torch.from_numpy(x.view(name) if dtype.char in "qQ" else x)
     return torch.from_numpy(x.view(_BITS[dtype.itemsize])).view(DTYPES[name])
+
+
+def _can_share(x: Any) -> bool:
+    """Return whether a tensor can use the memory of a NumPy array as it is."""
+    for step in x.strides:
+        if step < 0 or step % x.itemsize:
+            return False
+    return bool(x.flags.behaved) and not host.is_broadcast(x.shape, x.strides)
 
 
 MOVER = TorchMover(DRIVER)

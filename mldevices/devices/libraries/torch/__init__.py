@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from functools import cache
 from typing import Any
 
 from mldevices.devices.hardware.detection import ROCM_BUILD
@@ -81,10 +82,7 @@ class TorchDriver(Driver):
         return place, None
 
     def native(self, place: Place, handle: Any = None) -> Any:
-        backend, index, detail = place
-        if backend in ("cpu", "unknown"):
-            return self.lib.device("cpu")
-        return self.lib.device(detail or TORCH_TYPES[backend], index)
+        return _device_at(place)
 
     def spell(self, place: Place) -> str:
         return str(self.native(place))
@@ -137,6 +135,14 @@ class TorchDriver(Driver):
         mps = self.lib.backends.mps
         arrives = target.place.backend == "metal" and target.library in (None, self.name)
         return not (mps.is_available() and (arrives or self.lib.mps.current_allocated_memory()))
+
+
+@cache
+def _device_at(place: Place) -> Any:
+    backend, index, detail = place
+    if backend in ("cpu", "unknown"):
+        return DRIVER.lib.device("cpu")
+    return DRIVER.lib.device(detail or TORCH_TYPES[backend], index)
 
 
 def _why_driver_is_too_old(built: str) -> str | None:
