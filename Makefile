@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 STANDIN := $(CURDIR)/build/cuda
 
-.PHONY: demo test test-cuda test-ecosystem lint docs bench gpu-check
+.PHONY: demo test test-slow test-cuda test-ecosystem lint docs bench gpu-check
 
 demo: .venv-demo/ready
 	@.venv-demo/bin/python examples/demo.py
 
 test: lint docs .venv-oclgrind/ready
-	$(BIN)/pytest -q -n 2 --doctest-modules mldevices tests $(ARGS)
+	$(BIN)/pytest -q -n 2 -m "not slow" --doctest-modules mldevices tests $(ARGS)
+
+test-slow: .venv/ready .venv-oclgrind/ready
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow tests $(ARGS)
 
 # The real CUDA builds of torch and CuPy, on the stand-in in tests/cuda_standin. x86-64 Linux only.
 test-cuda: $(STANDIN)/ready

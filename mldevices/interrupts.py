@@ -18,13 +18,22 @@ _RAISING = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGALRM") if hasa
 
 def raise_if_interrupt(error: BaseException) -> None:
     """Raise a timeout or a signal handler's error, which is no fault of the code it landed in."""
-    trace = error.__traceback__
+    trace = error.__traceback__ and error.__traceback__.tb_next  # The first frame caught it.
     while trace:
         if _is_handler(trace.tb_frame):
             raise error
         trace = trace.tb_next
     if isinstance(error, TimeoutError):
         raise error
+
+
+def clear_frames(error: BaseException) -> None:
+    """Keep an error's traceback, but not the arrays in its frames."""
+    import traceback
+
+    traceback.clear_frames(error.__traceback__)
+    for frame, _ in list(traceback.walk_tb(error.__traceback__))[1:]:
+        frame.f_locals  # noqa: B018  # Before Python 3.13, this renews a copy that `_is_handler` left.
 
 
 def _is_handler(frame: FrameType) -> bool:

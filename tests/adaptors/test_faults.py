@@ -206,6 +206,7 @@ def test_the_cache_of_types_is_bounded():
     assert len(registry._verdicts) <= before + 50
 
 
+@pytest.mark.slow
 def test_many_moves_and_epochs_leave_memory_and_threads_flat(opencl):
     need("psutil")
     python("""

@@ -14,6 +14,7 @@ private = need("mldevices.devices.libraries.pyopencl.private")
 A = np.arange(24, dtype="float32").reshape(4, 6)
 
 
+@pytest.mark.slow
 def test_a_users_own_context(opencl):
     queue = cl.CommandQueue(cl.Context([opencl.native().device]))
     theirs = cla.to_device(queue, A)

@@ -137,6 +137,7 @@ def test_torchs_named_results():
     assert (out.values.dtype, out.indices.dtype) == (torch.float16, torch.int64)
 
 
+@pytest.mark.slow
 def test_the_pipe_works_for_libraries_that_are_imported_later():
     for module in ("pyopencl", "mlx.core", "scipy", "tensordict"):
         need(module)

@@ -90,6 +90,7 @@ def test_entry_points_are_read_only_when_needed():
     """)
 
 
+@pytest.mark.slow
 def test_a_broken_plugin_is_a_reason():
     install("acme", NPU)
     install("damaged", "class Array:\n    shape = ()\n")
@@ -130,6 +131,7 @@ def test_the_example_is_short_and_casts_lazily():
     assert (huge | md.cpu_device(dtype="float16")).dtype == "float16"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(bool(PLUGINS), reason="this is that run")
 def test_the_example_passes_the_contract_suite():
     need("mldevices_dask")

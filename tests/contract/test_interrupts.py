@@ -17,6 +17,7 @@ pytestmark = [
 ]
 
 
+@pytest.mark.slow
 def test_uploads_and_downloads(dev):
     data = {"small": [np.full(3, i, "float32") for i in range(4)], "big": np.ones(1 << 19, "f4")}
     half = dev.with_options(dtype="float16")
@@ -31,6 +32,7 @@ def test_uploads_and_downloads(dev):
         assert read(tree["big"]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_loading(dev, prefetch):
     # The loader and the loop are all C, so that only our code could drop a batch.

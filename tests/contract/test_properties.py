@@ -5,6 +5,7 @@ import dataclasses
 import types
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -85,6 +86,7 @@ def unshared(x):
     return outline(x, type("Forgetful", (dict,), {"__contains__": lambda *_: False})())
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(structures())
 def test_a_round_trip_changes_nothing(dev, x):
@@ -96,6 +98,7 @@ def test_a_round_trip_changes_nothing(dev, x):
         assert outline(back) == before
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(structures(), st.sampled_from([None, "float16", "preserve"]))
 def test_the_quick_walk_agrees_with_the_general_one(dev, x, dtype):

@@ -238,6 +238,7 @@ def cli(*arguments):
     return run(sys.executable, "-m", "mldevices", *arguments)
 
 
+@pytest.mark.slow
 def test_the_report(opencl):
     assert cli("config", "set", "--project", "backend", "opencl:1").returncode == 0
     found = json.loads(cli("--json").stdout)

@@ -129,6 +129,7 @@ def test_a_tpu_is_listed_and_chosen(monkeypatch):
     assert md.available_devices()[:2] == md.available_devices("tpu") == chosen
 
 
+@pytest.mark.slow
 def test_an_imported_torch_plug_in_is_listed_and_chosen():
     need("torch")
     python("""
@@ -211,6 +212,7 @@ def test_an_opencl_gpu_is_picked_unless_the_users_library_cannot_reach_it():
     assert "the program uses torch" in printed
 
 
+@pytest.mark.slow
 def test_a_torch_user_starts_no_jax():
     need("torch"), need("jax")
     python("""

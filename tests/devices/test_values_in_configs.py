@@ -74,6 +74,7 @@ def test_what_people_type(opencl):
     assert md.available_devices("cpu") == [md.cpu_device()]
 
 
+@pytest.mark.slow
 def test_type_checkers_catch_a_misspelt_option_and_keep_an_item_type():
     need("mypy"), need("torch")
     Path("user.py").write_text("""\

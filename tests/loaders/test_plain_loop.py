@@ -76,6 +76,7 @@ LOADERS = {
 WORKERS = {"workers": torchs(num_workers=1), "kept": torchs(num_workers=1, persistent_workers=True)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefetch", [None, 1, 3])
 @pytest.mark.parametrize("name", LOADERS)
 @settings(max_examples=60)
@@ -85,6 +86,7 @@ def test_any_steps(name, prefetch, steps):
     assert_agree(LOADERS[name], device_or_skip("pyopencl@opencl:0"), prefetch, steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefetch", [None, 2])
 @pytest.mark.parametrize("name", WORKERS)
 @settings(max_examples=3)
@@ -123,6 +125,7 @@ class Endless:
             yield self.count
 
 
+@pytest.mark.slow
 def test_a_stream_that_makes_a_new_iterator_for_each_loop(opencl):
     piped = Endless() | opencl
     assert [x for _ in range(3) for x in itertools.islice(piped, 2)] == [1, 2, 3, 4, 5, 6]

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("opencl")
 FREE, READY = 'md.as_device("opencl:free")', 'md.functional("opencl")'
 
 
+@pytest.mark.slow
 def test_jobs_that_start_together_share_evenly_and_a_killed_one_lets_go():
     with started(4, FREE, READY) as (jobs, specs):
         assert sorted(specs) == ["opencl:0", "opencl:0", "opencl:1", "opencl:1"]

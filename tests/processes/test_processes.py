@@ -27,6 +27,7 @@ def torchrun(script):
     return sorted(line for line in lines if "opencl:" in line)
 
 
+@pytest.mark.slow
 def test_one_script_runs_on_the_cpu_on_opencl_and_under_torchrun(opencl):
     script, fit = ROOT / "examples" / "train_anywhere.py", "slope 3.0, intercept -1.0"
     assert succeed(sys.executable, script).endswith(f": {fit}\n")
@@ -35,6 +36,7 @@ def test_one_script_runs_on_the_cpu_on_opencl_and_under_torchrun(opencl):
     assert torchrun(script) == [f"rank {i} on opencl:{i}: {fit}" for i in range(2)]
 
 
+@pytest.mark.slow
 def test_distributed_data_parallel():
     code = """
         import gc, mldevices as md, torch, torch.distributed as dist
@@ -71,6 +73,7 @@ def test_distributed_data_parallel():
     assert abs(float(weight) - 2) < 0.01
 
 
+@pytest.mark.slow
 def test_two_jax_processes_each_supply_their_part():
     need("jax")
     code = """
@@ -106,6 +109,7 @@ def test_two_jax_processes_each_supply_their_part():
     assert [out.splitlines()[-1] for out in outputs] == [f"{list(map(float, range(8)))} 56.0"] * 2
 
 
+@pytest.mark.slow
 def test_spawned_workers_use_a_device_and_forked_ones_get_an_error(opencl):
     need("jax")
     printed = python("""
@@ -145,6 +149,7 @@ FORKED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("library", "start", "printed"),
     [
@@ -160,6 +165,7 @@ def test_a_child_never_waits_for_its_parents_threads(library, start, printed):
     assert python(FORKED.format(library=library, start=start)).split() == printed.split()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", ["prefetch", "chunks"])
 def test_a_signal_handler_that_c_installed_is_kept(work):
     need("torch")

@@ -3,11 +3,13 @@
 import sys
 from pathlib import Path
 
+import pytest
 from support import need, python, run
 
 SIM = {"MLDEVICES_BACKEND": "sim"}
 
 
+@pytest.mark.slow
 def test_it_is_never_chosen_unasked_and_costs_nothing_until_then():
     need("torch")
     python("""
@@ -21,6 +23,7 @@ def test_it_is_never_chosen_unasked_and_costs_nothing_until_then():
     """)
 
 
+@pytest.mark.slow
 def test_a_config_file_asks_for_it_before_torch_is_imported():
     need("torch")
     Path("mldevices.toml").write_text('backend = "sim"')
@@ -34,6 +37,7 @@ def test_a_config_file_asks_for_it_before_torch_is_imported():
     """)
 
 
+@pytest.mark.slow
 def test_why_torch_cannot_have_it():
     need("torch")
     code = """
@@ -70,6 +74,7 @@ def test_numpy_data():
     python(code)
 
 
+@pytest.mark.slow
 def test_jax_data(monkeypatch):
     need("jax")
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
@@ -89,6 +94,7 @@ def test_jax_data(monkeypatch):
     assert "JAX_NUM_CPU_DEVICES=2" in late.stderr
 
 
+@pytest.mark.slow
 def test_the_fixture_is_opted_into():
     need("torch")
     Path("test_user.py").write_text("""

@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
 from support import ROOT, need, succeed
 
 import mldevices as md
@@ -44,6 +45,7 @@ def test_type_checkers_and_the_runtime_know_the_same_names():
     assert sorted(" ".join(md._HOMES.values()).split()) == sorted(md.__all__)
 
 
+@pytest.mark.slow
 def test_a_move_keeps_the_static_type():
     need("mypy")
     Path("user.py").write_text("""

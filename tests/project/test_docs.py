@@ -13,6 +13,7 @@ from benchmarks import report
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(len(TARGETS) > 7, reason="the pages show a machine with no GPU")
 @pytest.mark.filterwarnings("ignore::mldevices.DeviceWarning")
 @pytest.mark.parametrize(

@@ -55,6 +55,7 @@ def sources(tmp_path_factory):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
 def test_it_installs_and_runs(sources, kind):
     succeed(sys.executable, "-m", "venv", "env")

@@ -81,6 +81,7 @@ def test_chunks_give_what_one_piece_gives(place, dtype, cls, monkeypatch):
     assert contents(*ours) == contents(*whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", [nn.Sequential, OwnWay])
 @pytest.mark.parametrize("error", [md.DeviceError, KeyboardInterrupt])
 def test_a_change_that_loses_nothing_is_moved_back(place, monkeypatch, error, cls):
@@ -152,6 +153,7 @@ def test_memory_is_freed_as_it_goes(cls):
         trained() | md.gpu_device(dtype="float16") | md.gpu_device(dtype="float64")
 
 
+@pytest.mark.slow
 def test_a_real_big_model_stays_within_the_bound():
     python("""
         import resource, torch, mldevices as md

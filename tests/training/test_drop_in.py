@@ -119,6 +119,7 @@ def test_like_compiles_whole(dtype, device):
         torch.testing.assert_close(got, taper(signal))
 
 
+@pytest.mark.slow
 def test_a_first_use_compiles_whole():
     python("""
         import numpy as np, torch, mldevices as md
@@ -131,6 +132,7 @@ def test_a_first_use_compiles_whole():
     """)
 
 
+@pytest.mark.slow
 def test_like_a_distributed_tensor():
     python("""
         import numpy as np, torch, torch.distributed as dist, mldevices as md

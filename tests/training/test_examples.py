@@ -15,6 +15,7 @@ def test_torch_examples(place, name, capsys):
     assert str(place) in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_batch_norm_in_jax(capsys):
     dev = device_or_skip("jax@xla:1")
     example("batch_norm_jax")(dev)

@@ -171,11 +171,13 @@ class TestCompiled:
         x = build(recipe) | dev
         assert compiled(lambda x: md.get_device(x))(x) == md.get_device(x)
 
+    @pytest.mark.slow
     @settings(max_examples=30)
     @given(RECIPES)
     def test_any_structure(self, wide, recipe):
         self.agrees(recipe, wide)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         "recipe", [*LEAVES, *((name, ["float"]) for name in CONTAINERS)], ids=str
     )

@@ -17,6 +17,7 @@ def load(kind, name):
         return missing("models", f"{name} could not be downloaded: {error}")
 
 
+@pytest.mark.slow
 def test_minilm_passes_through_every_library():
     torch = need("torch")
     model, tokenizer = load("AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
@@ -36,6 +37,7 @@ def test_minilm_passes_through_every_library():
     assert torch.equal(reloaded(**batch).last_hidden_state, model(**batch).last_hidden_state)
 
 
+@pytest.mark.slow
 def test_distilgpt2_trains_and_generates_in_bfloat16():
     torch = need("torch")
     model, tokenizer = load("AutoModelForCausalLM", "distilbert/distilgpt2")
@@ -69,6 +71,7 @@ def distilgpt2_file():
         return missing("models", f"distilgpt2 could not be downloaded: {error}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["torch@sim:0", "jax@xla:1", "pyopencl@opencl:0"])
 def test_distilgpt2_loads_with_equal_bits(target):
     library, spec = target.split("@")
@@ -84,6 +87,7 @@ def test_distilgpt2_loads_with_equal_bits(target):
     """)
 
 
+@pytest.mark.slow
 def test_real_models_on_the_simulated_gpu():
     need("transformers"), distilgpt2_file()
     python("""

@@ -148,6 +148,7 @@ def test_other_structures_compile_with_a_graph_break(wide):
     assert (out.cpu().tolist(), md.get_device(out)) == ([4], wide)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(SECOND_TORCH, reason="this is that run")
 @pytest.mark.parametrize("names", ["contract training", "sim"])
 def test_all_of_this_on_a_second_torch_device(names):

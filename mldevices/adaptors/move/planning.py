@@ -1,6 +1,5 @@
 """What a move asks of each leaf, and the plan that comes of it."""
 
-import traceback
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ from mldevices.devices.named import xla_device
 from mldevices.devices.options import options_of
 from mldevices.devices.values import Device, XLADevice
 from mldevices.errors import DeviceError, LeafError, quote, summarize
-from mldevices.interrupts import raise_if_interrupt
+from mldevices.interrupts import clear_frames, raise_if_interrupt
 
 
 class LeafTarget(NamedTuple):
@@ -196,5 +195,5 @@ def blame(visit: Visit, error: Exception) -> BaseException:
     if isinstance(error, DeviceError):
         return visit.blame(error)
     raise_if_interrupt(error)
-    traceback.clear_frames(error.__traceback__)
+    clear_frames(error)
     return visit.fault(f"could not be moved: {summarize(error)}. Leave it out with skip=.", error)

@@ -3,7 +3,6 @@
 They are made again from the new ones. After a narrowing cast they can't be.
 """
 
-import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import TracebackType
@@ -13,6 +12,7 @@ from mldevices import interrupts
 from mldevices.adaptors.transfer.jobs import NOTHING_MOVED
 from mldevices.adaptors.transfer.mover import Reversible
 from mldevices.errors import DeviceError
+from mldevices.interrupts import clear_frames
 
 
 class Irreversible(ExitStack):
@@ -62,6 +62,6 @@ class Freed:
             try:
                 return self._remake(results)
             except Exception as error:  # There is no room for them, say.
-                traceback.clear_frames(error.__traceback__)
+                clear_frames(error)
         self._irreversible.names[:0] = self._names()
         return None

@@ -1,6 +1,5 @@
 """The transfers of one move, gathered by route and run in bulk."""
 
-import traceback
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -9,7 +8,7 @@ from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.transfer.routes import Route, find_route, needs_layout
 from mldevices.devices.hardware.places import Target
 from mldevices.errors import DeviceError, LeafError, at, caused, summarize, warn
-from mldevices.interrupts import raise_if_interrupt
+from mldevices.interrupts import clear_frames, raise_if_interrupt
 
 # The least value that rounds to infinity, or to NaN in a type that has no infinity.
 _LIMITS = {
@@ -154,7 +153,7 @@ class Jobs(Generic[Leaf]):
 
     def _explain(self, route: Route, job: Job[Leaf], error: Exception) -> BaseException:
         raise_if_interrupt(error)
-        traceback.clear_frames(error.__traceback__)  # They hold the buffers of the failed attempt.
+        clear_frames(error)  # They hold the buffers of the failed attempt.
         if isinstance(error, DeviceError):
             return at(self._name(job.leaf), error)
         shape, nbytes = route.src.summary(job.source)[1], route.size(job.source)
