@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 STANDIN := $(CURDIR)/build/cuda
+ON_STANDIN := TEST_CUDA_STANDIN=$(STANDIN) LD_PRELOAD=$(STANDIN)/libstandin.so LD_LIBRARY_PATH=$(STANDIN)
 
-.PHONY: demo test test-slow test-cuda test-ecosystem lint docs bench gpu-check
+.PHONY: demo test test-slow test-cuda test-ecosystem lint docs bench bench-standin gpu-check
 
 demo: .venv-demo/ready
 	@.venv-demo/bin/python examples/demo.py
@@ -15,8 +16,7 @@ test-slow: .venv/ready .venv-oclgrind/ready
 
 # The real CUDA builds of torch and CuPy, on the stand-in in tests/cuda_standin. x86-64 Linux only.
 test-cuda: $(STANDIN)/ready
-	TEST_CUDA_STANDIN=$(STANDIN) LD_PRELOAD=$(STANDIN)/libstandin.so LD_LIBRARY_PATH=$(STANDIN) \
-	CUPY_CACHE_IN_MEMORY=1 CUPY_ACCELERATORS= \
+	$(ON_STANDIN) CUPY_CACHE_IN_MEMORY=1 CUPY_ACCELERATORS= \
 	TEST_REQUIRE="torch@cuda:0 torch@cuda:1 cupy@cuda:0 cupy@cuda:1 $(filter models,$(TEST_REQUIRE))" \
 	.venv-cuda/bin/pytest -q -n 2 --gpu-only tests/contract tests/cuda $(ARGS)
 
@@ -36,6 +36,10 @@ docs: .venv/ready
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# `make bench` calls this for its rows on the stand-in.
+bench-standin: $(STANDIN)/ready
+	$(ON_STANDIN) PYTHONPATH=tests .venv-cuda/bin/python -m benchmarks.standin
 
 # This one installs nothing: it uses the GPU host's own Python and libraries.
 gpu-check:

@@ -5,7 +5,11 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import platform
 import re
+import subprocess
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +17,21 @@ DOCS = Path(__file__).parents[1] / "docs"
 PACKAGES = "numpy torch jax pyopencl optree lightning-fabric accelerate safetensors transformers"
 
 
+def _on_the_standin() -> Iterable[dict[str, Any]]:
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return []
+    command = ["make", "--silent", "--no-print-directory", "bench-standin"]
+    return map(
+        json.loads, subprocess.check_output(command, cwd=DOCS.parent, text=True).splitlines()
+    )
+
+
 def main() -> None:
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
     from benchmarks import harness, limits, races, report
 
     # The simulated GPU changes torch for good, so it comes last.
-    groups = sorted(races.GROUPS | limits.GROUPS, key="sim".__eq__)
+    groups = sorted([*(races.GROUPS | limits.GROUPS), "cuda"], key="sim".__eq__)
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of: {', '.join(groups)}")
     wanted = parser.parse_args().groups
@@ -28,9 +41,14 @@ def main() -> None:
     machine = report.machine([*PACKAGES.split(), "tensordict"])
     results: dict[str, Any] = {"machine": machine, "races": [], "limits": []}
     for group in wanted or groups:
-        for race in races.GROUPS.get(group, tuple)():
-            results["races"].append(harness.run(race))
-            print(report.race_line(results["races"][-1]), flush=True)
+        rows = (
+            _on_the_standin()
+            if group == "cuda"
+            else map(harness.run, races.GROUPS.get(group, tuple)())
+        )
+        for row in rows:
+            results["races"].append(row)
+            print(report.race_line(row), flush=True)
         for figure in limits.GROUPS.get(group, tuple)():
             results["limits"].append(figure)
             print(report.limit_line(figure), flush=True)

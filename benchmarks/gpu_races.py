@@ -13,6 +13,7 @@ from torch import nn
 
 from benchmarks import harness, report, workloads
 from benchmarks.harness import Race
+from benchmarks.helper import to_each
 from benchmarks.workloads import digest, each
 from mldevices import Device, DeviceError, DeviceIterator, cpu_device, gpu_device
 
@@ -52,14 +53,17 @@ def _leaves(count: int = 1000) -> Any:
 def _small_races(dev: Device, name: str, make: Move, up: Move, down: Move) -> Iterator[Race]:
     """Race whole structures against a call of `up` or `down` for each leaf."""
     for work, data, target in (
-        ("1,000 leaves of 16 KiB", _leaves(), 3),
+        ("1,000 leaves of 16 KiB", _leaves(), 2),
         ("16 leaves of 16 KiB", _leaves(16), None),
         ("STATE", workloads.state(), None),
-        ("BATCH", workloads.batch(), None),
+        ("BATCH", workloads.batch(), 1),
     ):
         host = each(make, data)
         for way, ours, one, x in (("up", dev, up, host), ("down", HOME, down, host | dev)):
-            label, peer = f"{name}: {work}, {way}", partial(each, one)
+            label, peer = (
+                f"{name}: {work}, {way}",
+                partial(to_each if name == "torch" else each, one),
+            )
             yield _race(dev, label, "a call for each leaf", target, ours, peer, x)
             if "leaves" in work:  # The setting that is not the library's default.
                 setting, how = ("0", "not packed") if name == "torch" else ("1", "packed")
@@ -108,13 +112,32 @@ def _train(model: Any, optimizer: Any, batches: Any) -> Any:
     return torch.stack(losses)
 
 
-def loop_races(dev: Device) -> Iterator[Race]:
+def _loop_races(
+    dev: Device, name: str, step: Move, data: Any, send: Callable[[Any, bool], Any], is_small: bool
+) -> Iterator[Race]:
+    """Race piped loaders against the loops that users write around `send(array, non_blocking)`."""
+
+    def plain(non_blocking: bool, batches: Any) -> Any:
+        return step((send(x, non_blocking), send(y, non_blocking)) for x, y in batches)
+
+    def piped(device: Device, prefetch: int, batches: Any) -> Any:
+        return step(DeviceIterator(device, batches, prefetch))
+
+    eager = dev.with_options(non_blocking=True)
+    # Only a small batch is raced against a blocking loop by default. The others must beat the best.
+    for label, device, prefetch, non_blocking, target in (
+        ("by default", dev, 0, not is_small, 1 if is_small else 1.1),
+        ("`non_blocking=True`", eager, 0, True, 0.97 if is_small else 1.1),
+        ("`prefetch=2`", dev, 2, True, None),
+    ):
+        peer = "a non-blocking loop" if non_blocking else "a blocking loop"
+        ours, theirs = partial(piped, device, prefetch), partial(plain, non_blocking)
+        yield _race(dev, f"{name}, {label}", peer, target, ours, theirs, data, rounds=11)
+
+
+def loop_races(dev: Device, library: str = "torch") -> Iterator[Race]:
+    """torch trains in either case. It takes CuPy's batches through DLPack, on both sides."""
     gpu = dev.native("torch")
-
-    def plain(batches: Any) -> Iterator[Any]:
-        for x, y in batches:
-            yield x.to(gpu, non_blocking=True), y.to(gpu, non_blocking=True)
-
     for name, build, steps in (("CONV", _convolutions, 12), ("MLP", _perceptron, 100)):
         model, shape = build()
         # With no rate the weights stay, so that both sides can be held to the same losses.
@@ -122,19 +145,26 @@ def loop_races(dev: Device) -> Iterator[Race]:
         batches = [(torch.rand(shape), torch.randint(10, shape[:1])) for _ in range(steps)]
         pinned = [(x.pin_memory(), y.pin_memory()) for x, y in batches if gpu.type == "cuda"]
         for memory, data in (("pageable", batches), ("pinned", pinned or batches)):
-            feeds = {"`loader \\| dev`": lambda b: iter(b) | dev}
-            feeds["`prefetch=2`"] = lambda b: DeviceIterator(dev, b, 2)
-            for label, feed in feeds.items():
-                yield _race(
-                    dev,
-                    f"torch: {name} loop, {memory}, {label}",
-                    "`.to(non_blocking=True)`",
-                    1,
-                    lambda b, train=train, feed=feed: train(feed(b)),
-                    lambda b, train=train: train(plain(b)),
-                    data,
-                    rounds=11,
-                )
+            work, is_small = f"{library}: {name} loop, {memory}", name == "MLP"
+            if library == "torch":
+                yield from _loop_races(dev, work, train, data, partial(_to, gpu), is_small)
+            else:
+                arrays = [(x.numpy(), y.numpy()) for x, y in data]
+                yield from _loop_races(dev, work, partial(_lent, train), arrays, _asarray, is_small)
+
+
+def _to(gpu: Any, x: Any, non_blocking: bool) -> Any:
+    return x.to(gpu, non_blocking=non_blocking)
+
+
+def _asarray(x: Any, non_blocking: bool) -> Any:
+    import cupy
+
+    return cupy.asarray(x, blocking=not non_blocking)
+
+
+def _lent(train: Move, batches: Any) -> Any:
+    return train(tuple(map(torch.from_dlpack, batch)) for batch in batches)
 
 
 def cupy_races(dev: Device) -> Iterator[Race]:
@@ -148,6 +178,8 @@ def cupy_races(dev: Device) -> Iterator[Race]:
     yield _race(dev, "CuPy: BIG, pageable, up", "`asarray`", 0.9, dev, cupy.asarray, big)
     yield _race(dev, "CuPy: BIG, pinned, up", "`asarray`", 0.9, dev, cupy.asarray, pinned)
     yield _race(dev, "CuPy: BIG, down", "`asnumpy`", None, HOME, cupy.asnumpy, big | dev)
+    if torch.cuda.is_available():
+        yield from loop_races(dev, "CuPy")
 
 
 def main() -> None:

@@ -28,9 +28,9 @@ def offloaded(x: T, to: Any = "cpu") -> Iterator[T]:
     hold several modules and optimizers.
     """
     dev = as_device(to)
-    if set(options_of(dev.adaptor)) - {"library"}:
+    if set(options_of(dev.adaptor)) - {"library", "non_blocking"}:
         raise DeviceError(f"offloaded only parks, but {dev!r} has options. Pass a bare place.")
-    dev = dev.with_options(library=None)
+    dev = dev.with_options(library=None, non_blocking=False)
     homes = _homes(x)
     general.move(x, dev, decide=lambda visit: LeafTarget(dev if visit.path() in homes else None))
     try:

@@ -27,7 +27,7 @@ def load(path: str | os.PathLike[str], dev: Any) -> Any:
     ...     load(f"{folder}/weights.npz", cpu_device(dtype="float16"))
     {'w': array([1., 1.], dtype=float16)}
     """
-    device = as_device(dev)
+    device = as_device(dev, non_blocking=False)  # Waiting is what bounds the memory in transit.
     source = formats.recognise(os.path.expanduser(os.fspath(path)))
     whole: dict[str, Any] = {}
     try:

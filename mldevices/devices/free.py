@@ -14,11 +14,12 @@ from mldevices.devices.values import Device
 from mldevices.errors import DeviceError, quote, summarize, warn
 from mldevices.text import format_bytes
 
-# The variables that give a device another index in each process.
-_MASKS = {
-    "cuda": ("CUDA_VISIBLE_DEVICES",),
-    "rocm": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
-    "oneapi": ("ZE_AFFINITY_MASK",),
+# The variables that give a device another index in each process. Of each group the first that is
+# set counts, and its numbers are indices into the next group's.
+_MASKS: dict[str, list[tuple[str, ...]]] = {
+    "cuda": [("CUDA_VISIBLE_DEVICES",)],
+    "rocm": [("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), ("ROCR_VISIBLE_DEVICES",)],
+    "oneapi": [("ZE_AFFINITY_MASK",)],
 }
 _lock = threading.Lock()
 # For the first device of a backend: the index that was chosen, and the bytes that it had to have.
@@ -54,10 +55,12 @@ def survey(devices: Sequence[Device]) -> list[Candidate]:
 
 
 def _key(dev: Device) -> str:
-    masks = filter(None, map(os.environ.get, _MASKS.get(dev.backend, ())))
-    listed = next(masks, "").split(",")
-    number = listed[dev.index].strip() if dev.index < len(listed) else ""
-    return f"{str(dev).partition(':')[0]}-{number or dev.index}"
+    name = str(dev.index)
+    for variables in _MASKS.get(dev.backend, ()):
+        listed = next(filter(None, map(os.environ.get, variables)), "").split(",")
+        if name.isdecimal() and int(name) < len(listed):
+            name = listed[int(name)].strip() or name
+    return f"{str(dev).partition(':')[0]}-{name}"
 
 
 def choose(dev: Device, indices: Sequence[int], min_memory: Any, claim: bool) -> Device:
@@ -81,6 +84,7 @@ def choose(dev: Device, indices: Sequence[int], min_memory: Any, claim: bool) ->
             index = _least_claimed(_with_room(survey(list(devices.values())), least), claim).index
         if claim:
             _chosen[devices[indices[0]]] = index, least
+            claims.chosen.add(devices[index]._place)
     return devices[index]
 
 

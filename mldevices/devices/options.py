@@ -13,7 +13,18 @@ from mldevices.devices.dtypes import parse_dtype
 from mldevices.errors import DeviceError, quote, unknown
 
 T = TypeVar("T")
-OPTIONS = ("dtype", "library", "scalars", "skip", "strict", "memory_format", "copy", "share")
+# In the order of `Adaptor`'s fields, which stored pickles rely on.
+OPTIONS = (
+    "dtype",
+    "library",
+    "scalars",
+    "skip",
+    "strict",
+    "memory_format",
+    "copy",
+    "share",
+    "non_blocking",
+)
 _FORMATS = {
     "contiguous": "contiguous",
     "channels_last": "channels_last",
@@ -34,6 +45,7 @@ class Options(TypedDict, total=False):
     memory_format: Any
     copy: bool
     share: bool
+    non_blocking: bool
 
 
 def parse_library(name: object) -> str:
@@ -100,6 +112,7 @@ class Adaptor:
     memory_format: Any = None
     copy: bool = False
     share: bool = True
+    non_blocking: bool = False
     _device: Callable[[Any], Any] | None = field(
         default=None, init=False, compare=False, repr=False
     )
@@ -113,7 +126,7 @@ class Adaptor:
         object.__setattr__(self, "scalars", _parse_scalars(self.scalars))
         if self.memory_format is not None:
             object.__setattr__(self, "memory_format", _parse_format(self.memory_format))
-        for name in ("strict", "copy", "share"):
+        for name in ("strict", "copy", "share", "non_blocking"):
             flag = getattr(self, name)
             if not isinstance(flag, bool):
                 raise DeviceError(f"{name}={quote(flag)} is not valid. Pass True or False.")

@@ -85,7 +85,9 @@ class Device:
         if not self._spec:
             object.__setattr__(self, "_spec", str(self._place))
         where = (self._place, self._handle, adaptor.library, self._default_library, self._spec)
-        target = Target(*where, adaptor.memory_format, self._placement, self._narrows)
+        target = Target(
+            *where, adaptor.memory_format, adaptor.non_blocking, self._placement, self._narrows
+        )
         object.__setattr__(self, "_target", target)
         pipe.make_way_for(Device)
 

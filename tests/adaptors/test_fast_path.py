@@ -62,7 +62,7 @@ def test_the_types_that_it_takes(name):
 
 def test_the_options_that_it_takes():
     assert set(OPTIONS) == fast_path.OPTIONS | set(OTHER_OPTIONS)
-    assert takes([T], md.cpu_device(dtype="float16", library="numpy"))
+    assert takes([T], md.cpu_device(dtype="float16", library="numpy", non_blocking=True))
     for name, value in OTHER_OPTIONS.items():
         assert not takes([T], md.cpu_device(**{name: value})), name
 

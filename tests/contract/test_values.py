@@ -236,3 +236,8 @@ def test_a_new_axis_does_not_reorder_shared_memory(dev):
     a = grid()
     whole, row = (a.T[None], a[1]) | dev.with_options(dtype="float16") | HOME
     assert (whole.tolist(), row.tolist()) == (a.T[None].tolist(), a[1].tolist())
+
+
+def test_non_blocking_changes_no_value(source, dev):
+    a = np.arange(6, dtype="float32")
+    assert_same(dev(a | source, non_blocking=True), a)

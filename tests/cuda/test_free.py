@@ -40,3 +40,26 @@ def test_a_claim_follows_the_gpu_and_not_its_index():
             assert other == ["cuda:1"]
             with started(2, call, setup) as (_, shared):
                 assert sorted(shared) == ["cuda:0", "cuda:1"]
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_cupy_touches_only_the_chosen_gpu(prefetch):
+    code = f"""
+        import cuda_standin, cupy, numpy as np, mldevices as md
+        cuda_standin.set_room(0, 1 << 30)
+        dev = md.gpu_device("free", library="cupy")
+        (x,) = md.DeviceIterator(dev, [np.ones(2)], {prefetch})
+        assert (x.device.id, (x | md.cpu_device()).tolist()) == (1, [1, 1])
+        dev.synchronize(), dev.memory_info(), dev.empty_cache()
+        assert not cuda_standin.has_context(0)
+    """
+    python(code, env={"TMPDIR": os.getcwd()})
+
+
+def test_under_mig_the_memory_is_the_instances():
+    code = """
+        import cuda_standin, torch, pytest, mldevices as md
+        with pytest.raises(md.DeviceError, match="has 4.0 GiB"):
+            md.gpu_device("free", min_memory="8GiB")
+    """
+    python(code, env={"TMPDIR": os.getcwd(), "STANDIN_MIG": "1"})

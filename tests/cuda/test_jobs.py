@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -89,3 +90,33 @@ def test_arrays_go_one_at_a_time_where_their_dense_copies_do_not_all_fit(gpu, li
     assert md.get_device(moved) == other
     for i, x in enumerate(moved):
         assert_same(x, np.full(MiB, i, "float32"))
+
+
+@pytest.mark.parametrize("non_blocking", [False, True])
+@pytest.mark.parametrize("pin_memory", [False, True])
+@pytest.mark.parametrize("repeats", [1, 64])
+def test_the_digits_come_home_from_a_busy_gpu(gpu, non_blocking, pin_memory, repeats):
+    digits = need("sklearn.datasets").load_digits()
+    images, labels = torch.tensor(digits.images).repeat(1, repeats, 1), torch.tensor(digits.target)
+    data = torch.utils.data.TensorDataset(images, labels)
+    loader = torch.utils.data.DataLoader(data, 64, pin_memory=pin_memory)
+    kept = [[gpu.put(x.numpy() * 0) for x in batch] for batch in loader]
+    gpu.queue_compute()
+    piped = loader | gpu.dev.with_options(non_blocking=non_blocking)
+    for targets, batch in zip(kept, piped, strict=True):
+        for target, x in zip(targets, batch, strict=True):
+            gpu.copy_later(target, x)
+    got_images, got_labels = zip(*(kept | md.cpu_device(library="torch")), strict=True)
+    assert torch.equal(torch.cat(got_images), images)
+    assert torch.equal(torch.cat(got_labels), labels)
+
+
+def test_the_loop_races_agree_with_their_peers(gpu):
+    def step(batches):
+        return [gpu.read(x).sum() + gpu.read(y).sum() for x, y in batches]
+
+    races = need("benchmarks.gpu_races")
+    send = races._asarray if gpu.library == "cupy" else partial(races._to, gpu.dev.native())
+    data = [(gpu.host(np.full(4, i)), gpu.host(np.ones(2))) for i in range(3)]
+    for race in races._loop_races(gpu.dev, "loop", step, data, send, is_small=True):
+        assert race.ours(data) == race.theirs(data) == [2, 6, 10]

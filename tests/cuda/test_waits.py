@@ -6,7 +6,7 @@ from support import need
 from support.gpus import count, logged
 
 import mldevices as md
-from mldevices.adaptors.transfer.gpu import staging
+from mldevices.adaptors.transfer.gpu import lead, staging
 
 pytestmark = [pytest.mark.standin, pytest.mark.usefixtures("packed")]
 torch = need("torch")
@@ -36,11 +36,21 @@ def test_an_upload_waits_once_and_never_for_compute(gpu, either_path, busy, pinn
 @pytest.mark.parametrize("library", [None, "numpy", "torch"])
 @pytest.mark.parametrize("dtype", [None, "float64"])
 def test_a_download_waits_once(gpu, either_path, library, dtype):
-    there = list(map(gpu.put, six()))
+    there = list(map(gpu.put, six(600_000)[:3]))
     with logged() as log:
         out = there | md.cpu_device(library=library, dtype=dtype)
     assert count(log, "wait") == 1
-    assert all(map(np.array_equal, out, six()))
+    assert all(map(np.array_equal, out, six(600_000)[:3]))
+
+
+@pytest.mark.parametrize("dtype", [None, "float64"])
+def test_a_small_move_stages_nothing(gpu, either_path, dtype):
+    with logged() as log:
+        there = list(map(gpu.host, six())) | gpu.dev
+        gpu.queue_compute()
+        back = there | md.cpu_device(dtype=dtype)
+    assert {e.what for e in log if e.action == "copy"} == {"pageable>gpu", "gpu>pageable"}
+    assert all(map(np.array_equal, back, six()))
 
 
 @pytest.mark.parametrize("prefetch", [None, 2])
@@ -105,8 +115,8 @@ def test_small_arrays_share_a_copy_when_packed(gpu, packed):
         there = hosts | gpu.dev
     with logged() as down:
         there | gpu.home
-    for log in (up, down):
-        assert (count(log, "copy") < 10, count(log, "wait")) == (packed, 1)
+    assert (count(up, "copy") < 10, count(up, "wait")) == (packed, 1)
+    assert (count(down, "copy") < 10, count(down, "wait") == 1) == (packed, packed)
 
 
 def test_only_torch_packs_unasked(gpu, monkeypatch):
@@ -118,10 +128,19 @@ def test_only_torch_packs_unasked(gpu, monkeypatch):
 
 
 def test_uploads_run_only_so_far_ahead_of_the_gpu(gpu, monkeypatch):
-    monkeypatch.setattr(staging, "AHEAD", 4 * MiB)
+    monkeypatch.setattr(lead, "AHEAD", 4 * MiB)
     x, addresses = gpu.host(np.ones(MiB, "uint8")), set()
-    for _ in range(50):
-        gpu.queue_compute()
-        addresses.add(gpu.address(x | gpu.dev))
-        assert gpu.is_busy()
+    gpu.dev.empty_cache()
+    with gpu.new_stream():  # On a used one, what earlier tests dropped changes CuPy's choices.
+        for _ in range(50):
+            gpu.queue_compute()
+            addresses.add(gpu.address(x | gpu.dev))
+            assert gpu.is_busy()
     assert len(addresses) < 12
+
+
+@pytest.mark.parametrize("gpu", ["cupy@cuda:0"], indirect=True)
+def test_a_pack_of_tiny_arrays_may_outgrow_the_staging(gpu, monkeypatch):
+    monkeypatch.setattr(staging, "STAGE", 4096)
+    out = [np.full(1, i) for i in range(100)] | gpu.dev
+    assert [gpu.read(x)[0] for x in out] == list(range(100))

@@ -49,6 +49,10 @@ def queue_compute(stream):
     lib.standin_queue_compute(ctypes.c_void_p(stream))
 
 
+def catch_up(stream):
+    lib.standin_catch_up(ctypes.c_void_p(stream))
+
+
 def install_kernels():
     from cuda_standin import cupy_kernels, torch_kernels
 

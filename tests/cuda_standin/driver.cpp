@@ -17,6 +17,9 @@ constexpr int NVML_SUCCESS = 0, NVML_INVALID_ARGUMENT = 2;
 // Then CUDA lists the GPUs in the other order than NVML does.
 bool second_is_faster() { return getenv("STANDIN_SECOND_IS_FASTER"); }
 
+// Then CUDA sees one instance of each GPU, which has a seventh of the memory that NVML sees.
+bool mig_is_on() { return getenv("STANDIN_MIG"); }
+
 }  // namespace
 
 extern "C" {
@@ -148,9 +151,14 @@ int nvmlDeviceGetName(void* handle, char* text, unsigned size) {
 // The fields are the total, the free and the used bytes.
 int nvmlDeviceGetMemoryInfo(void* handle, unsigned long long fields[3]) {
   LOCKED;
-  fields[0] = gpu_of(handle).capacity;
+  fields[0] = gpu_of(handle).capacity * (mig_is_on() ? 7 : 1);
   fields[2] = gpu_of(handle).used;
   fields[1] = fields[0] - fields[2];
+  return NVML_SUCCESS;
+}
+
+int nvmlDeviceGetMigMode(void*, unsigned* current, unsigned* pending) {
+  *current = *pending = mig_is_on();
   return NVML_SUCCESS;
 }
 

@@ -6,11 +6,14 @@
 #include <cstring>
 
 thread_local int current_gpu = 0;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
 namespace {
 
 // Fresh memory holds this byte, so that reading it too early gives no likely value.
 constexpr int GARBAGE = 0x5a;
+// A larger upload from pageable memory waits for its stream first.
+constexpr size_t LARGEST_ASYNC = 64 << 10;
 constexpr size_t LONGEST_LOG = 1 << 24;
 
 std::string name_of(Block block) {
@@ -70,6 +73,10 @@ std::vector<Mark> Machine::implied_by(Stream* stream) {
 }
 
 void Machine::enqueue(Stream* stream, std::function<void()> job) {
+  if (stream->capture) {
+    if (job) stream->capture->jobs.push_back(job);
+    return;
+  }
   for (Mark mark : implied_by(stream)) stream->queue.push_back([this, mark] { run_to(mark); });
   if (job) stream->queue.push_back(job);
 }
@@ -96,6 +103,23 @@ void Machine::run_all(int gpu) {
   }
 }
 
+cudaError_t Machine::check_captures(Stream* used) {
+  cudaError_t error = cudaSuccess;
+  for (Stream* stream : streams) {
+    Graph* graph = stream->capture;
+    if (!graph) continue;
+    bool own = graph->thread == std::this_thread::get_id();
+    bool forbids = own ? graph->mode != cudaStreamCaptureModeRelaxed
+                       : graph->mode == cudaStreamCaptureModeGlobal &&
+                             capture_mode == cudaStreamCaptureModeGlobal;
+    if (stream == used || (forbids && capture_mode != cudaStreamCaptureModeRelaxed)) {
+      graph->spoiled = true;
+      error = cudaErrorStreamCaptureUnsupported;
+    }
+  }
+  return error;
+}
+
 cudaError_t Machine::allocate(void** address, size_t size, cudaMemoryType type) {
   Gpu& gpu = gpus[current_gpu];
   gpu.has_context = true;
@@ -117,16 +141,21 @@ cudaError_t Machine::release(void* address) {
     gpus[current_gpu].has_context = true;
     return cudaSuccess;
   }
-  auto found = blocks.find(static_cast<char*>(address));
-  if (found == blocks.end()) return cudaErrorInvalidValue;
-  Block block = found->second;
+  if (!blocks.count(static_cast<char*>(address))) return cudaErrorInvalidValue;
   note("wait free");
   for (int gpu = 0; gpu < GPUS; gpu++) run_all(gpu);
+  release_now(address);
+  return cudaSuccess;
+}
+
+void Machine::release_now(void* address) {
+  auto found = blocks.find(static_cast<char*>(address));
+  Block block = found->second;
   note("free " + name_of(block) + " " + std::to_string(block.size));
   if (block.type == cudaMemoryTypeDevice) gpus[block.gpu].used -= block.size;
   blocks.erase(found);
+  memset(address, GARBAGE, block.size);
   free(address);
-  return cudaSuccess;
 }
 
 Block Machine::block_at(const void* address) {
@@ -141,6 +170,10 @@ void Machine::copy(void* to, const void* from, size_t size, Stream* stream) {
   Block source = block_at(from), target = block_at(to);
   note("copy " + name_of(source) + ">" + name_of(target) + " " + std::to_string(size));
   if (source.type == cudaMemoryTypeUnregistered) {
+    if (size > LARGEST_ASYNC && !reached(end_of(stream))) {
+      note("wait pageable");
+      run_to(end_of(stream));
+    }
     // CUDA takes a pageable source in before it returns, and reads any other later.
     std::string taken(static_cast<const char*>(from), size);
     enqueue(stream, [to, taken = std::move(taken)] { taken.copy((char*)to, taken.size()); });

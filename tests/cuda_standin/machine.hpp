@@ -11,9 +11,19 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <thread>
 #include <vector>
 
 constexpr int GPUS = 2;
+
+// The jobs that a stream was given while it was captured. They run at each launch.
+struct Graph {
+  cudaStreamCaptureMode mode;
+  std::thread::id thread;
+  unsigned long long id;
+  bool spoiled = false;
+  std::vector<std::function<void()>> jobs = {};
+};
 
 struct Stream {
   int gpu;
@@ -21,6 +31,7 @@ struct Stream {
   bool blocking;
   std::deque<std::function<void()>> queue = {};
   size_t finished = 0;
+  Graph* capture = nullptr;
 };
 
 // A point in a stream, which is reached when that many of its jobs have finished.
@@ -64,9 +75,12 @@ class Machine {
   bool reached(Mark mark);
   void run_to(Mark mark);
   void run_all(int gpu);
+  // For a call that allocates, queries or waits: spoils the captures that forbid it, if any.
+  cudaError_t check_captures(Stream* used = nullptr);
 
   cudaError_t allocate(void** address, size_t size, cudaMemoryType type);
   cudaError_t release(void* address);
+  void release_now(void* address);
   Block block_at(const void* address);
   void copy(void* to, const void* from, size_t size, Stream* stream);
 
@@ -80,7 +94,16 @@ class Machine {
 // It is never destroyed, since libraries free memory while the process exits.
 Machine& machine();
 extern thread_local int current_gpu;
+extern thread_local cudaStreamCaptureMode capture_mode;
 // 13000 for CUDA 13.0, unless STANDIN_DRIVER_VERSION says otherwise.
 int driver_version();
 
+// Returns `error`, and keeps it for cudaGetLastError.
+cudaError_t result(cudaError_t error);
+
 #define LOCKED std::lock_guard<std::recursive_mutex> lock(machine().mutex)
+#define CHECK(call) \
+  if (cudaError_t error = (call)) return result(error)
+#define ENTER \
+  LOCKED;     \
+  CHECK(machine().start())

@@ -11,11 +11,10 @@ namespace {
 
 thread_local cudaError_t last_error = cudaSuccess;
 
-cudaError_t result(cudaError_t error) { return error ? last_error = error : error; }
-
 Mark& mark_of(cudaEvent_t event) { return *reinterpret_cast<Mark*>(event); }
 
 cudaError_t wait_for(Mark mark, const std::string& what) {
+  CHECK(machine().check_captures(mark.stream));
   machine().note("wait " + what);
   machine().run_to(mark);
   return cudaSuccess;
@@ -32,9 +31,7 @@ int unsupported() { return cudaErrorNotSupported; }
 
 }  // namespace
 
-#define ENTER \
-  LOCKED;     \
-  if (cudaError_t error = machine().start()) return result(error)
+cudaError_t result(cudaError_t error) { return error ? last_error = error : error; }
 
 extern "C" {
 
@@ -111,6 +108,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   switch (attribute) {
     case cudaDevAttrComputeCapabilityMajor: *value = 9; break;
     case cudaDevAttrMultiProcessorCount: *value = 132; break;
+    case cudaDevAttrMemoryPoolsSupported: *value = 1; break;
     case cudaDevAttrWarpSize: *value = 32; break;
     case cudaDevAttrMaxThreadsPerBlock: *value = 1024; break;
     default: *value = 0;
@@ -127,6 +125,7 @@ cudaError_t cudaDeviceEnablePeerAccess(int, unsigned) { return cudaSuccess; }
 
 cudaError_t cudaDeviceSynchronize() {
   ENTER;
+  CHECK(machine().check_captures());
   machine().gpus[current_gpu].has_context = true;
   machine().note("wait device");
   machine().run_all(current_gpu);
@@ -146,11 +145,13 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 
 cudaError_t cudaMalloc(void** address, size_t size) {
   ENTER;
+  CHECK(machine().check_captures());
   return result(machine().allocate(address, size, cudaMemoryTypeDevice));
 }
 
 cudaError_t cudaHostAlloc(void** address, size_t size, unsigned) {
   ENTER;
+  CHECK(machine().check_captures());
   return result(machine().allocate(address, size, cudaMemoryTypeHost));
 }
 
@@ -201,6 +202,7 @@ cudaError_t cudaMemsetAsync(void* to, int byte, size_t size, cudaStream_t stream
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
   ENTER;
   machine().gpus[current_gpu].has_context = true;
+  machine().note("create stream");
   bool blocking = !(flags & cudaStreamNonBlocking);
   *stream = reinterpret_cast<cudaStream_t>(machine().new_stream(current_gpu, blocking));
   return cudaSuccess;
@@ -227,6 +229,8 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
   ENTER;
+  CHECK(machine().check_captures(machine().stream(stream)));
+  machine().note("query stream");
   bool idle = machine().reached(machine().end_of(machine().stream(stream)));
   return idle ? cudaSuccess : cudaErrorNotReady;
 }
@@ -268,6 +272,8 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   ENTER;
+  CHECK(machine().check_captures(mark_of(event).stream));
+  machine().note("query event");
   return machine().reached(mark_of(event)) ? cudaSuccess : cudaErrorNotReady;
 }
 
@@ -275,21 +281,6 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   ENTER;
   return wait_for(mark_of(event), "event");
 }
-
-// Graphs: nothing is ever being captured.
-
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  *status = cudaStreamCaptureStatusNone;
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
-                                     unsigned long long*, cudaGraph_t*, const cudaGraphNode_t**,
-                                     const cudaGraphEdgeData**, size_t*) {
-  return cudaStreamIsCapturing(stream, status);
-}
-
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
 
 // Kernels: `kernel<<<...>>>()` compiles to the calls whose names start with underscores.
 

@@ -323,3 +323,11 @@ def test_only_our_keys_bytes_change_and_no_file_is_left(arrays):
     assert cli("config", "unset", "--project", "index").returncode == 0
     assert path.read_bytes().decode() == text.replace("index = 0\n", "")
     assert os.listdir() == ["pyproject.toml"]
+
+
+def test_non_blocking_is_a_key(monkeypatch):
+    Path("mldevices.toml").write_text('backend = "cpu"\nnon_blocking = true\n')
+    assert md.gpu_device().adaptor.non_blocking
+    assert not md.gpu_device(non_blocking=False).adaptor.non_blocking
+    monkeypatch.setenv("MLDEVICES_NON_BLOCKING", "no")
+    assert not md.gpu_device().adaptor.non_blocking

@@ -9,6 +9,7 @@ import pytest
 from support import TARGETS, need, oclgrind_python, python
 
 import mldevices as md
+from mldevices.devices import free
 
 pytestmark = [
     pytest.mark.usefixtures("fresh"),
@@ -297,3 +298,26 @@ def test_the_spec_of_a_watched_module_can_be_copied():
         spec.loader.exec_module(sparse)
         assert (sparse.dok_array(np.eye(2)) | dev).dtype == "float32"
     """)
+
+
+def test_mlx_on_cuda_is_called_cuda(monkeypatch):
+    mx = need("mlx.core")
+    x = mx.ones(2)
+    monkeypatch.setattr(mx.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
+    assert str(md.get_device(x)) == "cuda:0"
+    assert str(md.get_device(x | md.cpu_device())) == "cpu"
+    with pytest.raises(md.DeviceError, match="MLX's GPU is a CUDA one"):
+        md.as_device(mx.gpu)
+
+
+@pytest.mark.parametrize(
+    ("rocr", "hip", "keys"),
+    [("2,3", "1,0", "3 2"), ("4,5", "1,0", "5 4"), ("", "1,0", "1 0"), ("6,7", "", "6 7")],
+)
+def test_hips_mask_counts_within_rocrs(monkeypatch, rocr, hip, keys):
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", rocr)
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", hip)
+    monkeypatch.setattr(md.ROCmDevice, "memory_info", lambda dev: (None, None))
+    found = free.survey([md.ROCmDevice(0), md.ROCmDevice(1)])
+    assert [candidate.key for candidate in found] == [f"rocm-{key}" for key in keys.split()]

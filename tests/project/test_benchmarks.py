@@ -19,7 +19,7 @@ def test_a_race_refuses_results_that_differ():
 def test_the_gpu_races_for_torch_agree_with_their_peers():
     dev = device_or_skip("torch@cpu")
     race = next(need("benchmarks.gpu_races").torch_races(dev))
-    assert harness.run(dataclasses.replace(race, rounds=2))["target"] == 3
+    assert harness.run(dataclasses.replace(race, rounds=2))["target"] == 2
 
 
 def test_a_step_that_runs_out_of_time_leaves_what_it_printed(capsys):

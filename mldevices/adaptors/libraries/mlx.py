@@ -35,8 +35,7 @@ _idle_streams: dict[tuple[int, str], list[Any]] = defaultdict(list)
 
 
 def _default_place() -> Place:
-    on_metal = mx.default_device().type == mx.gpu and mx.metal.is_available()
-    return METAL if on_metal else HOST
+    return (DRIVER.gpu() or HOST) if mx.default_device().type == mx.gpu else HOST
 
 
 def _mark(arrays: list[Any], target: Target) -> list[Any]:
@@ -62,7 +61,7 @@ def _spare_stream(device: Any) -> Iterator[Any]:
 @contextmanager
 def _prefetching() -> Iterator[None]:
     with ExitStack() as stack:
-        for device in [mx.cpu, mx.gpu] if mx.metal.is_available() else [mx.cpu]:
+        for device in [mx.cpu, mx.gpu] if DRIVER.gpu() else [mx.cpu]:
             mx.set_default_stream(stack.enter_context(_spare_stream(device)))
         yield
 

@@ -1,4 +1,4 @@
-"""The fast path: plain trees of dense arrays, with no options but a dtype and a library.
+"""The fast path: plain trees of dense arrays, under the commonest options.
 
 It keeps no paths, so it declines whatever needs one, such as a warning, and whatever it can't
 prove plain. The general path then starts afresh, and uses the same routes.
@@ -15,7 +15,7 @@ from mldevices.adaptors.transfer.gpu import pending
 from mldevices.adaptors.transfer.mover import Mover, mover_for
 from mldevices.adaptors.transfer.routes import Route, find_route
 from mldevices.adaptors.walk import plain
-from mldevices.adaptors.walk.kinds import Inert, InPlace
+from mldevices.adaptors.walk.kinds import InPlace
 from mldevices.adaptors.walk.registry import kind_of
 from mldevices.catalog import LIBRARIES
 from mldevices.devices.options import options_of
@@ -23,7 +23,7 @@ from mldevices.devices.values import Device
 
 DECLINED: Any = object()
 # Any other option sends a move down the general path. `walk.plain` lists the containers.
-OPTIONS = frozenset(("dtype", "library"))
+OPTIONS = frozenset(("dtype", "library", "non_blocking"))
 
 # By mover, key of `Mover.groups`, and whether to copy.
 Routes = dict[tuple[Mover, Hashable, bool], Route]
@@ -39,10 +39,7 @@ def accepts(dev: Device) -> bool:
 
 def try_move(root: Any, dev: Device, snapshot: bool = False) -> Any:
     """Return `root` on `dev`, or `DECLINED`."""
-    if id(dev) not in _devices:
-        usable = accepts(dev) and not dev._target.asks_for_layout
-        _devices[id(dev)] = weakref.ref(dev, partial(_devices.pop, id(dev))), {} if usable else None
-    routes = _devices[id(dev)][1]
+    _, routes = _devices.get(id(dev)) or _remember(dev)
     if routes is None:
         return DECLINED
     tree = plain.gather(root)
@@ -50,26 +47,30 @@ def try_move(root: Any, dev: Device, snapshot: bool = False) -> Any:
         return root if _is_model_there(root, dev) else DECLINED
     if snapshot and not plain.can_copy_all(tree):
         return DECLINED
-    for kind in tree.kinds.values():
-        if type(kind) is Inert and kind.advice:
-            return DECLINED
 
     moved: dict[int, Any] = {}  # By the id of each array that changes.
     try:
         for cls, xs in tree.arrays.items():
             kind = tree.kinds[cls]
-            if not isinstance(kind, Dense):
-                return DECLINED
-            if not _transfer(kind, xs, tree, dev, routes, snapshot, moved):
+            if not (
+                isinstance(kind, Dense) and _transfer(kind, xs, tree, dev, routes, snapshot, moved)
+            ):
+                pending.abandon()
                 return DECLINED
         if not (moved or snapshot):
             return root
         pending.finish()
         return plain.rebuild(root, tree, moved, snapshot)
-    finally:
-        if pending.thread.started:
-            pending.abandon()
+    except BaseException:
+        pending.abandon()
         moved.clear()  # A traceback must not keep the device's memory.
+        raise
+
+
+def _remember(dev: Device) -> tuple[weakref.ref[Device], Routes | None]:
+    usable = accepts(dev) and not dev._target.asks_for_layout
+    _devices[id(dev)] = weakref.ref(dev, partial(_devices.pop, id(dev))), {} if usable else None
+    return _devices[id(dev)]
 
 
 def _is_model_there(root: Any, dev: Device) -> bool:

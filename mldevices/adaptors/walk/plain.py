@@ -6,8 +6,9 @@ It takes dicts, lists and tuples, and the classes whose kind is exactly `PlainOb
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from itertools import chain, combinations
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import getweakrefcount
 
 from mldevices.adaptors.walk.containers import PlainObject, Structure, special_key
@@ -21,7 +22,8 @@ DEVICE_ATTRIBUTES = frozenset(("device", "_device", "dtype", "_dtype"))
 BUILT_IN = frozenset((dict, list, tuple))
 
 
-class Tree(NamedTuple):
+@dataclass(slots=True)
+class Tree:
     # By type.
     arrays: dict[type, list[Any]]
     # By id, parents first.
@@ -39,13 +41,16 @@ def gather(root: Any) -> Tree | None:
     containers: dict[int, Any] = {}
     flat: dict[int, Any] = {}
     kinds, has_shared = Kinds(), False
-    level = [root]
-    for _ in range(_MAX_DEPTH):
+    # Most leaves have the type of the array before them. These are that type and its list.
+    array_type: type | None = None
+    alike: list[Any] = []
+    level, depth = [root], 0
+    while level:
         below: list[Any] = []
         for x in level:
             cls = type(x)
-            if cls in arrays:
-                arrays[cls].append(x)
+            if cls is array_type:
+                alike.append(x)
                 continue
             if cls is dict:
                 if special_key(x):
@@ -62,10 +67,11 @@ def gather(root: Any) -> Tree | None:
                 kind = kinds[cls]
                 if type(kind) is PlainObject:
                     children = x.__dict__.values()
-                elif type(kind) is Inert:
-                    continue
                 elif isinstance(kind, Leaf):
-                    arrays[cls] = [x]
+                    array_type, alike = cls, arrays.setdefault(cls, [])
+                    alike.append(x)
+                    continue
+                elif type(kind) is Inert and not kind.advice:
                     continue
                 elif type(kind) is not Structure:
                     return None
@@ -79,10 +85,10 @@ def gather(root: Any) -> Tree | None:
             else:
                 containers[key] = x
                 below += children
-        if not below:
-            return None if kinds.fields else Tree(arrays, containers, flat, has_shared, kinds)
-        level = below
-    return None
+        level, depth = below, depth + 1
+        if depth > _MAX_DEPTH:
+            return None
+    return None if kinds.fields else Tree(arrays, containers, flat, has_shared, kinds)
 
 
 def _is_flat(items: Iterable[Any]) -> bool:
@@ -145,9 +151,9 @@ def rebuild(root: Any, tree: Tree, made: dict[int, Any], copy_all: bool) -> Any:
             items = enumerate(new)
         changed = copy_all
         for slot, child in items:
-            if id(child) in made:
-                new[slot] = made[id(child)]
-                changed = changed or new[slot] is not child
+            result = made.get(id(child), child)
+            if result is not child:
+                new[slot], changed = result, True
         if not changed:
             continue
         if kind is None:

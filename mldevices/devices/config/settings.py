@@ -29,6 +29,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "index": lambda text: "free" if text.lower() == "free" else parse_index(text),
     "dtype": lambda text: None if text.lower() == "none" else parse_dtype(text),
     "library": lambda text: None if text.lower() == "none" else parse_library(text),
+    "non_blocking": _parse_flag,
     "force": _parse_flag,
     "quiet": _parse_flag,
 }

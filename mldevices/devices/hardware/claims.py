@@ -11,8 +11,12 @@ import stat
 import tempfile
 from typing import NamedTuple
 
+from mldevices.devices.hardware.places import Place
+
 # By path: the process that locked a file. Closing any descriptor of it would drop that lock.
 _mine: dict[str, int] = {}
+# The places that `gpu_device("free")` has given to this process.
+chosen: set[Place] = set()
 
 
 class Claims(NamedTuple):

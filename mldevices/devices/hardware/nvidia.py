@@ -30,11 +30,23 @@ def survey() -> list[tuple[str, MemoryInfo]]:
     try:
         pynvml.nvmlInit()
         try:
-            return [(uuid, _memory(pynvml, uuid)) for uuid in _visible(pynvml)]
+            uuids = _visible(pynvml)
+            if any(_is_partitioned(pynvml, uuid) for uuid in uuids):
+                return []
+            return [(uuid, _memory(pynvml, uuid)) for uuid in uuids]
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:
         return []
+
+
+def _is_partitioned(nvml: Any, uuid: str) -> bool:
+    """Return whether MIG is on. CUDA then sees an instance, and NVML the whole GPU."""
+    try:
+        mode, _ = nvml.nvmlDeviceGetMigMode(nvml.nvmlDeviceGetHandleByUUID(uuid))
+    except nvml.NVMLError:  # Most GPUs have no MIG.
+        return False
+    return bool(mode) and not uuid.startswith("MIG-")
 
 
 def _memory(nvml: Any, uuid: str) -> MemoryInfo:

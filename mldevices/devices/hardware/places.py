@@ -55,6 +55,7 @@ class Target(NamedTuple):
     # What the user calls the place.
     spec: str = ""
     memory_format: str | None = None
+    non_blocking: bool = False
     # Only `like` sets these two.
     placement: Placement | None = None
     narrows: bool = False  # Floats narrow to what the place holds, with no warning.

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from mldevices.devices.hardware import claims
 from mldevices.devices.hardware.detection import ROCM_BUILD
 from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe, counted
 from mldevices.devices.hardware.places import Place
@@ -27,7 +28,11 @@ class CuPyDriver(Driver):
         return None
 
     def native(self, place: Place, handle: Any = None) -> Any:
-        return self.lib.cuda.Device(None if place.backend == "unknown" else place.index)
+        device = self.lib.cuda.Device(None if place.backend == "unknown" else place.index)
+        # The end of a `with device:` block would go back to GPU 0, and open a context there.
+        if place in claims.chosen and not self.lib.cuda.driver.ctxGetCurrent():
+            device.use()
+        return device
 
     def model(self, place: Place, handle: Any) -> str:
         return str(self.lib.cuda.runtime.getDeviceProperties(place.index)["name"].decode())
@@ -43,6 +48,7 @@ class CuPyDriver(Driver):
 
     def empty_cache(self, place: Place, handle: Any) -> None:
         with self.native(place):
+            super().empty_cache(place, handle)
             self.lib.get_default_memory_pool().free_all_blocks()
         self.lib.get_default_pinned_memory_pool().free_all_blocks()
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe, counted
 from mldevices.devices.hardware.places import HOST, Place
+from mldevices.errors import DeviceError
 
-METAL = Place("metal")
+METAL, CUDA = Place("metal"), Place("cuda")
 
 
 class MLXDriver(Driver):
@@ -19,15 +20,28 @@ class MLXDriver(Driver):
 
     def parse(self, native: Any) -> tuple[Place, Any] | None:
         mx = self.lib
-        if isinstance(native, mx.Device | mx.DeviceType):
-            return (HOST if getattr(native, "type", native) == mx.cpu else METAL), None
-        return None
+        if not isinstance(native, mx.Device | mx.DeviceType):
+            return None
+        if getattr(native, "type", native) == mx.cpu:
+            return HOST, None
+        if self.gpu() == CUDA:
+            raise DeviceError(
+                "MLX's GPU is a CUDA one here, and mldevices can't move data there with MLX. "
+                'Pass cpu_device(library="mlx"): MLX computes on its default device either way.'
+            )
+        return METAL, None
+
+    def gpu(self) -> Place | None:
+        """Return what ``mx.gpu`` stands for, if anything."""
+        if self.lib.metal.is_available():
+            return METAL
+        return CUDA if self.lib.cuda.is_available() else None
 
     def native(self, place: Place, handle: Any = None) -> Any:
         mx = self.lib
         if place.backend == "unknown":
             return mx.default_device()
-        return mx.Device(mx.gpu if place == METAL else mx.cpu)
+        return mx.Device(mx.cpu if place == HOST else mx.gpu)
 
     def model(self, place: Place, handle: Any) -> str:
         return str(self.lib.device_info(self.native(place))["device_name"])

@@ -83,11 +83,11 @@ class CuPyMover(Mover, Lending, Random, Threaded, Views):
 
     def download(self, xs: list[Any], dtype: str | None) -> list[Any]:
         wanted = host.target_dtype(xs[0], dtype)
-        return cuda.Link.run(xs[0].device.id, False, lambda link: link.download(xs, wanted))
+        return cuda.Link.run(xs[0].device.id, lambda link: link.download(xs, wanted))
 
     def upload(self, hosts: list[Any], target: Target, dtype: str | None) -> list[Any]:
         wanted = host.target_dtype(hosts[0], dtype)
-        return cuda.Link.run(self.native(target).id, True, lambda link: link.upload(hosts, wanted))
+        return cuda.Link.start_upload(self.native(target).id, hosts, wanted, target.non_blocking)
 
     def copy(self, x: Any) -> Any:
         with x.device:
@@ -117,7 +117,7 @@ class CuPyMover(Mover, Lending, Random, Threaded, Views):
         return cupy.from_dlpack(lent)
 
     def hold(self, lent: list[Any], target: Target) -> None:
-        cuda.Link.run(self.native(target).id, False, lambda link: link.hold(lent))
+        cuda.Link.run(self.native(target).id, lambda link: link.hold(lent))
 
     def may_overlap(self, xs: Sequence[Any]) -> bool:
         if len({x.data.mem.ptr for x in xs}) == len(xs):
@@ -143,7 +143,7 @@ class CuPyMover(Mover, Lending, Random, Threaded, Views):
     def prefetching(self, target: Target) -> AbstractContextManager[Any]:
         wanted = target.place.backend != "unknown" and target.library in (None, self.name)
         reached = wanted and not detection.why_not(self.name, target.place)
-        gpu = target.place.index if reached else DRIVER.current(DRIVER.backend)
+        gpu = self.native(target).id if reached else DRIVER.current(DRIVER.backend)
         return nullcontext() if gpu is None else _as_caller(gpu, cupy.cuda.get_current_stream(gpu))
 
 
@@ -160,6 +160,7 @@ def _as_caller(gpu: int, stream: Any) -> Iterator[None]:
 
 
 MOVER = CuPyMover(DRIVER)
+DRIVER.caches.append(lambda place: cuda.empty_cache(place.index))
 KINDS = {cupy.ndarray: Dense(MOVER), cupy.cuda.Device: A_DEVICE, cupy.random.RandomState: GENERATOR}
 with suppress(ImportError, AttributeError):  # These load cuRAND, which may be missing.
     KINDS |= dict.fromkeys((cupy.random.BitGenerator, cupy.random.Generator), GENERATOR)

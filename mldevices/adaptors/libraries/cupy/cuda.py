@@ -12,6 +12,7 @@ import numpy as np
 from mldevices.adaptors.libraries.cupy import arenas
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.gpu import staging
+from mldevices.adaptors.transfer.gpu.lead import leads
 
 runtime = cupy.cuda.runtime
 # Each array of a pack starts at a multiple of this many bytes, as it would on its own.
@@ -48,10 +49,12 @@ def densify(x: Any) -> Any:
 
 
 class Link(staging.Link):
-    def __init__(self, gpu: int, up: bool) -> None:
+    def __init__(self, gpu: int, may_overtake: bool, non_blocking: bool) -> None:
         self.device = cupy.cuda.Device(gpu)
         with self.device:
-            super().__init__(gpu, up and arenas.are_usable())
+            super().__init__(gpu, may_overtake and arenas.are_usable(), non_blocking)
+            arenas.release(gpu, self.current)
+        self._allocate = arenas.Allocator(gpu, self.current) if self.overtakes else cupy.cuda.alloc
 
     def current_stream(self) -> Any:
         return cupy.cuda.get_current_stream(self.gpu)
@@ -69,8 +72,16 @@ class Link(staging.Link):
         with self.device:
             return stream.record(cupy.cuda.Event(disable_timing=True))
 
-    def is_done(self, stream_or_event: Any) -> bool:
+    @staticmethod
+    def is_done(stream_or_event: Any) -> bool:
         return bool(stream_or_event.done)
+
+    def is_capturing(self) -> bool:
+        return not runtime.is_hip and bool(self.current.is_capturing())
+
+    def follow(self, event: Any) -> None:
+        with self.device:
+            self.current.wait_event(event)
 
     def wait(self) -> None:
         with self.device:
@@ -79,7 +90,8 @@ class Link(staging.Link):
     def pinned(self, size: int) -> Any:
         return cupyx.empty_pinned(size, np.uint8)
 
-    def is_pinned(self, x: Any) -> bool:
+    @staticmethod
+    def is_pinned(x: Any) -> bool:
         """Return whether the GPU can read `x` where it is, and as it is."""
         if not (x.size and x.dtype.isnative and host.dtype_name(x.dtype) in _SENDABLE):
             return False
@@ -87,13 +99,6 @@ class Link(staging.Link):
 
     def is_contiguous(self, x: Any) -> bool:
         return bool(x.flags.c_contiguous)
-
-    def _allocate(self, size: int) -> Any:
-        return (
-            arenas.allocate(size, self.gpu, self.current)
-            if self.overtakes
-            else cupy.cuda.alloc(size)
-        )
 
     def empty(self, like: Any, dtype: Any) -> Any:
         memory = self._allocate(like.size * dtype.itemsize)
@@ -123,11 +128,20 @@ class Link(staging.Link):
         self.copy(result, x)  # The driver takes a pageable source in before it returns.
         return result
 
+    def fetch(self, x: Any, dtype: Any) -> Any:
+        result = self.empty_on_host(x, x.dtype)
+        if x.size:
+            self.copy(*self.in_memory_order(result, x))  # Into pageable memory, this waits.
+        return result.astype(dtype, order="K", copy=False)
+
     def upload_pack(self, xs: list[Any], dtype: Any) -> Sequence[Any]:
         """The results share one allocation, since CuPy has no call that splits and copies."""
         unit = _ALIGNMENT // dtype.itemsize
         *starts, total = accumulate((-(-x.size // unit) * _ALIGNMENT for x in xs), initial=0)
-        staged, memory = self.ring.take((total,), np.dtype("uint8")), self._allocate(total)
+        if total > staging.STAGE:  # Padding has made tiny arrays that much larger.
+            half = len(xs) // 2
+            return [*self.upload_pack(xs[:half], dtype), *self.upload_pack(xs[half:], dtype)]
+        staged, memory = self.stage((total,), np.dtype("uint8")), self._allocate(total)
         for x, start in zip(xs, starts):
             np.ndarray(x.shape, dtype, staged, start)[...] = x
         memory.copy_from_host_async(staged.ctypes.data, total, self.stream)
@@ -162,4 +176,9 @@ def between(xs: list[Any], gpu: int) -> list[Any]:
             result.data.copy_from_device_async(x.data, x.nbytes, link.stream)
         return results
 
-    return Link.run(gpu, False, copy_all)
+    return Link.run(gpu, copy_all)
+
+
+def empty_cache(gpu: int) -> None:
+    arenas.release_all(gpu)
+    leads[Link, gpu].release(Link.is_done)

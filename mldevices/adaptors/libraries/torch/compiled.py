@@ -194,8 +194,12 @@ def trace_move(x: Any, dev: Device, walk: Callable[[Device, Any], Any], may_be_l
         return _eagerly(walk, dev, x)
     if old and _needs_general_move(x, []):
         return _eagerly(walk, dev, x)
+    new = [
+        t.to(device, dtype, non_blocking=policy.non_blocking and device.type == "cuda")
+        for t, (device, dtype) in zip(old, arrivals)
+    ]
     copied: list[Any] = []
-    moved = _replace(x, old, [t.to(*arrival) for t, arrival in zip(old, arrivals)], copied)
+    moved = _replace(x, old, new, copied)
     # The compiler would use one graph for a shared container and for two that look alike.
     return moved if len(set(copied)) == len(copied) else _eagerly(walk, dev, x)
 

@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, lru_cache, partial
+from functools import cache, partial
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import torch
 
+from mldevices.adaptors.libraries.torch import cuda_small
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.gpu import staging
+from mldevices.adaptors.transfer.gpu.lead import leads
 from mldevices.adaptors.walk.kinds import ATOMS
 from mldevices.devices.libraries.torch import private
 
 Tensor = torch.Tensor
 _CPU = torch.device("cpu")
-# This many small downloads may use torch's own cache of pinned memory, which is the quicker.
-_FEW, _SMALL = 16, 256 << 10
+_SHAPE = attrgetter("shape")
 _has_names = getattr(Tensor, "has_names", None)  # Newer versions have no named tensors.
 
 
@@ -25,25 +28,15 @@ def _side_stream(gpu: int) -> Any:
     return torch.cuda.Stream(gpu, priority=-1)
 
 
-@lru_cache(64)
-def _current_stream(gpu: int, key: Any) -> Any:
-    """Making torch's object for a stream costs as much as a small copy, so it is kept."""
-    return torch.cuda.current_stream(gpu)
-
-
 class Link(staging.Link):
     packs_by_default = True
 
-    def __init__(self, gpu: int, up: bool) -> None:
-        self.device = torch.device("cuda", gpu)
-        self._arriving: list[tuple[Any, Any]] = []
-        super().__init__(gpu, up)
+    def __init__(self, gpu: int, may_overtake: bool, non_blocking: bool) -> None:
+        self.device = cuda_small.device_of(gpu)
+        super().__init__(gpu, may_overtake, non_blocking)
 
     def current_stream(self) -> Any:
-        if private.current_stream_key is None:
-            return torch.cuda.current_stream(self.gpu)
-        torch.cuda.init()
-        return _current_stream(self.gpu, private.current_stream_key(self.gpu))
+        return cuda_small.current_queue(self.gpu).stream
 
     def side_stream(self) -> Any:
         return _side_stream(self.gpu)
@@ -56,8 +49,15 @@ class Link(staging.Link):
     def record(self, stream: Any) -> Any:
         return stream.record_event()
 
-    def is_done(self, stream_or_event: Any) -> bool:
+    @staticmethod
+    def is_done(stream_or_event: Any) -> bool:
         return bool(stream_or_event.query())
+
+    def is_capturing(self) -> bool:
+        return bool(cuda_small.is_capturing())
+
+    def follow(self, event: Any) -> None:
+        self.current.wait_event(event)
 
     def wait(self) -> None:
         self.stream.synchronize()
@@ -86,28 +86,24 @@ class Link(staging.Link):
     def send(self, x: Any, dtype: Any) -> Any:
         return (x if x.dtype is dtype else x.to(dtype)).to(self.device, non_blocking=True)
 
-    def download_one(self, x: Any, dtype: Any) -> Any:
-        if x.nbytes > _SMALL or len(self._arriving) == _FEW:
-            return super().download_one(x, dtype)
-        staged = x.to(_CPU, non_blocking=True)
-        result = torch.empty_like(staged, dtype=dtype)
-        self._arriving.append((result, staged))
-        return result
+    def fetch(self, x: Any, dtype: Any) -> Any:
+        return x.cpu().to(dtype)
 
-    def finish(self) -> None:
-        arriving, self._arriving = self._arriving, []
-        super().finish()
-        for result, staged in arriving:
-            result.copy_(staged)
+    def upload(self, xs: list[Any], dtype: Any) -> list[Any]:
+        results = super().upload(xs, dtype)
+        if self.overtakes:
+            for x in results:
+                x.record_stream(self.current)
+        return results
 
     # Each result owns its memory. Views of a pack would keep all of it alive, be saved whole,
     # and share one version counter in autograd.
 
     def upload_pack(self, xs: list[Any], dtype: Any) -> Sequence[Any]:
         lengths = [x.shape[0] for x in xs]
-        staged = self.ring.take((sum(lengths), *xs[0].shape[1:]), xs[0].dtype)
+        staged = self.stage((sum(lengths), *xs[0].shape[1:]), xs[0].dtype)
         arrived = torch.cat(xs, out=staged).to(self.device, non_blocking=True).to(dtype)
-        results = [torch.empty_like(x, device=self.device, dtype=dtype) for x in xs]
+        results = _allocate(xs, self.device, dtype)
         torch.split_with_sizes_copy(arrived, lengths, out=results)
         return results
 
@@ -115,9 +111,19 @@ class Link(staging.Link):
         def unpack(staged: Any) -> None:
             torch.split_with_sizes_copy(staged.to(dtype), [x.shape[0] for x in xs], out=results)
 
-        results = [torch.empty_like(x, device=_CPU, dtype=dtype) for x in xs]
+        results = _allocate(xs, _CPU, dtype)
         self.receive(torch.cat(xs), unpack)
         return results
+
+
+def _allocate(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
+    """Return an empty tensor for each of a pack. A call with no options is much the quickest."""
+    results: list[Any] = []
+    for _, alike in groupby(xs, _SHAPE):
+        first, *rest = alike
+        empty = torch.empty_like(first, device=device, dtype=dtype)
+        results += [empty, *map(torch.empty_like, [empty] * len(rest))]
+    return results
 
 
 @contextmanager
@@ -128,24 +134,41 @@ def on_stream(stream: Any) -> Iterator[None]:
         yield
 
 
-def carry(xs: list[Any], gpu: int) -> list[Any] | None:
-    """Start to move plain tensors of any dtypes between the host and a GPU, or return None."""
-    return None if private.is_traced() or not _are_plain(xs) else _send_plain(xs, gpu, None)
+def carry(xs: list[Any], gpu: int, non_blocking: bool) -> list[Any] | None:
+    """Start to move a few tensors of any dtypes between the host and a GPU, or return None."""
+    if private.is_traced() or not _are_plain(xs):
+        return None
+    return _by_link(xs, gpu, None, non_blocking)
 
 
-def send(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
+def send(xs: list[Any], device: Any, dtype: Any, non_blocking: bool) -> list[Any]:
     """Start to move tensors to another place, where both places are the host or a GPU."""
     source = xs[0].device
-    if private.is_traced():
+    between_gpus = source.type == device.type  # torch then orders both GPUs' current streams.
+    if private.is_traced() or (between_gpus and _need_not_wait(non_blocking)):
         return [x.to(device, dtype) for x in xs]
-    if source.type == device.type:  # torch orders both GPUs' current streams.
-        return Link.run(device.index, False, lambda _: [x.to(device, dtype) for x in xs])
+    if between_gpus:
+        return Link.run(device.index, lambda _: [x.to(device, dtype) for x in xs])
     gpu = device.index if source.type == "cpu" else source.index
     if _are_plain(xs):
-        return _send_plain(xs, gpu, dtype)
+        return _send_plain(xs, gpu, dtype, non_blocking)
     plain = [x for x in xs if _are_plain([x])]
-    moved = dict(zip(map(id, plain), _send_plain(plain, gpu, dtype))) if plain else {}
-    return [moved[id(x)] if id(x) in moved else _send_special(x, device, dtype) for x in xs]
+    moved = dict(zip(map(id, plain), _send_plain(plain, gpu, dtype, non_blocking))) if plain else {}
+    return [
+        moved[id(x)] if id(x) in moved else _send_special(x, device, dtype, non_blocking)
+        for x in xs
+    ]
+
+
+def _need_not_wait(non_blocking: bool) -> bool:
+    return bool((non_blocking and not staging.thread.prefetching) or cuda_small.is_capturing())
+
+
+def keep_pinned(xs: list[Any], gpu: int) -> None:
+    """Keep other libraries' pinned memory until its upload has ended. torch only keeps its own."""
+    pinned = list(filter(Tensor.is_pinned, xs))
+    if pinned and not cuda_small.is_capturing():
+        Link.run(gpu, lambda link: link.hold(pinned), non_blocking=True)
 
 
 def _are_plain(xs: list[Any]) -> bool:
@@ -160,20 +183,24 @@ def _are_plain(xs: list[Any]) -> bool:
     return not (_has_names and any(map(_has_names, xs)))
 
 
-def _send_plain(xs: list[Any], gpu: int, dtype: Any) -> list[Any]:
-    def upload(link: Link) -> list[Any]:
-        results = link.upload(xs, dtype)
-        if link.overtakes:
-            for x in results:
-                x.record_stream(link.current)
-        return results
-
+def _send_plain(xs: list[Any], gpu: int, dtype: Any, non_blocking: bool) -> list[Any]:
     if xs[0].is_cpu:
-        return Link.run(gpu, True, upload)
-    return Link.run(gpu, False, lambda link: link.download(xs, dtype))
+        sent = cuda_small.upload(xs, gpu, dtype, non_blocking)
+        return sent or _by_link(xs, gpu, dtype, non_blocking)
+    if staging.is_small(xs) and not cuda_small.is_capturing():
+        return [x.cpu().to(dtype) for x in xs]
+    return _by_link(xs, gpu, dtype, non_blocking)
 
 
-def _send_special(x: Any, device: Any, dtype: Any) -> Any:
+def _by_link(xs: list[Any], gpu: int, dtype: Any, non_blocking: bool) -> list[Any]:
+    if cuda_small.is_capturing():
+        return cuda_small.capture(xs, gpu, dtype)
+    if xs[0].is_cpu:
+        return Link.start_upload(gpu, xs, dtype, non_blocking)
+    return Link.run(gpu, lambda link: link.download(xs, dtype))
+
+
+def _send_special(x: Any, device: Any, dtype: Any, non_blocking: bool) -> Any:
     """Use the tensor's own `to`; on the side stream, if all its memory can be recorded."""
 
     def upload(link: Link) -> Any:
@@ -184,7 +211,9 @@ def _send_special(x: Any, device: Any, dtype: Any) -> Any:
 
     if device.type == "cpu":
         return x.to(device, dtype)
-    return Link.run(device.index, _parts(x) is not None, upload)
+    if _need_not_wait(non_blocking):
+        return x.to(device, dtype, non_blocking=True)
+    return Link.run(device.index, upload, may_overtake=_parts(x) is not None)
 
 
 def _parts(root: Any) -> list[Any] | None:
@@ -224,7 +253,8 @@ def _own_parts(x: Any) -> list[Any]:
 def _record(xs: list[Any], stream: Any) -> None:
     """Tell the allocator that `stream` uses memory which may have come from another."""
     for part in xs if _are_plain(xs) else [part for x in xs for part in _parts(x) or ()]:
-        if part.is_cuda:
+        # Memory from DLPack can't be resized. It is another allocator's, and torch's may assert.
+        if part.is_cuda and part.untyped_storage().resizable():
             part.record_stream(stream)
 
 
@@ -233,3 +263,7 @@ def claim(xs: list[Any]) -> None:
     on_gpu = [x for x in xs if x.is_cuda]
     if on_gpu:
         _record(on_gpu, torch.cuda.current_stream(on_gpu[0].get_device()))
+
+
+def empty_cache(gpu: int) -> None:
+    leads[Link, gpu].release(Link.is_done)

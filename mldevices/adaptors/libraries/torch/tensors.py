@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from mldevices.adaptors.libraries.torch import cuda, layouts, undo
+from mldevices.adaptors.libraries.torch import cuda, cuda_small, layouts, undo
 from mldevices.adaptors.libraries.torch.sampler import TorchSampler
 from mldevices.adaptors.transfer import host
-from mldevices.adaptors.transfer.gpu import packing, pending
+from mldevices.adaptors.transfer.gpu import packing, pending, staging
 from mldevices.adaptors.transfer.host import Layout, Shape
 from mldevices.adaptors.transfer.mover import (
     Lending,
@@ -35,7 +35,7 @@ DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 _HOLLOW = {f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)}
 _BITS = {1: "uint8", 2: "int16", 4: "int32"}
 _IS_CPU, _DEVICE, _DTYPE = attrgetter("is_cpu"), attrgetter("device"), attrgetter("dtype")
-_SIGNATURE = attrgetter("dtype", "device")
+_IS_CUDA, _SIGNATURE = attrgetter("is_cuda"), attrgetter("dtype", "device")
 _CPU = torch.device("cpu")
 # These skip the argument parsing of `Tensor.to`, which costs as much as a small cast.
 _CASTS = {
@@ -66,8 +66,13 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
         return set(map(DRIVER.place_of, set(map(_DEVICE, xs))))
 
     def resides(self, xs: Sequence[Any], target: Target) -> bool:
-        if target.place.backend == "cpu" and all(map(_IS_CPU, xs)):
-            return True
+        if target.place.backend == "cpu":
+            if all(map(_IS_CPU, xs)):
+                return True
+            if xs[0].is_cuda:
+                return False
+        elif xs and xs[0].is_cpu:
+            return False
         places = self.places(xs)
         if NOWHERE in places and target.place != NOWHERE:
             raise LeafError(
@@ -111,21 +116,22 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
                 return list(map(_CASTS[dtype], xs))
             return [x.to(DTYPES[dtype]) for x in xs]
         device = first.device if place == NOWHERE else self.native(target)
-        return _send(xs, device, DTYPES[dtype] if dtype else first.dtype)
+        return _send(xs, device, DTYPES[dtype] if dtype else first.dtype, target.non_blocking)
 
     def carry(self, xs: list[Any], target: Target) -> list[Any] | None:
-        if len(xs) >= packing.FEWEST:
+        first, (backend, gpu, _) = xs[0], target.place
+        if len(xs) >= packing.FEWEST or type(first) is not Tensor:
             return None
-        if target.place.backend in ("cuda", "rocm"):
-            gpu, crosses = target.place.index, all(map(_IS_CPU, xs))
-        elif target.place == HOST and xs[0].is_cuda:
-            gpu, crosses = xs[0].get_device(), len(set(map(_DEVICE, xs))) == 1
-        else:
-            return None
-        if not crosses or self.may_overlap(xs):
-            return None
-        DRIVER.check_fork()
-        return cuda.carry(xs, gpu)
+        if backend == "cuda" or backend == "rocm":
+            if all(map(_IS_CPU, xs)) and not self.may_overlap(xs):
+                sent = cuda_small.upload(xs, gpu, None, target.non_blocking)
+                return sent or cuda.carry(xs, gpu, target.non_blocking)
+        elif backend == "cpu" and first.is_cuda and not self.may_overlap(xs):
+            if staging.is_small(xs) and all(map(_IS_CUDA, xs)):
+                return list(map(Tensor.cpu, xs))
+            if len(set(map(_DEVICE, xs))) == 1:
+                return cuda.carry(xs, first.get_device(), False)
+        return None
 
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:
         name = self.dtype(xs[0])
@@ -152,7 +158,11 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
         tensors = [_from_numpy(x, staged) for x in hosts]
         if target.place == HOST:
             return self.to(tensors, target, dtype) if dtype else tensors
-        return _send(tensors, self.native(target), DTYPES[dtype or name])
+        device = self.native(target)
+        sent = _send(tensors, device, DTYPES[dtype or name], target.non_blocking)
+        if target.non_blocking and device.type == "cuda":
+            cuda.keep_pinned(tensors, device.index)
+        return sent
 
     def copy(self, x: Any) -> Any:
         return x.clone()
@@ -206,7 +216,7 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
     def hold(self, lent: list[Any], target: Target) -> None:
         if target.place.backend not in ("cuda", "rocm"):
             return DRIVER.synchronize(target.place, None)
-        cuda.Link.run(target.place.index, False, lambda link: link.hold(lent))
+        cuda.Link.run(target.place.index, lambda link: link.hold(lent))
 
     def may_overlap(self, xs: Sequence[Any]) -> bool:
         try:
@@ -269,10 +279,10 @@ def _prefetching(stream: Any, grad_enabled: bool) -> Iterator[None]:
         yield
 
 
-def _send(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
+def _send(xs: list[Any], device: Any, dtype: Any, non_blocking: bool = False) -> list[Any]:
     kinds = (xs[0].device.type, device.type)
     if kinds in _BY_CUDA and xs[0].device != device:
-        return cuda.send(xs, device, dtype)
+        return cuda.send(xs, device, dtype, non_blocking)
     if kinds == ("mps", "cpu"):  # Metal can't make float64, even on the way out.
         return [x.to(device).to(dtype) for x in xs]
     if kinds == ("cpu", "mps"):
@@ -333,3 +343,6 @@ def _can_share(x: Any) -> bool:
 
 
 MOVER = TorchMover(DRIVER)
+
+
+DRIVER.caches.append(lambda place: cuda.empty_cache(place.index))

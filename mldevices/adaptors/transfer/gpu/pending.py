@@ -29,7 +29,8 @@ def finish() -> None:
         try:
             started.popitem()[1].finish()
         finally:
-            finish()
+            if started:
+                finish()
 
 
 def abandon() -> None:

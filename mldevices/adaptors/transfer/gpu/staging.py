@@ -1,19 +1,22 @@
 """Copies between the host and a CUDA or ROCm GPU, for any library.
 
-All the copies of one move go on one stream, and the host waits for them once, at the end.
-While the GPU is busy, uploads overtake its work on a side stream. A download follows that work.
+All the copies of one move go on one stream, and the host waits for them once, at the end; with
+`non_blocking`, the caller's stream waits in its place. While the GPU is busy, uploads overtake its
+work on a side stream. A download follows that work.
 """
 
+import math
 import operator
 import threading
-from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.gpu import packing, pending
+from mldevices.adaptors.transfer.gpu.lead import leads
 from mldevices.adaptors.transfer.gpu.ring import Ring
+from mldevices.errors import LeafError
 
 T = TypeVar("T")
 # The size of each of the two pinned buffers, and of one copy through them.
@@ -21,9 +24,14 @@ STAGE = 16 << 20
 PIECE = 4 << 20
 # Up to this size, the driver's own staging of pageable memory is the quicker.
 DIRECT = 1 << 20
-# How many bytes may be uploaded ahead of the GPU's work. Their memory can't be used again
-# until that work is done, so a loop that never waits would otherwise fill the GPU.
-AHEAD = 1 << 30
+# A larger upload from pageable memory may make the host wait for its stream.
+ASYNC = 64 << 10
+
+CAPTURING = (
+    "can't be copied to or from the host while a CUDA graph is captured. Only the upload of a "
+    "pinned, dense torch tensor can. Move it before the capture."
+)
+_NBYTES = operator.attrgetter("nbytes")
 
 
 class _Thread(threading.local):
@@ -32,6 +40,11 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+
+
+def is_small(xs: list[Any]) -> bool:
+    """Return whether a copy for each array is quicker than any staging or packing."""
+    return len(xs) < packing.FEWEST and sum(map(_NBYTES, xs)) <= DIRECT
 
 
 class Runtime(Protocol):
@@ -51,7 +64,14 @@ class Runtime(Protocol):
     def record(self, stream: Any) -> Any:
         """Return an event, whose `synchronize` waits for all that is now on `stream`."""
 
-    def is_done(self, stream_or_event: Any) -> bool: ...
+    @staticmethod
+    def is_done(stream_or_event: Any) -> bool: ...
+
+    def is_capturing(self) -> bool:
+        """Return whether `current` is being captured into a graph. A query would spoil that."""
+
+    def follow(self, event: Any) -> None:
+        """Make `current` wait for `event`."""
 
     def wait(self) -> None:
         """Wait for `stream`."""
@@ -59,7 +79,8 @@ class Runtime(Protocol):
     def pinned(self, size: int) -> Any:
         """Return an array of bytes in pinned memory."""
 
-    def is_pinned(self, x: Any) -> bool: ...
+    @staticmethod
+    def is_pinned(x: Any) -> bool: ...
     def is_contiguous(self, x: Any) -> bool: ...
 
     def empty(self, like: Any, dtype: Any) -> Any:
@@ -76,6 +97,9 @@ class Runtime(Protocol):
     def send(self, x: Any, dtype: Any) -> Any:
         """Start to upload a small array, with any cast done on the host."""
 
+    def fetch(self, x: Any, dtype: Any) -> Any:
+        """Download a small array, and wait for it."""
+
     def upload_pack(self, xs: list[Any], dtype: Any) -> Sequence[Any]: ...
     def download_pack(self, xs: list[Any], dtype: Any) -> Sequence[Any]: ...
 
@@ -86,24 +110,34 @@ class Link(Runtime):
     # True for a library whose packs have won on a real GPU.
     packs_by_default = False
 
-    def __init__(self, gpu: int, up: bool) -> None:
-        self.gpu = gpu
+    def __init__(self, gpu: int, may_overtake: bool, non_blocking: bool) -> None:
+        self.gpu, self.non_blocking = gpu, non_blocking
         # The caller's stream, and the one that the copies go on.
         self.current = self.stream = self.current_stream()
-        if up and (thread.prefetching or not self.is_done(self.current)):
-            self.stream = self.side_stream()
-        self.overtakes = self.stream is not self.current
+        if self.is_capturing():
+            raise LeafError(CAPTURING)
+        self._lead = leads[type(self), gpu]
+        self.overtakes = may_overtake and (thread.prefetching or not self.is_done(self.current))
         if self.overtakes:
-            _leads[type(self), gpu].limit(self.is_done)
-        self._sent = 0
+            self.stream = self.side_stream()
+            self._lead.wait_for_room(self.is_done)
+        if self._lead.kept:
+            self._lead.release(self.is_done)
+        self._sent = self._staged = 0
         self._held: list[Any] = []
         self._ring: Ring | None = None
 
     @classmethod
-    def run(cls, gpu: int, up: bool, work: Callable[[Self], T]) -> T:
+    def run(
+        cls,
+        gpu: int,
+        work: Callable[[Self], T],
+        may_overtake: bool = False,
+        non_blocking: bool = False,
+    ) -> T:
         """Return `work(link)` for this move's link. `pending.finish` ends that."""
-        started, key = pending.thread.started, (cls, gpu, up)
-        link: Any = started.get(key) or cls(gpu, up)
+        started, key = pending.thread.started, (cls, gpu, may_overtake, non_blocking)
+        link: Any = started.get(key) or cls(gpu, may_overtake, non_blocking)
         try:
             # While it is in use, a move made by the user's own code must not finish it.
             started.pop(key, None)
@@ -111,13 +145,33 @@ class Link(Runtime):
         finally:
             started[key] = link
 
+    @classmethod
+    def start_upload(cls, gpu: int, xs: list[Any], dtype: Any, non_blocking: bool) -> list[Any]:
+        # A prefetching thread can afford to wait, and its loader may refill the sources.
+        non_blocking = non_blocking and not thread.prefetching
+        # On the caller's stream memory is reused in order, so that needs no wait for room.
+        in_order = non_blocking and (
+            is_small(xs) or (cls.is_pinned(xs[0]) and leads[cls, gpu].is_full(cls.is_done))
+        )
+        return cls.run(gpu, lambda link: link.upload(xs, dtype), not in_order, non_blocking)
+
     def finish(self) -> None:
         ring, self._ring = self._ring, None
-        self.wait()
-        if ring:
-            ring.close()
-        if self.overtakes:
-            _leads[type(self), self.gpu].add(self._sent, partial(self.record, self.current))
+        if self.non_blocking:
+            if self.overtakes:
+                self.follow(self.record(self.stream))
+            if self._held:
+                self._lead.kept.append((self.record(self.stream), (self._held, ring)))
+        else:
+            if thread.prefetching:  # torch's sync debug mode would report a wait for a stream.
+                self.record(self.stream).synchronize()
+            else:
+                self.wait()
+            if ring:
+                ring.close()
+        tied_up = self._sent if self.overtakes else self._staged
+        if tied_up:
+            self._lead.add(tied_up, partial(self.record, self.current))
 
     def hold(self, arrays: Any) -> None:
         """Keep memory from being used again until the work on this link has ended."""
@@ -133,13 +187,19 @@ class Link(Runtime):
 
     def upload(self, xs: list[Any], dtype: Any) -> list[Any]:
         """Here and in `download`, the arrays have one dtype, or with None each keeps its own."""
-        self._sent += sum(map(operator.attrgetter("nbytes"), xs))
-        if not self._may_pack(xs, dtype) or self.is_pinned(xs[0]):
-            return [self._upload_one(x, x.dtype if dtype is None else dtype) for x in xs]
-        return self._packed(xs, dtype, self.upload_pack, self._upload_one)
+        if self.non_blocking:
+            self._held += filter(self.is_pinned, xs)
+        if self._may_pack(xs, dtype) and not self.is_pinned(xs[0]):
+            results = self._packed(xs, dtype, self.upload_pack, self._upload_one)
+        else:
+            results = [self._upload_one(x, x.dtype if dtype is None else dtype) for x in xs]
+        self._sent += sum(map(_NBYTES, results))
+        return results
 
     def _upload_one(self, x: Any, dtype: Any) -> Any:
-        if x.nbytes <= DIRECT and (x.dtype == dtype or not self.is_pinned(x)):
+        limit = ASYNC if self.non_blocking else DIRECT
+        small = x.nbytes // x.itemsize * dtype.itemsize <= limit
+        if small and (x.dtype == dtype or not self.is_pinned(x)):
             return self.send(x, dtype)
         result = self.empty(x, dtype)
         target, source = self.in_memory_order(result, x)
@@ -151,21 +211,35 @@ class Link(Runtime):
             if ready:
                 self.copy(into, piece)  # The GPU casts it.
             else:
-                staged = self.ring.take(piece.shape, dtype)
+                staged = self.stage(piece.shape, dtype)
                 staged[...] = piece
                 self.copy(into, staged)
         return result
 
-    # To the host. A copy straight into pageable memory would make the host wait each time.
+    def stage(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        """Return a pinned array to fill. Start its upload before asking for the next."""
+        if not self.non_blocking or self._staged >= 2 * STAGE:
+            return self.ring.take(shape, dtype)
+        # It is in use until the GPU gets there, so it is no larger than it must be.
+        if not self._staged:
+            self._lead.wait_for_room(self.is_done)
+        memory = self.pinned(math.prod(shape) * dtype.itemsize)
+        self._staged += memory.nbytes
+        self.hold(memory)
+        return memory.view(dtype).reshape(shape)
+
+    # To the host.
 
     def download(self, xs: list[Any], dtype: Any) -> list[Any]:
         if not self._may_pack(xs, dtype):
-            return [self.download_one(x, x.dtype if dtype is None else dtype) for x in xs]
-        return self._packed(xs, dtype, self.download_pack, self.download_one)
+            return [self._download_one(x, x.dtype if dtype is None else dtype) for x in xs]
+        return self._packed(xs, dtype, self.download_pack, self._download_one)
 
-    def download_one(self, x: Any, dtype: Any) -> Any:
+    def _download_one(self, x: Any, dtype: Any) -> Any:
+        if x.nbytes <= DIRECT:
+            return self.fetch(x, dtype)
         result = self.empty_on_host(x, dtype)
-        whole = 0 < x.nbytes <= PIECE and self.is_contiguous(x)
+        whole = x.nbytes <= PIECE and self.is_contiguous(x)
         for into, piece in [(result, x)] if whole else _pieces(*self.in_memory_order(result, x)):
             self.receive(piece, partial(operator.setitem, into, ...))
         return result
@@ -202,32 +276,3 @@ def _pieces(target: Any, source: Any) -> Iterator[tuple[Any, Any]]:
     return (
         zip(host.chunks(target, count), host.chunks(source, count)) if source.nbytes else iter(())
     )
-
-
-class _Lead:
-    """The bytes that were uploaded to one GPU while work from before them is still queued."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        # Events after work that was overtaken, each with the bytes sent since the one before.
-        self._marks: deque[tuple[Any, int]] = deque()
-        self._bytes = self._unmarked = 0
-
-    def add(self, size: int, record: Callable[[], Any]) -> None:
-        with self._lock:
-            self._unmarked += size
-            if self._unmarked >= AHEAD // 64:  # An event costs as much as a small copy.
-                self._marks.append((record(), self._unmarked))
-                self._bytes, self._unmarked = self._bytes + self._unmarked, 0
-
-    def limit(self, is_done: Callable[[Any], bool]) -> None:
-        with self._lock:
-            while self._bytes > AHEAD and self._marks:
-                event, size = self._marks[0]
-                if not is_done(event):
-                    event.synchronize()
-                del self._marks[0]
-                self._bytes -= size
-
-
-_leads: dict[tuple[type, int], _Lead] = defaultdict(_Lead)

@@ -61,7 +61,7 @@ class TorchDriver(Driver):
         if kind == "meta":
             return NOWHERE
         if kind == "cuda":
-            return Place("rocm" if self.lib.version.hip else "cuda", index)
+            return Place("rocm" if sys.modules["torch"].version.hip else "cuda", index)
         for backend, name in TORCH_TYPES.items():
             if name == kind:
                 return Place(backend, index)
@@ -114,6 +114,7 @@ class TorchDriver(Driver):
             self._call(place, "synchronize", place.index)
 
     def empty_cache(self, place: Place, handle: Any) -> None:
+        super().empty_cache(place, handle)
         self._call(place, "empty_cache")
         if place.backend in ("cuda", "rocm") and self.lib.cuda.is_initialized():
             from mldevices.devices.libraries.torch import private
