@@ -75,3 +75,15 @@ def test_batches_are_prefetched_to_torch_under_the_drivers_pool(library):
         """,
         env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"},
     )
+
+
+@pytest.mark.parametrize("gpu", ["cupy@cuda:0"], indirect=True)
+def test_emptying_the_cache_gives_a_users_pool_nothing_that_is_still_read(gpu):
+    seen = [gpu.put(np.zeros(64)) for _ in range(60)]
+    with gpu.cupy.cuda.using_allocator(gpu.cupy.cuda.MemoryPool().malloc):
+        for i, target in enumerate(seen):
+            gpu.queue_compute()
+            gpu.copy_later(target, np.full(64, i, "float64") | gpu.dev)
+            if i == 29:
+                gpu.dev.empty_cache()
+    assert [gpu.read(x)[0] for x in seen] == list(range(60))

@@ -72,9 +72,12 @@ class _Arenas:
         chosen = next((arena for arena in ready if arena.has_room), None)
         if chosen is None and len(self._arenas) < _MOST:
             chosen = _Arena()
-            self._arenas.append(chosen)
-        chosen = chosen or next(iter(ready), self.last)
+        chosen = chosen or next(iter(ready), None)
+        if chosen is None:
+            return self.last
         chosen.has_room = False
+        # The latest comes first, as its free memory is the likeliest to fit.
+        self._arenas = [chosen, *(arena for arena in self._arenas if arena is not chosen)]
         return chosen
 
     def release(self, user: Any) -> None:
