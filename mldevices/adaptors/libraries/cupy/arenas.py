@@ -35,10 +35,13 @@ class _Arena:
         self.has_room = False
         self._event: Any = None
 
-    def is_ready(self, user: Any) -> bool:
+    def start_waiting(self, user: Any) -> None:
         if self.refilled:
             self.refilled, self.has_room = False, True
             self._event = _record(user)
+
+    def is_ready(self, user: Any) -> bool:
+        self.start_waiting(user)
         return self._event is None or bool(self._event.done)
 
     def allocate(self, size: int) -> Any:
@@ -81,6 +84,8 @@ class _Arenas:
         return chosen
 
     def release(self, user: Any) -> None:
+        for arena in self._arenas:  # Later, there may be more work to wait for.
+            arena.start_waiting(user)
         count = len(self.dropped)
         if count:
             self.withheld.append((_record(user), self.dropped[:count]))
