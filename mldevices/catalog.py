@@ -87,6 +87,7 @@ PACKAGES = [
         left_alone={"torch.distributed": "the state of distributed training"},
         pytrees="libraries.torch.containers",
         dict_keys={"param_groups": "libraries.torch.optimizers"},
+        pipes={"torch.nn.modules.container": ("ParameterDict",)},
     ),
     Package(
         "jax",
@@ -137,7 +138,11 @@ PACKAGES = [
         kinds={"mldevices": "packages.mldevices"},
         left_alone={"mldevices.loaders": "a loader whose batches arrive on a device"},
     ),
-    Package("torchmetrics", pipes={"torchmetrics.metric": ("Metric",)}),
+    Package(
+        "torchmetrics",
+        kinds={"torchmetrics": "packages.torchmetrics"},
+        pipes={"torchmetrics.metric": ("Metric",)},
+    ),
     Package("sklearn", kinds={"sklearn": "packages"}, left_alone={"sklearn": _HOST_ONLY}),
     Package(
         "xarray",
@@ -149,9 +154,17 @@ PACKAGES = [
     Package("datasets", loaders={"datasets.iterable_dataset": ("IterableDataset",)}),
     Package("grain", loaders={"grain._src.python.dataset.dataset": ("IterDataset", "MapDataset")}),
     *_known(
-        "accelerate", "diffusers", "lightning", "lightning_fabric", "monai", "optax", "transformers"
+        "accelerate",
+        "bitsandbytes",
+        "diffusers",
+        "lightning",
+        "lightning_fabric",
+        "monai",
+        "optax",
+        "transformers",
     ),
     *_left_alone(_HOST_ONLY, "astropy"),
+    *_left_alone("a ragged array; ak.to_backend moves one", "awkward"),
     *_left_alone("a data frame", "pandas", "polars", "pyarrow", "dask", "cudf"),
     *_left_alone("a picture", "matplotlib", "PIL"),
     # Many projects have a package of their own called "datasets", so its modules are named.

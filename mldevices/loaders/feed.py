@@ -68,6 +68,8 @@ class Feed:
         self.abandoned = 0
         # The loader's counters before its first batch, which show whether it has since restarted.
         self.start: dict[Any, Any] | None = None
+        # Of an iterator that a later loop may get: its counters after its last prefetched batch.
+        self._marks: positions.Marks | None = None
 
     def take(self, work: Work) -> Any:
         while not self._interrupted and (work.depth or self._ahead):
@@ -152,6 +154,7 @@ class Feed:
                     slot = _Slot(positions.save(savers))
                     self._ahead.append(slot)
                 _fill(slot, work.source, work.dev)
+                self._marks = positions.marks_of(work.source) if work.kept else None
                 if slot.dev is None:
                     worker.stop()
                 slot.done = True
@@ -165,6 +168,9 @@ class Feed:
     def waiting(self) -> int:
         """Return how many batches the loader has given, or is making, that the caller has not."""
         return len(self._interrupted) + sum(slot.error is None for slot in list(self._ahead))
+
+    def is_prefetching(self) -> bool:
+        return self._worker is not None
 
     def is_from_before_a_fork(self) -> bool:
         return self._worker is not None and self._worker.pid != os.getpid()
@@ -197,10 +203,22 @@ class Feed:
             self._interrupted = []
         self._news.ring()
 
+    def restart_if_reset(self, source: Any) -> None:
+        """Drop the waiting batches if `source` has gone back since it gave them."""
+        if not (self._ahead and self._turn.acquire(blocking=False)):
+            return
+        try:
+            marks, start = self._marks, self.start or {}
+            was_reset = marks and positions.went_back(start, marks, positions.marks_of(source))
+        finally:
+            self._turn.release()
+        if was_reset:
+            self.restart()
+
     def restart(self) -> None:
         """Forget all that came before: the loader is somewhere else now."""
         self.abandon()
-        self.stopped_at, self.abandoned = None, 0
+        self.stopped_at, self.abandoned, self._marks = None, 0, None
 
 
 def _fill(slot: _Slot, source: Iterator[Any], dev: Device) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from mldevices.devices.selection import as_device
 from mldevices.errors import DeviceError, quote, warn
-from mldevices.loaders import loop
+from mldevices.loaders import distributed, loop, methods
 from mldevices.loaders.feed import Feed
 from mldevices.loaders.prefetch import allows_threads
 
@@ -46,6 +46,8 @@ class DeviceIterator(Generic[T]):
         return self._prefetch if self._prefetch and allows_threads(self._dev) else 0
 
     def __iter__(self) -> Iterator[T]:
+        if self._last is None:
+            distributed.warn_if_unprepared(self._iterable)
         return self._note(loop.begin(self._dev, self._iterable, self.prefetch, self._last))
 
     def __next__(self) -> T:
@@ -78,7 +80,7 @@ class DeviceIterator(Generic[T]):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name in ("_iterable", "_last"):
             raise AttributeError(name)
-        return loop.attribute(self._iterable, name, self._feed())
+        return methods.attribute(self, self._iterable, name, self._feed(), self._dev)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("_"):

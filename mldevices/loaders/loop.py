@@ -2,7 +2,6 @@
 
 import inspect
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self
@@ -11,7 +10,7 @@ from mldevices import interrupts
 from mldevices.catalog import PACKAGES
 from mldevices.devices.values import Device
 from mldevices.errors import quote, warn
-from mldevices.loaders import positions
+from mldevices.loaders import methods, positions
 from mldevices.loaders.feed import Feed, Work
 from mldevices.loaders.prefetch import wait_until_free
 from mldevices.loaders.recognise import only_returns_itself
@@ -38,7 +37,7 @@ class Loop:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return attribute(self._work.source, name, self._feed)
+        return methods.attribute(self, self._work.source, name, self._feed, self._work.dev)
 
     def close(self) -> None:
         """End this loop."""
@@ -52,24 +51,6 @@ def _leave(work: Work, feed: Feed) -> None:
         feed.pause()
     else:
         feed.abandon()
-
-
-def attribute(owner: Any, name: str, feed: Feed | None) -> Any:
-    """Return an attribute of a loader or its iterator, as it is for the caller of `feed`."""
-    found = getattr(owner, name)
-    if feed and callable(found):
-        if name in positions.SAVERS:
-            return partial(feed.position, owner, name)
-        if name in positions.RESTORERS:
-            return partial(_restore, feed, found)
-    return found
-
-
-def _restore(feed: Feed, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    feed.pause(patient=True)
-    result = method(*args, **kwargs)
-    feed.restart()
-    return result
 
 
 def feed_of(source: Any) -> Feed | None:
@@ -89,6 +70,8 @@ def begin(dev: Device, loader: Any, depth: int, last: tuple[Any, Feed] | None) -
         wait_until_free(loader)
     held = [loader, *(value for _, value in positions.attributes(loader))]
     behind = [(x, feed) for x in held if (feed := _known(x, last)) and feed.start is not None]
+    for x, earlier in behind:
+        earlier.restart_if_reset(x)
     before = {id(x): positions.marks_of(x) for x, _ in behind}
     source = iter(loader)
     kept = source is loader or any(x is source for _, x in positions.attributes(loader))

@@ -71,3 +71,11 @@ def test_a_donated_copy(mesh, index):
     step = jax.jit(lambda state: jax.tree.map(lambda x: x + 1, state), donate_argnums=0)
     out = step({"w": w, "ema": w} | md.xla_device(index, copy=True, share=False))
     assert (out["w"].tolist(), out["ema"].tolist(), w.tolist()) == ([2] * 3, [2] * 3, [1] * 3)
+
+
+def test_an_empty_array_takes_its_new_sharding():
+    jax = need("jax")
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("d",))
+    whole, split = (jax.sharding.NamedSharding(mesh, jax.P(*axes)) for axes in ((), ("d",)))
+    x = jax.device_put(np.ones((0, 2), "float32"), whole)
+    assert (x | md.xla_device(split)).sharding == jax.device_put(x, split).sharding

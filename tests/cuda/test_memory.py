@@ -80,10 +80,23 @@ def test_batches_are_prefetched_to_torch_under_the_drivers_pool(library):
 @pytest.mark.parametrize("gpu", ["cupy@cuda:0"], indirect=True)
 def test_emptying_the_cache_gives_a_users_pool_nothing_that_is_still_read(gpu):
     seen = [gpu.put(np.zeros(64)) for _ in range(60)]
-    with gpu.cupy.cuda.using_allocator(gpu.cupy.cuda.MemoryPool().malloc):
+    pool = gpu.cupy.cuda.MemoryPool()
+    gpu.dev.empty_cache()  # Later there is nothing to free, which would wait for the GPU.
+    with gpu.cupy.cuda.using_allocator(pool.malloc):
         for i, target in enumerate(seen):
             gpu.queue_compute()
             gpu.copy_later(target, np.full(64, i, "float64") | gpu.dev)
             if i == 29:
                 gpu.dev.empty_cache()
     assert [gpu.read(x)[0] for x in seen] == list(range(60))
+    gpu.dev.empty_cache()
+
+
+@pytest.mark.parametrize("gpu", ["cupy@cuda:0"], indirect=True)
+def test_the_staging_of_small_uploads_is_bounded(gpu):
+    x, dev = np.ones(MiB // 2, "uint8"), gpu.dev.with_options(non_blocking=True)
+    gpu.dev.empty_cache()
+    with logged() as log:
+        for _ in range(400):
+            x | dev
+    assert sum(e.size for e in log if e[:2] == ("allocate", "pinned")) <= 80 * MiB

@@ -208,3 +208,9 @@ def test_copies_and_waits_have_the_users_line():
     assert [(row[0], row[-1]) for row in rows] == [
         (times, f"{__file__}:{line + offset}") for times, offset in (("3", 3), ("2", 4), ("1", 1))
     ]
+
+
+def test_a_jax_array_that_is_here_becomes_a_tensor_that_is_here():
+    x = need("jax.numpy").arange(3.0) | md.as_device("sim", library="jax")
+    out = x | md.as_device("sim", library="torch")
+    assert (out.device.type, out.cpu().tolist()) == ("sim", [0, 1, 2])

@@ -134,6 +134,7 @@ def test_every_check_comes_before_the_first_edit():
     assert contents(*pair) == before
 
 
+@pytest.mark.filterwarnings("ignore:.*is an optimizer's state")
 @pytest.mark.skipif(not SECOND_TORCH, reason="it reads the simulated GPU's memory")
 @pytest.mark.parametrize("cls", [nn.Sequential, OwnWay])
 def test_memory_is_freed_as_it_goes(cls):

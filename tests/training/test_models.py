@@ -293,6 +293,7 @@ def test_views_of_a_parameter_still_train_it(wide):
     assert tail.cpu().tolist() == [-0.5]
 
 
+@pytest.mark.filterwarnings("ignore:.*is an optimizer's state")
 @pytest.mark.parametrize("named", [False, True])
 def test_two_calls_agree_on_what_a_function_exempts(place, named):
     model = nn.Linear(2, 2)
@@ -306,6 +307,7 @@ def test_two_calls_agree_on_what_a_function_exempts(place, named):
     assert model.bias.dtype == optimizer.state[model.bias]["exp_avg"].dtype == torch.float32
 
 
+@pytest.mark.filterwarnings("ignore:.*is an optimizer's state")
 def test_counters_and_scales_are_never_cast(place):
     _, optimizer = trained()
     scaler = torch.amp.GradScaler("cpu")

@@ -14,7 +14,7 @@ from mldevices.adaptors.walk.commit import Edit
 from mldevices.adaptors.walk.kinds import Kind, Leaf
 from mldevices.adaptors.walk.registry import Kinds
 from mldevices.devices.hardware.places import HOST, Target
-from mldevices.errors import warn
+from mldevices.errors import LeafError, warn
 
 # Gives a leaf's result, once the transfers have run.
 Result = Callable[[], Any]
@@ -63,7 +63,9 @@ class Plan:
         self.last_edits: list[Edit] = []
         # What the user is to be told, of the first leaf that it is true of.
         self.warnings: dict[str, Visit] = {}
-        self._kinds = Kinds()
+        # The same, for what `strict` refuses.
+        self.risks: dict[str, Visit] = {}
+        self._strict, self._kinds = strict, Kinds()
 
     def warn_once(self, message: str) -> None:
         self.warnings.setdefault(message, self.visit)
@@ -73,6 +75,10 @@ class Plan:
         for message, visit in self.warnings.items():
             warn(f"{visit.name()} {message}")
         self.jobs.check()
+        for message, visit in self.risks.items():
+            if self._strict:
+                raise visit.blame(LeafError(message))
+            warn(f"{visit.name()} {message}")
 
     def route(self, mover: Mover, x: Any, request: Request) -> Route:
         return self.jobs.route(mover, x, request.target, request.dtype, request.copy)

@@ -1,6 +1,7 @@
 """The arrays of libraries that the catalog lacks: by a plug-in, or by the array API and DLPack."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -13,6 +14,7 @@ from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.gpu import pending
 from mldevices.adaptors.transfer.host import Shape
 from mldevices.adaptors.transfer.mover import Lending, Mover, Random, Sampler, mover_for
+from mldevices.adaptors.walk.kinds import Inert, Kind
 from mldevices.devices.dtypes import spell
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import Driver
@@ -97,6 +99,7 @@ class PluginMover(Mover, Random):
         return self.driver.plugin.cast(x, dtype)
 
 
+_NOT_NUMBERS = Inert("an array whose contents DLPack can't describe")
 _FIX = "Convert it yourself, leave it out with skip=, or add its library with mldevices.plugins."
 
 
@@ -190,5 +193,18 @@ def mover(driver: Driver) -> Mover:
     return (ProtocolMover if isinstance(driver, ProtocolDriver) else PluginMover)(driver)
 
 
+class _ByProtocols(Dense):
+    def refine(self, x: Any, owned: bool = False) -> Kind:
+        try:
+            self.mover.dtype(x)
+        except TypeError:  # As pyarrow's give for text, or with nulls.
+            return _NOT_NUMBERS
+        return self
+
+    def are_plain(self, xs: Sequence[Any]) -> bool:
+        return all(self.refine(x) is self for x in xs)
+
+
 def kind(library: str) -> Dense:
-    return Dense(mover_for(library))
+    found = mover_for(library)
+    return (_ByProtocols if isinstance(found, ProtocolMover) else Dense)(found)

@@ -1,12 +1,12 @@
 """``copy=True`` and ``share=False``: results with containers and memory of their own."""
 
-import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from mldevices.adaptors.arrays.kinds import Array, dense_parts
 from mldevices.adaptors.walk.builtin_nodes import Function, Weak
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit, below
+from mldevices.adaptors.walk.containers import MUTABLE, Structure
 from mldevices.adaptors.walk.kinds import GENERATOR, Inert, InPlace, Rebuilt
 from mldevices.adaptors.walk.rebuild import copy_containers
 from mldevices.errors import LeafError, summarize
@@ -29,7 +29,7 @@ def clone(x: Any) -> Any:
         if branch not in whole:
             made[branch] = object.__new__(type(branch.obj))
         elif branch not in made and kind.caches_arrays:
-            pairs = zip(Graph(branch.obj).visits, Graph(copy.deepcopy(branch.obj)).visits.values())
+            pairs = zip(Graph(branch.obj).visits, Graph(kind.deepcopy(branch.obj)).visits.values())
             made.update((graph.visits[key], new.obj) for key, new in pairs if key in graph.visits)
     root = copy_containers(graph, made, set(_data(graph)) - whole, keep=whole)
     memo = {id(visit.obj): made.get(visit, visit.obj) for visit in graph.visits.values()}
@@ -40,7 +40,7 @@ def clone(x: Any) -> Any:
                 memo[id(child)] = child
         try:
             if branch not in whole:
-                vars(made[branch]).update(copy.deepcopy(kind.state(branch.obj), memo))
+                kind.fill_copy(made[branch], branch.obj, memo)
         except Exception as error:
             raise branch.fault(f"cannot be copied: {summarize(error)}.", error)
     return root
@@ -63,7 +63,8 @@ def _data(graph: Graph) -> Iterator[Visit]:
 def unshare(x: Any, copy_of: Callable[[Any], Any]) -> Any:
     """Return `x` with memory of its own at each path. Models keep their ties."""
     graph = Graph(x)
-    owned, overlapping = graph.owned(), _overlapping(graph)
+    owned = graph.owned()
+    overlapping = _overlapping(graph, owned)
     # The arrays outside models, and the containers that lead to them.
     holders = {v for v in graph.leaves if isinstance(v.kind, Array) and v not in owned}
     holders |= graph.above(holders, lambda b: b.holds_strongly() and b not in owned)
@@ -94,13 +95,17 @@ def unshare(x: Any, copy_of: Callable[[Any], Any]) -> Any:
             on_path.remove(branch)
             if any(new is not old for new, old in zip(children, branch.parts.children)):
                 assert isinstance(branch.kind, Rebuilt)
+                if isinstance(branch.kind, Structure):
+                    for i in branch.kind.own_attributes(branch.parts):
+                        if type(children[i]) in MUTABLE:
+                            children[i] = children[i].copy()
                 new = branch.kind.create(branch.obj, branch.parts, children[: branch.parts.fixed])
                 branch.kind.fill(new, branch.obj, branch.parts, children)
                 stack[-1][1][slot] = new
 
 
-def _overlapping(graph: Graph) -> set[Visit]:
-    """Return arrays that share memory with one that is not returned."""
+def _overlapping(graph: Graph, owned: set[Visit]) -> set[Visit]:
+    """Return arrays that share memory with a model's, or with one that is not returned."""
     spans: dict[Any, list[tuple[int, int, int, Visit]]] = {}
     for order, visit in enumerate(graph.leaves):
         for mover, array in dense_parts(visit.kind, visit.obj):
@@ -108,10 +113,12 @@ def _overlapping(graph: Graph) -> set[Visit]:
                 spans.setdefault(memory, []).append((low, -high, order, visit))
     found = set()
     for members in spans.values():
-        end = -1
+        end, keeper = -1, members[0][3]
         for low, minus_high, _, visit in sorted(members, key=lambda span: span[:3]):
-            if low < end:
+            if low < end and visit not in owned:
                 found.add(visit)
-            else:
-                end = -minus_high
+                continue
+            if low < end:
+                found.add(keeper)
+            end, keeper = max(end, -minus_high), visit
     return found

@@ -1,12 +1,15 @@
 """Updating attributes such as `self.device` and `self.dtype` when an object's arrays change."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from mldevices.adaptors.move import history
+from mldevices.adaptors.move.planning import Planner
 from mldevices.adaptors.transfer.jobs import Jobs
 from mldevices.adaptors.transfer.mover import Mover, mover_for
+from mldevices.adaptors.transfer.policy import cast_dtype
 from mldevices.adaptors.transfer.routes import Route
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit
 from mldevices.adaptors.walk.kinds import A_DEVICE, NO_FIELDS, Inert
@@ -19,7 +22,7 @@ from mldevices.devices.hardware.places import NOWHERE, Place, Target
 from mldevices.devices.named import parse_target
 from mldevices.devices.options import options_of
 from mldevices.devices.values import Device, device_at
-from mldevices.errors import DeviceError, LeafError
+from mldevices.errors import DeviceError, LeafError, warn
 
 # A device whose name has a word that starts so, such as `storage_device`, is not where the
 # object's arrays are meant to be.
@@ -34,24 +37,52 @@ class Change(NamedTuple):
     mover: Mover
     target: Target
     result: str
+    is_copy: bool = False
 
 
-def change_by(route: Route, x: Any) -> Change:
+# Each change, with the arrays that it is made to, or their modules.
+Changes = list[tuple[Change, list[Visit]]]
+
+
+def _change_by(route: Route, x: Any) -> Change:
     place = route.src.place(x)
     target = Target(place) if route.target.place == NOWHERE else route.target
-    return Change(place, route.dtype, route.dst, target, route.result or route.dtype)
+    is_copy = route.src is route.dst and not (route.leaving or route.cast)
+    return Change(place, route.dtype, route.dst, target, route.result or route.dtype, is_copy)
 
 
-def changes_of(jobs: Jobs[Visit]) -> list[tuple[Change, list[Visit]]]:
+def changes_of(jobs: Jobs[Visit]) -> Changes:
     return [
-        (change_by(route, members[0].source), [job.leaf for job in members])
+        (_change_by(route, members[0].source), [job.leaf for job in members])
         for route, members in jobs.all()
     ]
 
 
-def changes_below(
-    graph: Graph, changes: Iterable[tuple[Change, list[Visit]]]
-) -> dict[Visit, list[Change]]:
+def from_the_start(planner: Planner, changes: Changes) -> Changes:
+    """Add what has happened to a model's parameters, where their optimizer was moved first."""
+    leaves = planner.graph.leaves
+    if not history.moved_early.may_have(visit.obj for visit in leaves):
+        return changes
+    earlier: dict[Change, list[Visit]] = {}
+    for visit in leaves:
+        before = history.moved_early.get(visit.obj)
+        if before and visit.library:
+            now, (dev, dtype) = history.form_of(visit), planner.target_of(visit)
+            target = dev._target if dev and dev._place != NOWHERE else Target(now.place)
+            change = Change(*before, mover_for(visit.library), target, cast_dtype(now.dtype, dtype))
+            earlier.setdefault(change, []).append(visit)
+    return [*changes, *earlier.items()]
+
+
+def warn_of_leaving(below: dict[Visit, list[Change]]) -> None:
+    for branch, changes in below.items():
+        if isinstance(branch, Branch) and any(c.place != c.target.place for c in changes):
+            problem = branch.kind.warning_on_leaving(branch.obj)
+            if problem:
+                return warn(f"{branch.name()} {problem}")
+
+
+def changes_below(graph: Graph, changes: Changes) -> dict[Visit, list[Change]]:
     """Return, for each container, what happens to the arrays below it."""
     found: dict[Visit, list[Change]] = {}
     for change, visits in changes:
@@ -125,7 +156,7 @@ def _new_place(value: Any, changes: list[Change]) -> Any:
 
 def _new_dtype(value: Any, changes: list[Change]) -> Any:
     name = spell(value)
-    ends = {(c.mover, c.result) for c in changes if c.dtype == name}
+    ends = {(c.mover, c.result) for c in changes if c.dtype == name and not c.is_copy}
     if len(ends) != 1:
         return None
     ((mover, result),) = ends

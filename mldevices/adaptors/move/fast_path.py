@@ -78,7 +78,11 @@ def _is_model_there(root: Any, dev: Device) -> bool:
     if not isinstance(kind, InPlace) or dev.adaptor.library not in (None, kind.library):
         return False
     arrays = None if dev.adaptor.dtype else kind.plain_arrays(root)
-    return arrays is not None and mover_for(str(kind.library)).resides(arrays, dev._target)
+    if arrays is None or not mover_for(str(kind.library)).resides(arrays, dev._target):
+        return False
+    import mldevices.adaptors.move.history as history  # Plain batches never need it loaded.
+
+    return not history.moved_early.may_have(arrays)
 
 
 def _transfer(

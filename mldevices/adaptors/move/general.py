@@ -4,22 +4,24 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from mldevices.adaptors.arrays.kinds import Array
 from mldevices.adaptors.arrays.plan import Plan, Result
-from mldevices.adaptors.move import chunks, copies, device_attributes, overrides, strict
+from mldevices.adaptors.move import chunks, copies, device_attributes, left_behind, overrides
 from mldevices.adaptors.move.batching import batched, sharing_groups
+from mldevices.adaptors.move.device_attributes import Changes
 from mldevices.adaptors.move.planning import Decide, Planner, blame
 from mldevices.adaptors.move.undo import Irreversible
 from mldevices.adaptors.transfer import views
-from mldevices.adaptors.walk.collect import Graph, Visit
+from mldevices.adaptors.walk.collect import Branch, Graph, Visit
 from mldevices.adaptors.walk.commit import commit
-from mldevices.adaptors.walk.kinds import Custom, Inert
+from mldevices.adaptors.walk.containers import PlainObject
+from mldevices.adaptors.walk.kinds import Custom
 from mldevices.adaptors.walk.rebuild import rebuild, to_copy
 from mldevices.devices.options import Adaptor
 from mldevices.devices.values import Device, UnknownDevice
-from mldevices.errors import warn
 
 # It is called with the bytes of each batch that has arrived.
 Progress = Callable[[int], object]
@@ -43,20 +45,27 @@ def move(
     """
     if dev.adaptor.copy and not loading:
         x = copies.clone(x)
-    collect = partial(Planner, x, dev, snapshot, decide, loaded=loading is not None)
-    planner = collect()
-    if dev.adaptor.strict:
-        strict.check_nothing_is_left(planner.graph, dev)
-    _advise(planner.graph, dev)
+    with overrides.pausing() as outer, Irreversible() as irreversible, ExitStack() as undoing:
+        collect = partial(
+            Planner,
+            dev=dev,
+            snapshot=snapshot,
+            decide=decide,
+            loaded=loading is not None,
+            limit=outer.limit if outer else None,
+        )
+        planner = collect(x)
+        if dev.adaptor.strict:
+            left_behind.check_nothing_is_left(planner)
+        left_behind.warn_of_the_first(planner.graph, dev)
 
-    with Irreversible() as irreversible, ExitStack() as undoing:
-        done = overrides.Done({}, [])
-        modules = overrides.find(planner.graph)
+        changes: Changes = []
+        modules = overrides.find(planner.graph, outer)
         if modules:
-            run = overrides.run_all(planner, modules, undoing, irreversible)
-            planner = collect()
-            done = overrides.settle(planner.graph, run)
-        moved = _move(x, planner, done, irreversible, loading)
+            run = overrides.run_all(planner, modules, undoing, irreversible, outer)
+            x, planner = overrides.settle(x, run, partial(collect, history=planner.history))
+            changes = run.changes_in(planner.graph)
+        moved = _move(x, planner, changes, irreversible, loading)
         undoing.pop_all()
     return moved if dev.adaptor.share else unshare(moved)
 
@@ -64,23 +73,27 @@ def move(
 def _move(
     root: Any,
     planner: Planner,
-    done: overrides.Done,
+    changes: Changes,
     irreversible: Irreversible,
     loading: Progress | None,
 ) -> Any:
     graph, dev = planner.graph, planner.dev
-    plan, (made, changes) = Plan(dev.adaptor.strict), done
+    plan = Plan(dev.adaptor.strict)
+    made: dict[Visit, Any] = {}
     try:
         # Plan. All that can be refused is refused here, before anything has changed.
         results: dict[Visit, Result] = {}
         for visit in graph.leaves:
-            result = None if visit in made else planner.plan_leaf(plan, visit)
+            result = planner.plan_leaf(plan, visit)
             if result:
                 results[visit] = result
         plan.check()
-        changes += device_attributes.changes_of(plan.jobs)
+        changes = device_attributes.from_the_start(
+            planner, changes + device_attributes.changes_of(plan.jobs)
+        )
         changed = device_attributes.changes_below(graph, changes)
         made.update(device_attributes.update(graph, changed, dev))
+        device_attributes.warn_of_leaving(changed)
         chunked = planner.owned and not dev.adaptor.copy
         chunk_edits = chunks.take(graph, plan, results, irreversible) if chunked else []
 
@@ -113,13 +126,6 @@ def unshare(x: Any) -> Any:
     return copies.unshare(x, partial(move, dev=UnknownDevice(adaptor=Adaptor(copy=True))))
 
 
-def _advise(graph: Graph, dev: Device) -> None:
-    skip = dev.adaptor.skip
-    for visit in graph.advised:
-        if isinstance(visit.kind, Inert) and not (skip and skip(visit.path(), visit.obj)):
-            return warn(f"{visit.name()} ({type(visit.obj).__name__}) {visit.kind.advice}")
-
-
 def _run_in_batches(graph: Graph, plan: Plan, progress: Progress) -> None:
     """Keep little in transit at once. Arrays that share memory go together."""
     sizes = {v: v.kind.summary(v.obj)[2] for v in graph.leaves if isinstance(v.kind, Array)}
@@ -150,10 +156,19 @@ def _finish_leaf(visit: Visit, result: Result) -> Any:
 
 
 def _refillable(graph: Graph) -> set[Visit]:
-    """Return the built-in containers that a loader might refill, such as a list of labels."""
+    """Return the containers that a loader might refill, such as a list of labels."""
     holders = to_copy(graph, graph.leaves, ())
     found: set[Visit] = {graph.top}
     for visit in reversed(graph.branches):
-        if visit.parent in found and (type(visit.obj) in _REFILLABLE or visit in holders):
+        if visit.parent in found and (visit in holders or _may_be_refilled(visit)):
             found.add(visit)
     return found - {graph.top}
+
+
+def _may_be_refilled(branch: Branch) -> bool:
+    if type(branch.kind) is PlainObject or type(branch.obj) is SimpleNamespace:
+        return any(
+            type(child.obj) in _REFILLABLE and type(child.obj) is not tuple
+            for child in branch.held()
+        )
+    return type(branch.obj) in _REFILLABLE

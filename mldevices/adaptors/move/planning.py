@@ -8,19 +8,19 @@ import numpy as np
 
 from mldevices.adaptors.arrays.kinds import Abstract, Array
 from mldevices.adaptors.arrays.plan import Plan, Request, Result
-from mldevices.adaptors.move import parameter_paths
+from mldevices.adaptors.move.history import History, form_of
 from mldevices.adaptors.transfer.mover import mover_for
 from mldevices.adaptors.transfer.policy import destination
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit
-from mldevices.adaptors.walk.kinds import ATOMS, NUMBER, TEXT, Custom, Inert, Kind
+from mldevices.adaptors.walk.kinds import ATOMS, NUMBER, TEXT, Constraint, Custom, Inert, Kind
 from mldevices.adaptors.walk.paths import Path
 from mldevices.devices.dtypes import parse_dtype, spell
 from mldevices.devices.hardware import detection
-from mldevices.devices.hardware.places import NOWHERE, Target
+from mldevices.devices.hardware.places import HOST, NOWHERE, Target
 from mldevices.devices.hardware.specs import parse_native
 from mldevices.devices.named import xla_device
 from mldevices.devices.options import options_of
-from mldevices.devices.values import Device, XLADevice
+from mldevices.devices.values import CPUDevice, Device, XLADevice
 from mldevices.errors import DeviceError, LeafError, quote, summarize
 from mldevices.interrupts import clear_frames, raise_if_interrupt
 
@@ -61,6 +61,9 @@ def _chooser(dev: Device) -> Callable[[Path, Any], LeafTarget]:
 
 # Gives each leaf its destination, whatever the options and its constraint say.
 Decide = Callable[[Visit], LeafTarget]
+# Given a leaf and what a move asks for it, returns what a move around that one allows.
+Limit = Callable[[Any, LeafTarget], LeafTarget]
+_HOME = LeafTarget(CPUDevice())
 _COPY_ONLY = Request(Target(NOWHERE), copy=True)
 
 
@@ -74,9 +77,12 @@ class Planner:
         snapshot: bool = False,
         decide: Decide | None = None,
         loaded: bool = False,
+        limit: Limit | None = None,
+        history: History | None = None,
     ) -> None:
         policy = dev.adaptor
         self.dev, self.snapshot, self._decide, self._loaded = dev, snapshot, decide, loaded
+        self._limit = limit
         self._functions = list(filter(callable, (policy.skip, policy.dtype, dev._place.detail)))
         # What those functions said of each leaf.
         self._answers: dict[Visit, LeafTarget] = {}
@@ -89,12 +95,13 @@ class Planner:
         )
         self.owned = self.graph.owned()
         self.usual = LeafTarget(dev, None if callable(policy.dtype) else policy.dtype)
-        for visit, path in parameter_paths.recall(self.graph, self._functions):
+        self.history = history or History(self.graph, self._functions, bool(policy.dtype))
+        for visit, path in self.history.recall(self.graph):
             ask(visit, path)
 
     def remember_models(self) -> None:
         if not self._decide:
-            parameter_paths.remember(self.graph, self._functions)
+            self.history.remember(self.graph)
 
     def target_of(self, visit: Visit) -> LeafTarget:
         """Return where a leaf is to go, given all that is known of it."""
@@ -103,9 +110,27 @@ class Planner:
         own = visit.constraint
         owner = visit if own.owner is None else self.graph.visits.get(id(own.owner), visit)
         dev, dtype = self._answers.get(owner, self.usual)
-        if own.why_on_host or owner.constraint.why_on_host:
+        if own.why_on_host and not (own.may_convert and self.dev.adaptor.library):
+            return _HOME if dev and _comes_home(visit, dev) else LeafTarget(None)
+        if owner is not visit and owner.constraint.why_on_host:
             return LeafTarget(None)
-        return LeafTarget(dev, None if own.keep_dtype or owner.constraint.keep_dtype else dtype)
+        if dtype and (owner.constraint.keep_dtype or not self._may_cast(visit, dtype)):
+            dtype = None
+        target = LeafTarget(dev, dtype)
+        return self._limit(visit.obj, target) if self._limit else target
+
+    def _may_cast(self, visit: Visit, dtype: str) -> bool:
+        own = visit.constraint
+        if own.cast_if_alike and not self.history.had_dtype(own.owner, form_of(visit).dtype):
+            return False
+        return may_cast(own, dtype)
+
+    def dtype_for(self, visit: Visit, x: Any) -> str | None:
+        """Return the dtype that would be asked for an array that is hidden in a leaf."""
+        try:
+            return _chooser(self.dev)(visit.path(), x).dtype
+        except Exception as error:
+            raise visit.blame(error)
 
     def plan_leaf(self, plan: Plan, visit: Visit) -> Result | None:
         x, kind, owned = visit.obj, visit.kind, visit in self.owned
@@ -127,6 +152,8 @@ class Planner:
             return None
         plan.visit = visit
         try:
+            if visit.constraint.is_divisor:
+                _check_divisor(visit, request.dtype, plan)
             if isinstance(kind, Abstract):
                 return partial(kind.update, x, request)
             if not isinstance(kind, Array):
@@ -134,11 +161,33 @@ class Planner:
             kind = kind.refine(x, owned or self._loaded)
             if not isinstance(kind, Array):
                 return plan.add_dense(mover_for("numpy"), x, request) if request.copy else None
-            if visit.library and dev is not None:
+            if visit.library and dev is not None and dev is not _HOME.dev:
                 request = tied_to(visit.library, kind, x, request)
             return kind.plan(x, request, plan)
         except Exception as error:
             raise blame(visit, error)
+
+
+def may_cast(constraint: Constraint, dtype: str) -> bool:
+    narrow = dtype.startswith(("float16", "bfloat16", "float8"))
+    return not (constraint.keep_dtype or (constraint.is_sum and narrow))
+
+
+def _comes_home(visit: Visit, dev: Device) -> bool:
+    if dev._place != HOST or visit.constraint.overridden or not isinstance(visit.kind, Array):
+        return False
+    return visit.kind.locate(visit.obj)[1] not in (HOST, NOWHERE)
+
+
+def _check_divisor(visit: Visit, dtype: str | None, plan: Plan) -> None:
+    if not dtype or not dtype.startswith(("float16", "float8")) or form_of(visit).dtype == dtype:
+        return
+    problem = (
+        f"is an optimizer's state. As {dtype} its small values become 0, and a step that divides "
+        "by them gives inf. Keep the model and its optimizer in float32 and use torch.autocast, "
+        "or cast to bfloat16."
+    )
+    plan.risks.setdefault(problem, visit)
 
 
 def _ask(

@@ -9,20 +9,29 @@ from typing import Any
 
 from mldevices.adaptors.arrays.composite import MASKED
 from mldevices.adaptors.walk.containers import Structure, structure_for
-from mldevices.adaptors.walk.kinds import Constraint, Fields, Inert
+from mldevices.adaptors.walk.kinds import Constraint, Fields, Inert, InPlace
+from mldevices.adaptors.walk.registry import kind_of
 
 _HOOK = Inert(
     "a hook that places its module",
     why_immovable="was placed by accelerate, whose hooks would send its inputs to the old device. "
     "Dispatch it again, or first call accelerate.hooks.remove_hook_from_submodules on it.",
 )
-_HOST_ONLY = Inert("an estimator that doesn't declare array API support", may_hold_arrays=True)
+_HOST_ONLY = Inert(
+    "an estimator that doesn't declare array API support", may_hold_arrays=True, is_searched=True
+)
 
 
 class EstimatorNode(Structure):
     """Of scikit-learn's estimators, only some work with other arrays than NumPy's."""
 
+    def __init__(self, cls: type) -> None:
+        super().__init__(cls)
+        self.keeps_numpy = True
+
     def why_left(self, obj: Any, in_object: bool) -> Inert | None:
+        if any(isinstance(kind_of(type(x)), InPlace) for x in vars(obj).values()):
+            return None  # It wraps a model, as skorch's do.
         tags = obj.__sklearn_tags__() if hasattr(obj, "__sklearn_tags__") else None
         # A pipeline has no arrays of its own, and each of its steps answers for itself.
         return (
@@ -60,6 +69,8 @@ _LIGHTNING = Fields(always_updated=("_device", "_dtype"))
 # In 16 bits, Adam's 0.999 would be 1.
 _OPTAX = Fields(keep_dtype=("hyperparams", "hyperparams_states"))
 FIELDS = {
+    # Its kernels read these as float32, whatever the parameters are.
+    "bitsandbytes.Optimizer8bit": Fields(keep_dtype=("state", "name2qmap")),
     "lightning._DeviceDtypeModuleMixin": _LIGHTNING,
     "lightning_fabric._DeviceDtypeModuleMixin": _LIGHTNING,
     # Its transforms read an image's affine and history on the host.

@@ -117,7 +117,8 @@ class Route:
             if moved and self.copy:  # A sharding may leave some arrays as they are.
                 return [src.copy(x) if new is x else new for x, new in zip(xs, moved)]
             return self._through_host(xs) if moved is None else moved
-        if not self.leaving and target.place not in (HOST, NOWHERE):
+        # To DLPack, a simulated GPU is the host.
+        if not self.leaving and target.place not in (HOST, NOWHERE, *src.driver.virtual):
             lendable = self.dtype in host.STANDARD or self.dtype == "bfloat16"
             if lendable and dst.holds(self.dtype, target.place):
                 return self.hand_over(xs)

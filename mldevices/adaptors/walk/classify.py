@@ -151,11 +151,11 @@ def _by_shape(cls: type, builtin: type | None) -> Verdict:
         return Verdict(RUNTIME)
     if issubclass(cls, numbers.Number):
         return Verdict(Inert("a number with no dtype"))
-    if builtin not in (dict, tuple) and (left := _left_alone(cls)):  # A result tuple is only data.
-        return Verdict(left)
     owner = _owner_of_protocols(cls)
     if owner:
         return Verdict(_array_kind(extensions.package_of(owner)), True, builtin)
+    if builtin not in (dict, tuple) and (left := _left_alone(cls)):  # A result tuple is only data.
+        return Verdict(left)
     if builtin is None:
         return Verdict(OPAQUE, tentative=True)
     if hasattr(cls, "__del__"):

@@ -12,6 +12,7 @@ from mldevices.adaptors.walk.builtin_nodes import Weak
 from mldevices.adaptors.walk.containers import Attachments, Structure
 from mldevices.adaptors.walk.kinds import (
     ATOMS,
+    NO_FIELDS,
     NUMBER,
     RUNTIME,
     UNCONSTRAINED,
@@ -32,6 +33,7 @@ from mldevices.interrupts import raise_if_interrupt
 MAX_DEPTH = 10_000
 _BUILT_IN = (dict, list, tuple)
 _IN_HELPER = Constraint(why_on_host="an object in a model uses it, and not the model's library")
+_BESIDE_TENSORS = Constraint("it is NumPy data beside its object's tensors", may_convert=True)
 _ATTACHMENTS = Attachments(dict, dict)
 
 
@@ -96,7 +98,9 @@ class Branch(Visit):
             )
         )
         # Whether its path goes through an attribute of an array.
-        self.attached: bool = kind is _ATTACHMENTS or (parent is not None and parent.attached)
+        self.attached: bool = kind is _ATTACHMENTS or (
+            parent is not None and parent.attached and not isinstance(kind, InPlace)
+        )
 
     def holds_strongly(self) -> bool:
         return not isinstance(self.kind, Weak)
@@ -150,8 +154,11 @@ class Graph:
         self.kinds = Kinds()
         # For an array, the visit to its attributes.
         self.attachments: dict[Visit, Branch] = {}
+        self._array_with: dict[int, Any] = {}
         # Loaders and open files that the user has piped in a dict, list or tuple, to be warned of.
         self.advised: list[Visit] = []
+        # The objects that were left alone, and may hide a tensor.
+        self.unopened: list[Visit] = []
         self._optimizers: list[Branch] = []
         self._path: list[Any] = []
 
@@ -181,13 +188,25 @@ class Graph:
             if key in self.visits:
                 self.visits[key].constraint = constraint
         for leaf, branch in self.attachments.items():
-            for visit in below([branch]) - {leaf}:
+            for visit in below([branch], into_models=False) - {leaf}:
                 visit.constraint = visit.constraint._replace(keep_dtype=True, owner=leaf.obj)
+        self._keep_numpy_beside_tensors()
         if self.kinds.fields:
             for branch in self.branches:
                 self._apply_fields(branch.obj, branch)
             for leaf, branch in self.attachments.items():
                 self._apply_fields(leaf.obj, branch)
+
+    def _keep_numpy_beside_tensors(self) -> None:
+        holders = {branch for branch in self.branches if branch.kind.keeps_numpy}
+        if not holders:
+            return
+        arrays = {v: v.kind.library_of(v.obj) for v in self.leaves if isinstance(v.kind, Leaf)}
+        others = [visit for visit, library in arrays.items() if library != "numpy"]
+        mixed = holders & self.above(others, Branch.holds_strongly)
+        for visit in below(mixed, into_models=False):
+            if arrays.get(visit) == "numpy" and visit.constraint == UNCONSTRAINED:
+                visit.constraint = _BESIDE_TENSORS
 
     def _apply_fields(self, obj: Any, branch: Branch) -> None:
         fields = self.kinds.fields.get(type(obj))
@@ -244,12 +263,13 @@ class Graph:
         for position, obj in enumerate(children):
             kind = kinds[type(obj)]
             if isinstance(kind, Node):
-                # An array's attribute may lead back to a model, which is not the array's to move.
-                outside = parent.attached and isinstance(kind, InPlace)
+                outside = parent.attached and self._is_outside(obj, kind, parent)
                 kind = RUNTIME if outside else kind.why_left(obj, parent.in_object) or kind
             if isinstance(kind, Inert):
                 if kind.advice and not parent.in_object:
                     self.advised.append(Visit(obj, kind, parent, keys[position]))
+                if kind.is_searched and not self._is_kept_on_host(parent, keys[position]):
+                    self.unopened.append(Visit(obj, kind, parent, keys[position]))
                 # Equal numbers may be one object by chance, so they are never shared.
                 if keep and keep(obj, kind, parent):
                     edges.append((position, self._leaf(obj, kind, parent, keys[position])))
@@ -262,6 +282,7 @@ class Graph:
                     and not self._locating
                     and (extra := kind.attachments(obj))
                 ):
+                    self._array_with[id(extra)] = obj
                     self.attachments[visit] = Branch(extra, _ATTACHMENTS, parent, keys[position])
                     yield self.attachments[visit]
             elif visit is None and isinstance(kind, Node):
@@ -272,6 +293,18 @@ class Graph:
                     yield branch
             assert visit
             edges.append((position, visit))
+
+    def _is_kept_on_host(self, parent: Branch, key: Any) -> bool:
+        found = self.kinds.fields.get(type(parent.obj), NO_FIELDS).constraint(key)
+        return bool(found and found.why_on_host)
+
+    def _is_outside(self, obj: Any, kind: Node, parent: Branch) -> bool:
+        """An array's attribute may lead back to a model, which is not the array's to move."""
+        if not isinstance(kind, InPlace):
+            return False
+        if parent.kind is not _ATTACHMENTS or id(obj) in self.visits:
+            return True
+        return kind.holds(obj, self._array_with[id(parent.obj)])
 
     def _leaf(self, obj: Any, kind: Kind, parent: Branch, key: Any) -> Visit:
         visit = Visit(obj, kind, parent, key)

@@ -4,7 +4,6 @@ A copy is made as the interpreter makes one, with no user code: no `__init__`, n
 `__setattr__`, no validator.
 """
 
-import copy
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -17,6 +16,7 @@ from mldevices.adaptors.walk.kinds import FINALIZED, Attribute, Constraint, Iner
 from mldevices.adaptors.walk.paths import NO_STEP, Attr, Exposed, Hidden
 from mldevices.catalog import PACKAGES, adaptor
 
+MUTABLE = frozenset((dict, list, set))
 Items = tuple[Sequence[Any], Sequence[Any]]
 _DICT_KEYS = {key: entry for entry in PACKAGES for key in entry.dict_keys}
 
@@ -176,6 +176,7 @@ class Structure(Rebuilt):
         self.properties = {
             n for b in cls.__mro__ for n, v in vars(b).items() if type(v) is property
         }
+        self.keeps_numpy = callable(getattr(cls, "to", None))  # That would move only tensors.
         self.copies_itself = base is object and callable(getattr(cls, "__copy__", None))
         frozen = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
         self.is_mutable = not frozen and bool(base in (object, SimpleNamespace) or self.base.assign)
@@ -257,11 +258,10 @@ class Structure(Rebuilt):
         own = {name for _, name, _ in self._attributes(new)} if self.copies_itself else None
         for i, (slot, name, old) in enumerate(attributes):
             value: Any = moved.get(i, old)
-            if own and (value is old or name not in own):
-                continue
-            if value is old and self._is_bookkeeping(str(name), old):
-                value = copy.copy(old)
-            _set(new, slot, name, value)
+            if i not in moved and type(old) in MUTABLE:  # Even a static one is the copy's own.
+                value = old.copy()
+            if not own or (value is not old and name in own):
+                _set(new, slot, name, value)
 
     def assign(self, obj: Any, parts: Parts, position: int, value: Any) -> None:
         """Replace one child of an object that `is_mutable`."""
@@ -273,23 +273,10 @@ class Structure(Rebuilt):
         elif self.base.assign:
             self.base.assign(obj, parts.keys[position], value)
 
-    def _is_bookkeeping(self, name: str, value: Any) -> bool:
-        """Return whether sharing an attribute would let a change to the result reach the input.
-
-        Such are a `UserDict`'s data, and pydantic's set of assigned fields.
-        """
-        if type(self) is PlainObject:  # The fast path copies only its `__dict__`.
-            return False
-        if type(value) is set:
-            return name.startswith("_")
-        return type(value) in (dict, list) and (self.wraps or name.startswith("__"))
-
-    def remake(self, obj: Any, children: Sequence[Any]) -> Any:
-        """Create and fill at once, outside a cycle."""
-        parts = self.split(obj)
-        new = self.create(obj, parts, children[: parts.fixed])
-        self.fill(new, obj, parts, children)
-        return new
+    def own_attributes(self, parts: Parts) -> range:
+        """Return the positions of the children whose lists, sets and dicts a copy doesn't share."""
+        count = 0 if self.copies_itself else len(parts.entered)
+        return range(len(parts.children) - count, len(parts.children))
 
 
 class PlainObject(Structure):

@@ -1,8 +1,11 @@
 """The ways in which the walk can treat a type: leave it, enter it, or hand it over to be moved."""
 
+import copy
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import MemberDescriptorType
 from typing import Any, NamedTuple, Protocol
+
+from mldevices.adaptors.walk.paths import steps
 
 # Types that can't be registered, so that a list of them can be passed over in bulk.
 TEXT: frozenset[type] = frozenset((str, bytes, type(None)))
@@ -17,7 +20,12 @@ class Inert(Kind):
     """Left alone."""
 
     def __init__(
-        self, reason: str, may_hold_arrays: bool = False, why_immovable: str = "", advice: str = ""
+        self,
+        reason: str,
+        may_hold_arrays: bool = False,
+        why_immovable: str = "",
+        advice: str = "",
+        is_searched: bool = False,
     ) -> None:
         self.reason = reason
         # Whether it may hold arrays that the user expects to move.
@@ -26,6 +34,8 @@ class Inert(Kind):
         self.why_immovable = why_immovable
         # What to tell a user who pipes one, worded to follow its path.
         self.advice = advice
+        # Whether a change of place looks into it, to warn of a tensor that stays behind.
+        self.is_searched = is_searched
 
 
 NUMBER = Inert("a number; scalars=True moves numbers")
@@ -42,16 +52,20 @@ OPEN_FILE = Inert(
 )
 GENERATOR = Inert("a random generator, which stays as it was seeded")
 OPAQUE = Inert(
-    "a type whose state is hidden; register_node teaches the walk about it", may_hold_arrays=True
+    "a type whose state is hidden; register_node teaches the walk about it",
+    may_hold_arrays=True,
+    is_searched=True,
 )
 RUNTIME = Inert("a runtime object", may_hold_arrays=True)
 FINALIZED = Inert(
-    "an object with a finalizer, which a copy would run again or outlive", may_hold_arrays=True
+    "an object with a finalizer, which a copy would run again or outlive",
+    may_hold_arrays=True,
+    is_searched=True,
 )
 A_DEVICE = Inert("a device")
 A_SHARDING = Inert("a sharding")
 # A class that a user has derived from a thread, a queue or the like.
-BUILT_ON_RUNTIME = Inert(RUNTIME.reason, may_hold_arrays=True)
+BUILT_ON_RUNTIME = Inert(RUNTIME.reason, may_hold_arrays=True, is_searched=True)
 
 
 class Leaf(Kind):
@@ -116,6 +130,14 @@ class Constraint(NamedTuple):
     keeps_graph: bool = False
     # Whether its module's own `to` or `_apply` has dealt with it, so that the move leaves it.
     overridden: bool = False
+    # Whether `why_on_host` gives way to `library=`.
+    may_convert: bool = False
+    # Whether it is cast only if it had its owner's dtype.
+    cast_if_alike: bool = False
+    # Whether it is a running sum, which would stop growing in 16 bits.
+    is_sum: bool = False
+    # Whether it is divided by, and small enough to be 0 in float16.
+    is_divisor: bool = False
 
 
 UNCONSTRAINED = Constraint()
@@ -126,6 +148,9 @@ class Node(Kind):
 
     # The only library whose arrays it works with. Its numbers are settings, not data.
     library: str | None = None
+
+    # Whether NumPy's arrays in it are for the host, if it has another library's arrays too.
+    keeps_numpy = False
 
     def split(self, obj: Any) -> Parts:
         raise NotImplementedError
@@ -144,6 +169,10 @@ class Node(Kind):
 
     def why_immovable(self, obj: Any) -> str:
         """Return why it can't change place, if it can't, worded to follow its path."""
+        return ""
+
+    def warning_on_leaving(self, obj: Any) -> str:
+        """Return why it may not work in another place, worded to follow its path."""
         return ""
 
 
@@ -181,6 +210,22 @@ class InPlace(Node):
         """Return the attributes that a copy of it has copies of."""
         return dict(vars(obj))
 
+    def fill_copy(self, new: Any, obj: Any, memo: dict[int, Any]) -> None:
+        """Make the blank object `new` a copy of `obj`. `memo` is that of `copy.deepcopy`."""
+        vars(new).update(copy.deepcopy(self.state(obj), memo))
+
+    def deepcopy(self, obj: Any) -> Any:
+        """Return a copy of one that `caches_arrays`, and so can't be put together from parts."""
+        return copy.deepcopy(obj)
+
+    def holds(self, obj: Any, array: Any) -> bool:
+        """Return False if `array` is known to be none of its own."""
+        return True
+
+    def count_writes(self, array: Any) -> int | None:
+        """Return a number that changes when training changes one of its arrays, if there is one."""
+        return None
+
     def plain_arrays(self, obj: Any) -> list[Any] | None:
         """Return all its arrays, or None if only the general walk can be sure to find them."""
         return None
@@ -211,11 +256,12 @@ class Fields(NamedTuple):
 
     def constraint(self, key: object) -> Constraint | None:
         """Return the constraint on all that is under one attribute."""
-        if isinstance(key, str) and key in self.keep_on_host:
+        name = next(iter(steps(key)), None)
+        if not isinstance(name, str):
+            return None
+        if name in self.keep_on_host:
             return Constraint(why_on_host="its class keeps it on the host")
-        return (
-            Constraint(keep_dtype=True) if isinstance(key, str) and key in self.keep_dtype else None
-        )
+        return Constraint(keep_dtype=True) if name in self.keep_dtype else None
 
 
 NO_FIELDS = Fields()

@@ -7,11 +7,12 @@ It takes dicts, lists and tuples, and the classes whose kind is exactly `PlainOb
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from gc import is_tracked
 from itertools import chain, combinations
 from typing import Any
 from weakref import getweakrefcount
 
-from mldevices.adaptors.walk.containers import PlainObject, Structure, special_key
+from mldevices.adaptors.walk.containers import MUTABLE, PlainObject, Structure, special_key
 from mldevices.adaptors.walk.kinds import A_DEVICE, ATOMS, Inert, Leaf
 from mldevices.adaptors.walk.registry import Kinds
 
@@ -32,6 +33,8 @@ class Tree:
     flat: dict[int, Any]
     # Whether one of `containers` has more than one parent.
     has_shared: bool
+    # The same for the lists in `flat`.
+    shares_list: bool
     kinds: Kinds
 
 
@@ -40,7 +43,7 @@ def gather(root: Any) -> Tree | None:
     arrays: dict[type, list[Any]] = {}
     containers: dict[int, Any] = {}
     flat: dict[int, Any] = {}
-    kinds, has_shared = Kinds(), False
+    kinds, has_shared, shares_list = Kinds(), False, False
     # Most leaves have the type of the array before them. These are that type and its list.
     array_type: type | None = None
     alike: list[Any] = []
@@ -58,6 +61,7 @@ def gather(root: Any) -> Tree | None:
                 children = x.values()
             elif cls is list or cls is tuple:
                 if not x or (type(x[0]) in ATOMS and (id(x) in flat or _is_flat(x))):
+                    shares_list = shares_list or (cls is list and id(x) in flat)
                     flat[id(x)] = x
                     continue
                 children = x
@@ -71,7 +75,9 @@ def gather(root: Any) -> Tree | None:
                     array_type, alike = cls, arrays.setdefault(cls, [])
                     alike.append(x)
                     continue
-                elif type(kind) is Inert and not kind.advice:
+                elif type(kind) is Inert:
+                    if kind.advice or (kind.is_searched and is_tracked(x)):
+                        return None
                     continue
                 elif type(kind) is not Structure:
                     return None
@@ -88,7 +94,7 @@ def gather(root: Any) -> Tree | None:
         level, depth = below, depth + 1
         if depth > _MAX_DEPTH:
             return None
-    return None if kinds.fields else Tree(arrays, containers, flat, has_shared, kinds)
+    return None if kinds.fields else Tree(arrays, containers, flat, has_shared, shares_list, kinds)
 
 
 def _is_flat(items: Iterable[Any]) -> bool:
@@ -119,7 +125,9 @@ def needs_general_move(tree: Tree) -> bool:
     structures = [kind for kind in tree.kinds.values() if isinstance(kind, Structure)]
     if not structures:
         return False
-    if A_DEVICE in tree.kinds.values():
+    if tree.shares_list or A_DEVICE in tree.kinds.values():
+        return True
+    if len(tree.arrays) > 1 and any(kind.keeps_numpy for kind in structures):
         return True
     if any(a.is_related(b) for a, b in combinations(structures, 2)):
         return True
@@ -159,11 +167,28 @@ def rebuild(root: Any, tree: Tree, made: dict[int, Any], copy_all: bool) -> Any:
         if kind is None:
             made[key] = tuple(new) if cls is tuple else new
         elif type(kind) is PlainObject:
+            if not MUTABLE.isdisjoint(map(type, new.values())):
+                new = {name: _unshared(x, tree) for name, x in new.items()}
             made[key] = _new_object(cls)
             _set_attribute(made[key], "__dict__", new)
         elif cls is OrderedDict and len(new) == len(old):  # Its attributes were not entered.
             made[key] = OrderedDict(zip(old, new))
             vars(made[key]).update(vars(old))
         else:
-            made[key] = kind.remake(old, new)
+            parts = kind.split(old)
+            for i in kind.own_attributes(parts):
+                new[i] = _unshared(new[i], tree)
+            made[key] = kind.create(old, parts, new[: parts.fixed])
+            kind.fill(made[key], old, parts, new)
     return made.get(id(root), root)
+
+
+def _unshared(x: Any, tree: Tree) -> Any:
+    """Return a copy of a list, set or dict, and of those in it."""
+    if type(x) not in MUTABLE:
+        return x
+    if type(x) is set or id(x) in tree.flat:
+        return x.copy()
+    if type(x) is dict:
+        return {key: _unshared(value, tree) for key, value in x.items()}
+    return [_unshared(value, tree) for value in x]

@@ -8,7 +8,7 @@ from typing import Any, cast
 from mldevices.adaptors.walk.builtin_nodes import Cell, Frozen, Function
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit
 from mldevices.adaptors.walk.commit import Edit
-from mldevices.adaptors.walk.containers import Attachments, PlainObject, Structure
+from mldevices.adaptors.walk.containers import MUTABLE, Attachments, PlainObject, Structure
 from mldevices.adaptors.walk.kinds import InPlace, Rebuilt
 from mldevices.adaptors.walk.registry import Registered
 from mldevices.errors import DeviceError, LeafError, summarize
@@ -22,6 +22,7 @@ def rebuild(graph: Graph, made: dict[Visit, Any], edits: list[Edit], also: Itera
     owners = _kept_by_models(graph, made)
     dirty = to_copy(graph, made, also, owners)
     dirty = to_copy(graph, (), dirty | _parts_of_copies(graph, dirty), owners)
+    dirty = to_copy(graph, (), dirty | _containers_of_copies(dirty), owners)
     _copy(graph, made, dirty - owners)
     for branch in graph.branches:
         if isinstance(branch.kind, InPlace) or branch in owners:
@@ -130,6 +131,21 @@ def _parts_of_copies(graph: Graph, dirty: set[Visit]) -> set[Visit]:
         elif owner and (not kind.family or kind.family == owner.family):
             copied[branch] = owner
     return parts
+
+
+def _containers_of_copies(dirty: set[Visit]) -> set[Visit]:
+    """Return the lists, sets and dicts of the copied objects, and those inside them."""
+    pending: list[Visit] = []
+    for branch in dirty:
+        if isinstance(branch, Branch) and isinstance(branch.kind, Structure):
+            own = branch.kind.own_attributes(branch.parts)
+            pending += [child for position, child in branch.edges if position in own]
+    found: set[Visit] = set()
+    for visit in pending:
+        if isinstance(visit, Branch) and type(visit.obj) in MUTABLE and visit not in found:
+            found.add(visit)
+            pending += visit.held()
+    return found
 
 
 def to_copy(

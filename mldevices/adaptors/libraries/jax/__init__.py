@@ -140,7 +140,10 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
         moved = list(jax.device_put(xs, ends))
         # Where both have a device, they may share its buffer, and donating one deletes both.
         if source is not None and source.device_set & as_sharding(native).device_set:
-            return [x if end == source else new.copy() for x, new, end in zip(xs, moved, ends)]
+            return [
+                x if end == source else new.copy() if x.size else new
+                for x, new, end in zip(xs, moved, ends)
+            ]
         return moved
 
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:

@@ -16,11 +16,6 @@ class PyTree(Structure):
 
     owns_all = True  # As in `jax.tree.map`.
 
-    def _is_bookkeeping(self, name: str, value: Any) -> bool:
-        return (type(value) is dict and name.startswith("_")) or super()._is_bookkeeping(
-            name, value
-        )
-
     def static(self, obj: Any) -> Collection[str]:
         keyed, tree = jax.tree_util.tree_flatten_with_path(obj, is_leaf=lambda x: x is not obj)
         _, aux = tree.node_data()

@@ -15,6 +15,7 @@ KINDS = {
     torch.nn.Module: modules.ModuleNode(),
     torch.jit.ScriptModule: programs.ScriptNode(),
     "torch.ExportedProgram": programs.Exported(),
+    torch.fx.GraphModule: programs.GraphModuleNode(),
     torch.fx.Graph: RUNTIME,
     torch.utils.data.Dataset: containers.DatasetNode,
     torch.device: A_DEVICE,

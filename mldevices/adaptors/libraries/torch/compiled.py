@@ -160,8 +160,14 @@ def _replace(x: Any, old: list[Any], new: list[Any], copied: list[Any]) -> Any:
         return tuple.__new__(type(x), moved)
     copy = object.__new__(type(x))
     for name, value in zip(x.__dict__, moved):
-        object.__setattr__(copy, name, value)
+        object.__setattr__(copy, name, _unshared(value))
     return copy
+
+
+def _unshared(x: Any) -> Any:
+    if type(x) is dict:
+        return {key: _unshared(value) for key, value in x.items()}
+    return [_unshared(value) for value in x] if type(x) is list else x
 
 
 @torch.compiler.disable

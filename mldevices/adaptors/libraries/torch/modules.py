@@ -1,6 +1,8 @@
 """Modules, which change in place."""
 
+import copy
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,7 +18,8 @@ from mldevices.devices.libraries.torch import private
 from mldevices.errors import warn
 
 # torch's own attributes are not entered. A hook's closure would be copied, with the dict it fills.
-_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) | {private.COMPILED_CALL}
+_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) | {private.COMPILED_CALL, private.APPLY}
+_COPYING = ("__deepcopy__", "__getstate__", "__setstate__")
 _REGISTERS = (private.PARAMETERS, private.BUFFERS, private.MODULES)
 
 
@@ -45,6 +48,30 @@ class ModuleNode(Overridable):
 
     def state(self, obj: Any) -> dict[str, Any]:
         return {k: v for k, v in vars(obj).items() if k != private.COMPILED_CALL}  # As torch does.
+
+    def fill_copy(self, new: Any, obj: Any, memo: dict[int, Any]) -> None:
+        if not any(
+            getattr(type(obj), n, None) is not getattr(torch.nn.Module, n, None) for n in _COPYING
+        ):
+            return super().fill_copy(new, obj, memo)
+        # The class knows how, but others already refer to `new`. So the two share all their state.
+        del memo[id(obj)]
+        for value in vars(obj).values():
+            if memo.get(id(value)) is value and isinstance(value, torch.fx.Graph):
+                del memo[id(value)]
+        twin = copy.deepcopy(obj, memo)
+        memo[id(obj)], cls = new, type(twin)
+        if torch.nn.utils.parametrize.is_parametrized(twin):  # Removing one edits the class.
+            cls = type(cls.__name__, cls.__bases__, dict(vars(cls)))
+        for each in (new, twin):
+            object.__setattr__(each, "__class__", cls)
+        object.__setattr__(new, "__dict__", vars(twin))
+
+    def holds(self, obj: Any, array: Any) -> bool:
+        return any(x is array for x in chain(obj.parameters(), obj.buffers()))
+
+    def count_writes(self, array: Any) -> int | None:
+        return private.count_writes(array)
 
     def plain_arrays(self, obj: Any) -> list[Any] | None:
         if type(self) is not ModuleNode:

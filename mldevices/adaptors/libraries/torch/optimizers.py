@@ -7,14 +7,23 @@ import torch
 
 from mldevices.adaptors.walk.kinds import Constraint, InPlace, OptimizerKind, Slot
 from mldevices.adaptors.walk.paths import Attr, Steps
+from mldevices.devices.libraries.torch import private
 
 # Per-parameter counts and rates, which a 16-bit float would freeze.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
+# These work only with state of their parameter's dtype.
+_TORCHS = {cls for cls in vars(torch.optim).values() if isinstance(cls, type)} - {
+    torch.optim.Optimizer
+}
+_CODES = {torch.uint8, torch.int8}
 _ON_HOST = "the optimizer needs it on the host"
 
 
 class _InPlace(InPlace):
     library = "torch"
+
+    def count_writes(self, array: Any) -> int | None:
+        return private.count_writes(array)
 
 
 class OptimizerNode(_InPlace, OptimizerKind):
@@ -45,9 +54,12 @@ class OptimizerNode(_InPlace, OptimizerKind):
                 yield Attr(name), attributes, name
 
     def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
+        is_torchs = any(cls in _TORCHS for cls in type(obj).__mro__)
         for group in getattr(obj, "param_groups", ()):
             state = [(p, obj.state.get(p)) for p in group["params"]]
-            yield from _group_constraints(group, state, isinstance(obj, torch.optim.ASGD))
+            yield from _group_constraints(
+                group, state, isinstance(obj, torch.optim.ASGD), is_torchs
+            )
 
 
 def dict_constraints(obj: dict[Any, Any]) -> Iterator[tuple[Any, Constraint]]:
@@ -57,11 +69,11 @@ def dict_constraints(obj: dict[Any, Any]) -> Iterator[tuple[Any, Constraint]]:
         for group in groups:
             if isinstance(group, dict) and isinstance(group.get("params"), list):
                 entries = [(None, state.get(key)) for key in group["params"]]
-                yield from _group_constraints(group, entries, False)
+                yield from _group_constraints(group, entries, False, True)
 
 
 def _group_constraints(
-    group: dict[str, Any], state: list[tuple[Any, Any]], counts_on_device: bool
+    group: dict[str, Any], state: list[tuple[Any, Any]], counts_on_device: bool, is_torchs: bool
 ) -> Iterator[tuple[Any, Constraint]]:
     why_on_host = "" if group.get("capturable") or group.get("fused") else _ON_HOST
     for value in group.values():
@@ -70,14 +82,21 @@ def _group_constraints(
     for parameter, entry in state:
         if not isinstance(entry, dict):
             continue
-        for key, value in entry.items():
-            if not isinstance(value, torch.Tensor) or value is parameter:
-                continue
-            if key in _COUNTERS and value.dim() == 0:
-                why = "" if counts_on_device else why_on_host
-                yield value, Constraint(why, keep_dtype=True, owner=parameter)
-            else:
-                yield value, Constraint(owner=parameter)
+        tensors = {
+            k: x for k, x in entry.items() if isinstance(x, torch.Tensor) and x is not parameter
+        }
+        counters = [k for k, x in tensors.items() if k in _COUNTERS and x.dim() == 0]
+        for key in counters:
+            why = "" if counts_on_device else why_on_host
+            yield tensors.pop(key), Constraint(why, keep_dtype=True, owner=parameter)
+        dtypes = {x.dtype for x in tensors.values()}
+        moment = Constraint(
+            owner=parameter,
+            keep_dtype=bool(dtypes & _CODES),  # The floats beside those are their scales.
+            cast_if_alike=parameter is not None and not (is_torchs and len(dtypes) == 1),
+            is_divisor="eps" in group,
+        )
+        yield from ((x, moment) for x in tensors.values())
 
 
 class ScalerNode(_InPlace):

@@ -1,4 +1,4 @@
-"""TorchScript modules and exported programs, which keep tensors and devices in their graphs."""
+"""TorchScript, fx and exported programs, which keep tensors and devices in their graphs."""
 
 import copy
 from collections.abc import Iterator
@@ -15,6 +15,24 @@ from mldevices.adaptors.walk.kinds import OPAQUE, Kind, Slot
 from mldevices.adaptors.walk.paths import Attr, Steps
 from mldevices.devices.libraries.torch import private
 from mldevices.errors import LeafError
+
+_NAMES_A_DEVICE = (
+    "has a device in its graph, which still makes or sends tensors there. Trace it on the new "
+    "device, or take the device from one of its tensors."
+)
+
+
+class GraphModuleNode(ModuleNode):
+    """A module of `torch.fx`."""
+
+    def warning_on_leaving(self, obj: Any) -> str:
+        for node in obj.graph.nodes:
+            names_one = any(
+                isinstance(x, torch.device) for x in (*node.args, *node.kwargs.values())
+            )
+            if names_one or isinstance(node.kwargs.get("device"), str):
+                return _NAMES_A_DEVICE
+        return ""
 
 
 class _Attribute:
@@ -51,6 +69,19 @@ class ScriptNode(ModuleNode):
             for i, leaf in enumerate(leaves):
                 if isinstance(leaf, torch.Tensor):
                     yield Attr(name) if len(leaves) == 1 else Steps((Attr(name), i)), store, i
+
+    def deepcopy(self, obj: Any) -> Any:
+        with torch.no_grad():  # Or its parameters would pass their gradients on to the source's.
+            new = copy.deepcopy(obj)
+        for old, p in zip(obj.parameters(), new.parameters(), strict=True):
+            p.requires_grad_(old.requires_grad)
+            p.grad = None if old.grad is None else old.grad.detach().clone()
+        return new
+
+    def warning_on_leaving(self, obj: Any) -> str:
+        graph = getattr(obj, "inlined_graph", None)
+        constants = graph.findAllNodes("prim::Constant") if graph else ()
+        return _NAMES_A_DEVICE if any(str(c.output().type()) == "Device" for c in constants) else ""
 
     def why_immovable(self, obj: Any) -> str:
         if not private.LISTS_SCRIPT_ATTRIBUTES:

@@ -42,6 +42,7 @@ def is_traced() -> bool:
 # Tensors.
 
 KNOWS_VIEWS = find("torch", "Tensor._base") is not None
+_counts_writes = find("torch", "Tensor._version") is not None
 _knows_zeros = find("torch", "Tensor._is_zerotensor") is not None
 READS_UNCOALESCED = bool(find("torch", "Tensor._values") and find("torch", "Tensor._indices"))
 _swap_contents = find("torch", "_C._swap_tensor_impl")
@@ -54,6 +55,15 @@ _knows_hooks = bool(
 def base_of(x: Any) -> Any:
     """Return the tensor that `x` is a view of. With None, it moves on its own, as with `to`."""
     return x._base if KNOWS_VIEWS else None
+
+
+def count_writes(x: Any) -> int | None:
+    """Return how often `x` was changed in place. With None, it counts as never trained."""
+    return (
+        int(x._version)
+        if _counts_writes and not (torch.nn.parameter.is_lazy(x) or x.is_inference())
+        else None
+    )
 
 
 def is_zero_tensor(x: Any) -> bool:

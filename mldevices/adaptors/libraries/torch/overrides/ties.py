@@ -1,0 +1,53 @@
+"""Tensors that share memory with an overriding module's, wherever in the structure they are."""
+
+from typing import Any
+
+import torch
+
+from mldevices.adaptors.libraries.torch import parameters
+from mldevices.adaptors.libraries.torch.overrides import undo
+from mldevices.adaptors.libraries.torch.overrides.converter import arrival
+from mldevices.adaptors.libraries.torch.tensors import MOVER
+from mldevices.adaptors.move.overrides import OverrideRun
+from mldevices.devices.libraries.torch import private
+
+
+class Ties:
+    """It is made before any override has run, and called after the last."""
+
+    def __init__(self, run: OverrideRun) -> None:
+        self._run = run
+        # Each view of a trainable tensor, with that one, its address and strides, and the offset.
+        self._views: list[tuple[Any, Any, int, tuple[int, ...], int]] = []
+        by_memory: dict[Any, list[Any]] = {}
+        for visit in run.graph.leaves:
+            x = visit.obj
+            if type(x) is torch.nn.Parameter or (type(x) is torch.Tensor and not x.requires_grad):
+                by_memory.setdefault(MOVER.memory_of(x.data), []).append(x)
+            elif (
+                type(x) is torch.Tensor
+                and parameters.DENSE.refine(x) is parameters.VIEW_OF_TRAINABLE
+            ):
+                base = private.base_of(x)
+                offset = x.storage_offset() - base.storage_offset()
+                self._views.append((x, base, base.data_ptr(), base.stride(), offset))
+                run.defer(x)
+        by_memory.pop(None, None)
+        self.groups = {id(x): xs for xs in by_memory.values() if len(xs) > 1 for x in xs}
+
+    def __call__(self) -> None:
+        run = self._run
+        for key in run.binding - run.overridden.keys():
+            p, new = run.converted.get(key, (None, None))
+            if isinstance(p, torch.nn.Parameter) and new is not p:  # No override has reached it.
+                undo.keep_parameter(p, run)
+                parameters.assign(p, new, None if p.grad is None else p.grad.to(new))
+                del run.converted[key]
+        for view, base, address, strides, offset in self._views:
+            if base.data_ptr() != address and base.stride() == strides:
+                if arrival(view, run.request(view)) == (base.device, base.dtype):
+                    with torch.enable_grad():
+                        new = base.as_strided(
+                            view.shape, view.stride(), base.storage_offset() + offset
+                        )
+                    run.stand_ins[id(view)] = view, new

@@ -1,0 +1,217 @@
+"""What a model's move tells its optimizer's, and the reverse, so that their order doesn't matter.
+
+Notes are kept by a parameter's id, for as long as its model or optimizer lives. A weak reference
+to the tensor itself would make torch's `swap_tensors` fail.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from mldevices.adaptors.arrays.kinds import Array
+from mldevices.adaptors.walk.collect import Branch, Graph, Visit
+from mldevices.adaptors.walk.kinds import UNCONSTRAINED, Constraint, InPlace, OptimizerKind
+from mldevices.adaptors.walk.paths import Path
+from mldevices.devices.hardware.places import Place
+
+T = TypeVar("T")
+# The user's `skip=`, `dtype=` or sharding functions.
+Functions = Sequence[Callable[..., Any]]
+
+
+class Form(NamedTuple):
+    place: Place
+    dtype: str
+
+
+def form_of(visit: Visit) -> Form:
+    assert isinstance(visit.kind, Array)
+    mover, array = visit.kind.dense_part(visit.obj)
+    return Form(mover.place(array), mover.dtype(array))
+
+
+class _Notes(Generic[T]):
+    """A table by id, in which a note lasts as long as its holder."""
+
+    def __init__(self) -> None:
+        self._notes: dict[int, tuple[weakref.ref[Any], T]] = {}
+        self._lock, self._limit = threading.RLock(), 0
+
+    def get(self, x: Any) -> T | None:
+        holder, note = self._notes.get(id(x), (None, None))
+        return note if holder and holder() is not None else None
+
+    def put(self, x: Any, holder: Any, note: T) -> None:
+        with self._lock:
+            if len(self._notes) > self._limit:
+                self._notes = {k: pair for k, pair in self._notes.items() if pair[0]() is not None}
+                self._limit = 2 * len(self._notes) + 64
+            self._notes[id(x)] = weakref.ref(holder), note
+
+    def drop(self, x: Any) -> None:
+        with self._lock:
+            self._notes.pop(id(x), None)
+
+    def may_have(self, xs: Iterable[Any]) -> bool:
+        return bool(self._notes) and not self._notes.keys().isdisjoint(map(id, xs))
+
+
+class _Moved(NamedTuple):
+    # A reference to each function that was asked about the model, with the model's path then.
+    asked: list[tuple[Callable[[], Any], Path]]
+    # The parameters that its last move could not cast or place, by their paths in it.
+    constraints: dict[Path, Constraint]
+
+
+class _Cast(NamedTuple):
+    dtypes: frozenset[str]
+    # Once the parameter has been trained, its optimizer's state is as that wants it.
+    writes: int | None
+
+
+# For a model, its last move. For a parameter, the models that it was moved in, the latest last.
+_moves = _Notes[_Moved]()
+_models = _Notes[list[Callable[[], Any]]]()
+# For a parameter: the dtypes that it had before its model was cast without its optimizer.
+_casts = _Notes[_Cast]()
+# For a parameter: its form before its optimizer was moved without its model.
+moved_early = _Notes[Form]()
+
+
+class History:
+    """What one move learns from earlier ones, and leaves for later ones."""
+
+    def __init__(self, graph: Graph, functions: Functions, may_cast: bool) -> None:
+        self._functions = functions
+        # By id: the arrays of models or optimizers whose form another move may ask about.
+        self._before: dict[int, Form] = {}
+        self._dtypes: dict[int, frozenset[str]] = {}
+        for branch, kind in _optimizers(graph):
+            for visit in _borrowed(graph, branch, kind):
+                form = self._before[id(visit.obj)] = form_of(visit)
+                self._dtypes[id(visit.obj)] = _former_dtypes(kind, visit.obj) | {form.dtype}
+        if may_cast:
+            for visit in filter(_is_in_model, graph.leaves):
+                self._before.setdefault(id(visit.obj), form_of(visit))
+
+    def had_dtype(self, parameter: Any, dtype: str) -> bool:
+        return dtype in self._dtypes.get(id(parameter), (dtype,))
+
+    def recall(self, graph: Graph) -> Iterator[tuple[Visit, Path]]:
+        """Constrain the parameters that only an optimizer holds, and yield their known paths."""
+        orphans = {id(visit.obj): visit for visit in _orphans(graph)}
+        lists = (_models.get(visit.obj) or () for visit in orphans.values())
+        models = {
+            id(model): model for refs in lists for ref in refs if (model := ref()) is not None
+        }
+        found: dict[Visit, Path] = {}
+        for model in models.values():
+            asked, constraints = _moves.get(model) or ([], {})
+            starts = [path for function, path in asked if _is_among(function, self._functions)]
+            for visit in Graph(model).leaves if starts or constraints else ():
+                if id(visit.obj) in orphans:
+                    orphan, path = orphans[id(visit.obj)], visit.path()
+                    orphan.constraint = constraints.get(path, UNCONSTRAINED)
+                    if starts:
+                        found[orphan] = (*starts[-1], *path)
+        yield from found.items()
+
+    def remember(self, graph: Graph) -> None:
+        """Note the move, once it is made."""
+        for model, leaves in _outermost_models(graph).items():
+            self._remember_model(model, leaves)
+        for visit in _orphans(graph):
+            before = self._before.get(id(visit.obj))
+            if before and before != form_of(visit) and visit.parent:
+                moved_early.put(visit.obj, visit.parent.obj, moved_early.get(visit.obj) or before)
+
+    def _remember_model(self, model: Branch, leaves: list[Visit]) -> None:
+        start, constraints = len(model.path()), {}
+        for leaf in leaves:
+            why_on_host, keep_dtype = leaf.constraint[:2]
+            if why_on_host or keep_dtype:
+                constraints[leaf.path()[start:]] = Constraint(why_on_host, keep_dtype)
+        earlier = _moves.get(model.obj)
+        asked = [
+            (function, path)
+            for function, path in (earlier.asked if earlier else ())
+            if function() is not None and not _is_among(function, self._functions)
+        ]
+        asked += [(_reference(function), model.path()) for function in self._functions]
+        reference = weakref.ref(model.obj)
+        if asked or constraints or earlier:
+            _moves.put(model.obj, model.obj, _Moved(asked, constraints))
+        for leaf in filter(_is_in_model, leaves):
+            if asked or constraints:
+                others = [
+                    r for r in _models.get(leaf.obj) or () if r() is not None and r is not reference
+                ]
+                _models.put(leaf.obj, model.obj, [*others, reference])
+            if id(leaf.obj) in self._before:
+                self._remember_cast(model, leaf)
+        if moved_early.may_have(leaf.obj for leaf in leaves):
+            for leaf in leaves:
+                moved_early.drop(leaf.obj)
+
+    def _remember_cast(self, model: Branch, leaf: Visit) -> None:
+        assert isinstance(model.kind, InPlace)
+        x, before = leaf.obj, self._before[id(leaf.obj)].dtype
+        if id(x) in self._dtypes:  # Its optimizer has come along.
+            _casts.drop(x)
+        elif form_of(leaf).dtype != before:
+            dtypes = _former_dtypes(model.kind, x) | {before}
+            _casts.put(x, model.obj, _Cast(dtypes, model.kind.count_writes(x)))
+
+
+def _former_dtypes(kind: InPlace, parameter: Any) -> frozenset[str]:
+    cast = _casts.get(parameter)
+    return cast.dtypes if cast and cast.writes == kind.count_writes(parameter) else frozenset()
+
+
+def _is_in_model(visit: Visit) -> bool:
+    holder = visit.parent and visit.parent.kind
+    return isinstance(holder, InPlace) and holder.is_model and isinstance(visit.kind, Array)
+
+
+def _optimizers(graph: Graph) -> list[tuple[Branch, OptimizerKind]]:
+    return [(b, b.kind) for b in graph.branches if isinstance(b.kind, OptimizerKind)]
+
+
+def _borrowed(graph: Graph, branch: Branch, kind: OptimizerKind) -> list[Visit]:
+    visits = (graph.visits.get(id(x)) for x in kind.borrowed(branch.obj))
+    return [visit for visit in visits if visit and isinstance(visit.kind, Array)]
+
+
+def _orphans(graph: Graph) -> list[Visit]:
+    return [
+        visit
+        for branch, kind in _optimizers(graph)
+        for visit in _borrowed(graph, branch, kind)
+        if visit.parent is branch
+    ]
+
+
+def _outermost_models(graph: Graph) -> dict[Branch, list[Visit]]:
+    """Return each model that is in no other, with its leaves."""
+    outermost: dict[Branch | None, Branch] = {}
+    for branch in reversed(graph.branches):
+        if isinstance(branch.kind, InPlace) or branch.parent in outermost:
+            outermost[branch] = outermost.get(branch.parent, branch)
+    found: dict[Branch, list[Visit]] = {}
+    for leaf in graph.leaves:
+        model = outermost.get(leaf.parent)
+        if model and isinstance(model.kind, InPlace) and model.kind.is_model:
+            found.setdefault(model, []).append(leaf)
+    return found
+
+
+def _reference(function: Any) -> Callable[[], Any]:
+    try:
+        return weakref.ref(function)
+    except TypeError:
+        return lambda: function
+
+
+def _is_among(reference: Callable[[], Any], functions: Functions) -> bool:
+    return any(reference() is function for function in functions)
