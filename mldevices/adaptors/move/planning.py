@@ -63,7 +63,6 @@ def _chooser(dev: Device) -> Callable[[Path, Any], LeafTarget]:
 Decide = Callable[[Visit], LeafTarget]
 # Given a leaf and what a move asks for it, returns what a move around that one allows.
 Limit = Callable[[Any, LeafTarget], LeafTarget]
-_HOME = LeafTarget(CPUDevice())
 _COPY_ONLY = Request(Target(NOWHERE), copy=True)
 
 
@@ -111,7 +110,7 @@ class Planner:
         owner = visit if own.owner is None else self.graph.visits.get(id(own.owner), visit)
         dev, dtype = self._answers.get(owner, self.usual)
         if own.why_on_host and not (own.may_convert and self.dev.adaptor.library):
-            return _HOME if dev and _comes_home(visit, dev) else LeafTarget(None)
+            return LeafTarget(CPUDevice() if dev and _comes_home(visit, dev) else None)
         if owner is not visit and owner.constraint.why_on_host:
             return LeafTarget(None)
         if dtype and (owner.constraint.keep_dtype or not self._may_cast(visit, dtype)):
@@ -161,7 +160,7 @@ class Planner:
             kind = kind.refine(x, owned or self._loaded)
             if not isinstance(kind, Array):
                 return plan.add_dense(mover_for("numpy"), x, request) if request.copy else None
-            if visit.library and dev is not None and dev is not _HOME.dev:
+            if visit.library and dev is not None and not visit.constraint.why_on_host:
                 request = tied_to(visit.library, kind, x, request)
             return kind.plan(x, request, plan)
         except Exception as error:
