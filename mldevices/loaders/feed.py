@@ -68,7 +68,9 @@ class Feed:
         self.abandoned = 0
         # The loader's counters before its first batch, which show whether it has since restarted.
         self.start: dict[Any, Any] | None = None
-        # Of an iterator that a later loop may get: its counters after its last prefetched batch.
+        # Of an iterator that a later loop may get: its counters before the thread's first batch,
+        # which show the way that they run, and after its last.
+        self._base: dict[Any, Any] = {}
         self._marks: positions.Marks | None = None
 
     def take(self, work: Work) -> Any:
@@ -137,6 +139,8 @@ class Feed:
     def _start(self, work: Work) -> None:
         worker = Worker(work.dev, work.loader, work.kept)
         savers = positions.savers_of(work.loader, work.source)
+        if work.kept and not self._ahead:
+            self._base = positions.marks_of(work.source).counts
         try:
             self._worker, self.stopped_at = worker, None
             worker.start(partial(self._step, replace(work), savers), self._fail)
@@ -208,8 +212,13 @@ class Feed:
         if not (self._ahead and self._turn.acquire(blocking=False)):
             return
         try:
-            marks, start = self._marks, self.start or {}
-            was_reset = marks and positions.went_back(start, marks, positions.marks_of(source))
+            marks, now = self._marks, positions.marks_of(source)
+            # If only the end waits, any change will do: asking for that again loses nothing.
+            has_ended = isinstance(self._ahead[0].error, StopIteration)
+            was_reset = marks and (
+                positions.went_back(self._base, marks, now)
+                or (has_ended and now.counts != marks.counts)
+            )
         finally:
             self._turn.release()
         if was_reset:

@@ -10,8 +10,8 @@ from support import need
 
 torch = need("torch")
 nn = torch.nn
-# Set TEST_SEEDS for a longer search.
-SEEDS = range(int(os.environ.get("TEST_SEEDS", "40")))
+# Set TEST_SEEDS for a longer search. Such a one found the last three to matter.
+SEEDS = sorted({*range(int(os.environ.get("TEST_SEEDS", "40"))), 129, 446, 691})
 
 
 class Layer(nn.Module):

@@ -119,16 +119,16 @@ def body(seed, net, trainer, saved):
 
 
 def test_after_parking_each_tensor_is_where_the_body_would_leave_it(place, seed):
+    # A tie across a skipped layer would give its `device` no right value.
+    stays, ties = (("inner", "1"), ()) if seed % 5 == 0 else (None, ("attribute",))
+
     def start():
-        net = models.model(
-            seed, seed % 3 == 0, leaves=["linear", "norm", "fx"], ties=("attribute",)
-        )
+        net = models.model(seed, seed % 3 == 0, leaves=["linear", "norm", "fx"], ties=ties)
         trainer = models.optimizer(seed, net)
         step(net, trainer)
         saved = copy.deepcopy(trainer.state_dict())
         if seed % 2:
             trainer.state.clear()
-        stays = ("inner", "1") if seed % 5 == 0 else None
         (net, trainer) | place.with_options(skip=lambda path, leaf: path[1:3] == stays)
         return net, trainer, saved
 

@@ -62,26 +62,29 @@ def _find_derived(xs: list[Any], src: Views, dst: Views) -> dict[int, _Derived]:
             spans.append((layout.storage, low, -high, gapped, i, layout))
     derived: dict[int, _Derived] = {}
     sent: dict[Layout, int] = {}
-    # The dense array that reaches furthest so far: its index, its storage and its extent.
-    cover, storage, start, end = -1, None, 0, 0
+    # The dense arrays that reach furthest so far: their indices, their storage and their extent.
+    covers: list[int] = []
+    storage, start, end = None, 0, 0
     for _, low, minus_high, gapped, i, layout in sorted(spans):
         inside = layout.storage == storage and -minus_high <= end
         window = layout._replace(address=layout.address - start)
         flipped = layout._replace(shape=layout.shape[::-1], strides=layout.strides[::-1])
-        how = None
+        ways = []
         if layout in sent:
-            how = _Derived(sent[layout])
+            ways = [_Derived(sent[layout])]
         elif inside and _is_expressible(window, dst):
-            how = _Derived(cover, window)
+            ways = [_Derived(cover, window) for cover in covers]
         elif flipped in sent and dst is not _NO_VIEWS:
-            how = _Derived(sent[flipped], transposed=True)
-        if how and src.may_derive(xs[i], xs[how.base]):
+            ways = [_Derived(sent[flipped], transposed=True)]
+        how = next((how for how in ways if src.may_derive(xs[i], xs[how.base])), None)
+        if how:
             derived[i] = how
             continue
         sent[layout] = i
         widest = not inside or (low, -minus_high) == (start, end)
         if widest and not gapped and dst.can_view(layout, 0):
-            cover, storage, start, end = i, layout.storage, low, -minus_high
+            covers = [i, *covers[-1:]] if inside else [i]  # The latest, and the first.
+            storage, start, end = layout.storage, low, -minus_high
     return derived
 
 
