@@ -27,13 +27,15 @@ def load(path: str | os.PathLike[str], dev: Any) -> Any:
     ...     load(f"{folder}/weights.npz", cpu_device(dtype="float16"))
     {'w': array([1., 1.], dtype=float16)}
     """
-    device = as_device(dev, non_blocking=False)  # Waiting is what bounds the memory in transit.
+    device = as_device(dev)
     source = formats.recognise(os.path.expanduser(os.fspath(path)))
     whole: dict[str, Any] = {}
     try:
         with closing(source.read()) as parts, _progress(source) as progress:
             for part in parts:
-                target = _in_library(device, part.libraries).with_options(copy=part.mapped)
+                library = _library_for(device, part.libraries)
+                # Waiting for each batch is what bounds the memory in transit.
+                target = device.with_options(library=library, copy=part.mapped, non_blocking=False)
                 if not part.is_piece:
                     return general.move(part.data, target, loading=progress)
                 whole.update(general.move(part.data, target, loading=progress))
@@ -45,18 +47,18 @@ def load(path: str | os.PathLike[str], dev: Any) -> Any:
         raise
 
 
-def _in_library(dev: Device, libraries: tuple[str, ...]) -> Device:
-    """Return `dev` with the first of `libraries` that reaches it, unless it names its own."""
+def _library_for(dev: Device, libraries: tuple[str, ...]) -> str | None:
+    """Return the first of `libraries` that reaches `dev`, unless that names its own."""
     if dev.adaptor.library or not libraries:
-        return dev
+        return dev.adaptor.library
     able = (name for name in libraries if not detection.why_not(name, dev._place))
-    return dev.with_options(library=next(able, None) or detection.default_library(dev._target))
+    return next(able, None) or detection.default_library(dev._target)
 
 
 @contextmanager
 def _progress(source: formats.Source) -> Iterator[general.Progress]:
     if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda size: None
+        yield general.UNWATCHED
         return
     from tqdm import tqdm
 

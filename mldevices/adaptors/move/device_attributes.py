@@ -14,7 +14,7 @@ from mldevices.adaptors.transfer.routes import Route
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit
 from mldevices.adaptors.walk.kinds import A_DEVICE, NO_FIELDS, Inert
 from mldevices.adaptors.walk.paths import Attr
-from mldevices.adaptors.walk.plain import DEVICE_ATTRIBUTES
+from mldevices.adaptors.walk.plain import BUILT_IN, DEVICE_ATTRIBUTES
 from mldevices.devices.dtypes import FLOATS, spell
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
@@ -103,6 +103,8 @@ def update(
         changes = below.get(branch, [])
         always = graph.kinds.fields.get(type(branch.obj), NO_FIELDS).always_updated
         if not (changes or always):
+            continue
+        if type(branch.obj) in BUILT_IN and not branch.attached:  # It has no attributes.
             continue
         leaving = any(change.place != change.target.place for change in changes)
         if leaving and (reason := branch.kind.why_immovable(branch.obj)):

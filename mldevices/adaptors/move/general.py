@@ -26,6 +26,7 @@ from mldevices.devices.values import Device, UnknownDevice
 # It is called with the bytes of each batch that has arrived.
 Progress = Callable[[int], object]
 
+UNWATCHED: Progress = lambda size: None  # noqa: E731
 _REFILLABLE = (dict, list, tuple, set, deque, OrderedDict, defaultdict)
 
 
@@ -41,7 +42,7 @@ def move(
 
     A `snapshot` also copies what didn't change. `decide` gives each leaf its own device. With
     `loading`, `x` was just read from a file: its containers are nobody else's, and its arrays
-    travel in batches.
+    travel in batches if they are staged or their progress is shown.
     """
     if dev.adaptor.copy and not loading:
         x = copies.clone(x)
@@ -98,7 +99,8 @@ def _move(
         chunk_edits = chunks.take(graph, plan, results, irreversible) if chunked else []
 
         # Transfer.
-        if loading:
+        converts = any(route.src is not route.dst for route, _ in plan.jobs.all())
+        if loading and (converts or loading is not UNWATCHED):
             _run_in_batches(graph, plan, loading)
         else:
             plan.jobs.run()
@@ -128,7 +130,7 @@ def unshare(x: Any) -> Any:
 
 def _run_in_batches(graph: Graph, plan: Plan, progress: Progress) -> None:
     """Keep little in transit at once. Arrays that share memory go together."""
-    sizes = {v: v.kind.summary(v.obj)[2] for v in graph.leaves if isinstance(v.kind, Array)}
+    sizes = {v: v.kind.summary(v.obj)[2] if isinstance(v.kind, Array) else 0 for v in graph.leaves}
     memories: dict[Visit, list[Hashable]] = {visit: [] for visit in graph.leaves}
     limit = chunks.WHOLE
     for route, jobs in plan.jobs.all():
@@ -139,7 +141,7 @@ def _run_in_batches(graph: Graph, plan: Plan, progress: Progress) -> None:
                 memories[job.leaf] += [memory for memory, _, _ in route.src.spans(job.source)]
 
     def size_of(group: list[Visit]) -> int:
-        return max(sizes.get(visit, 0) for visit in group)
+        return max(map(sizes.__getitem__, group))
 
     by_leaf = plan.jobs.by_leaf()
     for batch, size in batched(sharing_groups(memories), size_of, limit):

@@ -65,7 +65,7 @@ class _Moved(NamedTuple):
 
 
 class _Cast(NamedTuple):
-    dtypes: frozenset[str]
+    dtypes: frozenset[Any]
     # Once the parameter has been trained, its optimizer's state is as that wants it.
     writes: int | None
 
@@ -84,18 +84,19 @@ class History:
 
     def __init__(self, graph: Graph, functions: Functions, may_cast: bool) -> None:
         self._functions = functions
-        # By id: the arrays of models or optimizers whose form another move may ask about.
+        # By id: the form of each optimizer's parameter before the move.
         self._before: dict[int, Form] = {}
-        self._dtypes: dict[int, frozenset[str]] = {}
+        # By id: the dtypes that an optimizer's state may have had from each parameter.
+        self._dtypes: dict[int, frozenset[Any]] = {}
         for branch, kind in _optimizers(graph):
             for visit in _borrowed(graph, branch, kind):
-                form = self._before[id(visit.obj)] = form_of(visit)
-                self._dtypes[id(visit.obj)] = _former_dtypes(kind, visit.obj) | {form.dtype}
-        if may_cast:
-            for visit in filter(_is_in_model, graph.leaves):
-                self._before.setdefault(id(visit.obj), form_of(visit))
+                self._before[id(visit.obj)] = form_of(visit)
+                self._dtypes[id(visit.obj)] = _former_dtypes(kind, visit.obj) | {visit.obj.dtype}
+        # By id: the library's own dtype of each model's array before the move.
+        arrays = filter(_is_in_model, graph.leaves) if may_cast else ()
+        self._uncast = {id(visit.obj): getattr(visit.obj, "dtype", None) for visit in arrays}
 
-    def had_dtype(self, parameter: Any, dtype: str) -> bool:
+    def had_dtype(self, parameter: Any, dtype: Any) -> bool:
         return dtype in self._dtypes.get(id(parameter), (dtype,))
 
     def recall(self, graph: Graph) -> Iterator[tuple[Visit, Path]]:
@@ -142,13 +143,13 @@ class History:
         reference = weakref.ref(model.obj)
         if asked or constraints or earlier:
             _moves.put(model.obj, model.obj, _Moved(asked, constraints))
-        for leaf in filter(_is_in_model, leaves):
-            if asked or constraints:
+        for leaf in leaves:
+            if (asked or constraints) and _is_in_model(leaf):
                 others = [
                     r for r in _models.get(leaf.obj) or () if r() is not None and r is not reference
                 ]
                 _models.put(leaf.obj, model.obj, [*others, reference])
-            if id(leaf.obj) in self._before:
+            if id(leaf.obj) in self._uncast:
                 self._remember_cast(model, leaf)
         if moved_early.may_have(leaf.obj for leaf in leaves):
             for leaf in leaves:
@@ -156,15 +157,15 @@ class History:
 
     def _remember_cast(self, model: Branch, leaf: Visit) -> None:
         assert isinstance(model.kind, InPlace)
-        x, before = leaf.obj, self._before[id(leaf.obj)].dtype
+        x, before = leaf.obj, self._uncast[id(leaf.obj)]
         if id(x) in self._dtypes:  # Its optimizer has come along.
             _casts.drop(x)
-        elif form_of(leaf).dtype != before:
+        elif getattr(x, "dtype", None) != before:
             dtypes = _former_dtypes(model.kind, x) | {before}
             _casts.put(x, model.obj, _Cast(dtypes, model.kind.count_writes(x)))
 
 
-def _former_dtypes(kind: InPlace, parameter: Any) -> frozenset[str]:
+def _former_dtypes(kind: InPlace, parameter: Any) -> frozenset[Any]:
     cast = _casts.get(parameter)
     return cast.dtypes if cast and cast.writes == kind.count_writes(parameter) else frozenset()
 

@@ -12,7 +12,16 @@ from mldevices.adaptors.move.history import History, form_of
 from mldevices.adaptors.transfer.mover import mover_for
 from mldevices.adaptors.transfer.policy import destination
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit
-from mldevices.adaptors.walk.kinds import ATOMS, NUMBER, TEXT, Constraint, Custom, Inert, Kind
+from mldevices.adaptors.walk.kinds import (
+    ATOMS,
+    NUMBER,
+    TEXT,
+    UNCONSTRAINED,
+    Constraint,
+    Custom,
+    Inert,
+    Kind,
+)
 from mldevices.adaptors.walk.paths import Path
 from mldevices.devices.dtypes import parse_dtype, spell
 from mldevices.devices.hardware import detection
@@ -107,6 +116,8 @@ class Planner:
         if self._decide:
             return self._decide(visit)
         own = visit.constraint
+        if own is UNCONSTRAINED and not self._limit:
+            return self._answers.get(visit, self.usual)
         owner = visit if own.owner is None else self.graph.visits.get(id(own.owner), visit)
         dev, dtype = self._answers.get(owner, self.usual)
         if own.why_on_host and not (own.may_convert and self.dev.adaptor.library):
@@ -120,7 +131,7 @@ class Planner:
 
     def _may_cast(self, visit: Visit, dtype: str) -> bool:
         own = visit.constraint
-        if own.cast_if_alike and not self.history.had_dtype(own.owner, form_of(visit).dtype):
+        if own.cast_if_alike and not self.history.had_dtype(own.owner, visit.obj.dtype):
             return False
         return may_cast(own, dtype)
 
@@ -230,7 +241,7 @@ def tied_to(library: str, kind: Array, x: Any, request: Request) -> Request:
         return (
             request._replace(target=target._replace(default_library=library)) if usable else request
         )
-    dst = destination(src, target)
+    dst = src if target.library in (None, library) else destination(src, target)
     if dst is not src:
         raise LeafError(
             f"belongs to an object that only works with {library} arrays, so it can't become "

@@ -4,6 +4,7 @@ import math
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +63,7 @@ def numpy_dtype(name: str) -> Any:
     return None if found is None else np.dtype(found)
 
 
+@cache
 def itemsize(name: str) -> int:
     """Return the bytes of a number type, which its name gives in bits."""
     bits = re.search(r"\d+", name)

@@ -64,7 +64,7 @@ class Jobs(Generic[Leaf]):
         self._jobs: dict[Route, list[Job[Leaf]]] = {}
 
     def route(self, src: Mover, x: Any, target: Target, dtype: str | None, copy: bool) -> Route:
-        key = (src, *src.groups([x]), target, dtype, copy, needs_layout(src, x, target))
+        key = (src, src.group_of(x), target, dtype, copy, needs_layout(src, x, target))
         route = self._routes.get(key)
         if route is None:
             route = self._routes[key] = find_route(src, x, target, dtype, copy)

@@ -78,6 +78,10 @@ class Mover:
         """Sort arrays by keys that are equal only if dtype and place are. Refuse a dead array."""
         return grouped([(self.dtype(x), self.place(x)) for x in xs], xs)
 
+    def group_of(self, x: Any) -> Hashable:
+        (key,) = self.groups([x])
+        return key
+
     def places(self, xs: Sequence[Any]) -> set[Place]:
         return set(map(self.place, xs))
 

@@ -248,9 +248,8 @@ class Graph:
         branch.library = node.library or branch.library
         try:
             branch.parts = (node.split_to_locate if self._locating else node.split)(branch.obj)
-            self._constraints.update(
-                (id(array), constraint) for array, constraint in node.constraints(branch.obj)
-            )
+            for array, constraint in node.constraints(branch.obj):
+                self._constraints[id(array)] = constraint
         except Exception as error:
             raise branch.blame(error)
 

@@ -44,8 +44,9 @@ def gather(root: Any) -> Tree | None:
     containers: dict[int, Any] = {}
     flat: dict[int, Any] = {}
     kinds, has_shared, shares_list = Kinds(), False, False
-    # Most leaves have the type of the array before them. These are that type and its list.
+    # Types come in runs. These are the latest array's, the latest object's, and that array's list.
     array_type: type | None = None
+    object_type: type | None = None
     alike: list[Any] = []
     level, depth = [root], 0
     while level:
@@ -55,7 +56,9 @@ def gather(root: Any) -> Tree | None:
             if cls is array_type:
                 alike.append(x)
                 continue
-            if cls is dict:
+            if cls is object_type and not getweakrefcount(x):
+                children = x.__dict__.values()
+            elif cls is dict:
                 if special_key(x):
                     return None
                 children = x.values()
@@ -70,7 +73,7 @@ def gather(root: Any) -> Tree | None:
             else:
                 kind = kinds[cls]
                 if type(kind) is PlainObject:
-                    children = x.__dict__.values()
+                    object_type, children = cls, x.__dict__.values()
                 elif isinstance(kind, Leaf):
                     array_type, alike = cls, arrays.setdefault(cls, [])
                     alike.append(x)

@@ -21,8 +21,8 @@ def rebuild(graph: Graph, made: dict[Visit, Any], edits: list[Edit], also: Itera
     """
     owners = _kept_by_models(graph, made)
     dirty = to_copy(graph, made, also, owners)
-    dirty = to_copy(graph, (), dirty | _parts_of_copies(graph, dirty), owners)
-    dirty = to_copy(graph, (), dirty | _containers_of_copies(dirty), owners)
+    dirty |= to_copy(graph, (), _parts_of_copies(graph, dirty), owners)
+    dirty |= to_copy(graph, (), _containers_of_copies(dirty), owners)
     _copy(graph, made, dirty - owners)
     for branch in graph.branches:
         if isinstance(branch.kind, InPlace) or branch in owners:

@@ -1,7 +1,7 @@
 """Modules, which change in place."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
@@ -27,12 +27,15 @@ class ModuleNode(Overridable):
     library = "torch"
     is_model = True
 
-    def slots(self, obj: Any) -> Iterator[Slot]:
+    def slots(self, obj: Any) -> Iterable[Slot]:
         state = vars(obj)
-        for register in _REGISTERS:
-            store = state.get(register, {})
-            yield from ((Attr(name), store, name) for name, _ in store.items())
-        yield from ((Attr(name), state, name) for name in state if name not in _MODULE_ATTRIBUTES)
+        stores = [state[register] for register in _REGISTERS if state.get(register)]
+        slots: list[Slot] = [
+            (Attr(name), store, name) for store in stores for name, _ in store.items()
+        ]
+        return slots + [
+            (Attr(name), state, name) for name in state if name not in _MODULE_ATTRIBUTES
+        ]
 
     def split_to_locate(self, obj: Any) -> Parts:
         named = dict([*obj.named_parameters(), *obj.named_buffers()])

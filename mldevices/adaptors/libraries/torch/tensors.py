@@ -60,6 +60,9 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
         # Asking a tensor for its device makes an object, so the CPU is told apart without.
         return grouped(map(_DTYPE if all(map(_IS_CPU, xs)) else _SIGNATURE, xs), xs)
 
+    def group_of(self, x: Any) -> Hashable:
+        return x.dtype if x.is_cpu else (x.dtype, x.device)
+
     def places(self, xs: Sequence[Any]) -> set[Place]:
         if all(map(_IS_CPU, xs)):
             return {HOST}
@@ -91,10 +94,10 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
         return dtype in DTYPES and dtype not in _HOLLOW
 
     def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
-        if isinstance(x, torch.nn.parameter.UninitializedTensorMixin):  # It has no shape yet.
+        if type(x) is not Tensor and torch.nn.parameter.is_lazy(x):  # It has no shape yet.
             return self.dtype(x), (0,), 0
         shape = () if x.is_nested else tuple(x.shape)
-        return self.dtype(x), shape, x.numel() * x.element_size()
+        return _NAMES[x.dtype], shape, x.numel() * x.itemsize
 
     def native_dtype(self, name: str) -> Any:
         return DTYPES[name]

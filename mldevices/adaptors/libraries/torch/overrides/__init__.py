@@ -52,7 +52,10 @@ def overrides_moves(cls: Any) -> bool:
 
 
 def has_overrides(module: Any) -> bool:
-    return overrides_moves(type(module)) or any(map(has_own_to, own_tensors(module).values()))
+    held = vars(module).get(private.PARAMETERS, {})
+    return overrides_moves(type(module)) or any(
+        x is not None and has_own_to(x) for _, x in held.items()
+    )
 
 
 def run_all(root: Any, run: OverrideRun) -> None:
