@@ -162,13 +162,14 @@ def _safetensors(path: str) -> Parts:
         import safetensors
 
         with safetensors.safe_open(path, "pt" if mapped else "np") as file:
+            names = file.keys()
             if mapped:
-                yield part({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+                yield part({name: file.get_tensor(name) for name in names})
             else:
                 numpy_dtype("bfloat16")  # NumPy knows the name once this has imported ml_dtypes.
-                yield from map(part, _pieces(file.keys(), file.get_tensor))
+                yield from map(part, _pieces(names, file.get_tensor))
             # This is how safetensors' own `save_model` notes the ties that it drops.
-            stored, notes = set(file.keys()), file.metadata() or {}
+            stored, notes = set(names), file.metadata() or {}
             taken = stored | {"format"}
             ties = {k: v for k, v in notes.items() if v in stored and k not in taken}
             if ties:

@@ -85,6 +85,8 @@ def warn_of_leaving(below: dict[Visit, list[Change]]) -> None:
 def changes_below(graph: Graph, changes: Changes) -> dict[Visit, list[Change]]:
     """Return, for each container, what happens to the arrays below it."""
     found: dict[Visit, list[Change]] = {}
+    if not graph.attachments and all(type(branch.obj) in BUILT_IN for branch in graph.branches):
+        return found  # Nothing has attributes.
     for change, visits in changes:
         for visit in graph.above(visits, Branch.holds_strongly).union(visits):
             if isinstance(visit, Branch):
@@ -103,8 +105,6 @@ def update(
         changes = below.get(branch, [])
         always = graph.kinds.fields.get(type(branch.obj), NO_FIELDS).always_updated
         if not (changes or always):
-            continue
-        if type(branch.obj) in BUILT_IN and not branch.attached:  # It has no attributes.
             continue
         leaving = any(change.place != change.target.place for change in changes)
         if leaving and (reason := branch.kind.why_immovable(branch.obj)):

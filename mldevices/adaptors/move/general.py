@@ -27,7 +27,7 @@ from mldevices.devices.values import Device, UnknownDevice
 Progress = Callable[[int], object]
 
 UNWATCHED: Progress = lambda size: None  # noqa: E731
-_REFILLABLE = (dict, list, tuple, set, deque, OrderedDict, defaultdict)
+_REFILLABLE = {dict, list, tuple, set, deque, OrderedDict, defaultdict}
 
 
 def move(
@@ -99,8 +99,7 @@ def _move(
         chunk_edits = chunks.take(graph, plan, results, irreversible) if chunked else []
 
         # Transfer.
-        converts = any(route.src is not route.dst for route, _ in plan.jobs.all())
-        if loading and (converts or loading is not UNWATCHED):
+        if loading and (loading is not UNWATCHED or _is_staged(plan)):
             _run_in_batches(graph, plan, loading)
         else:
             plan.jobs.run()
@@ -126,6 +125,11 @@ def _move(
 def unshare(x: Any) -> Any:
     """Do the last step of ``share=False``."""
     return copies.unshare(x, partial(move, dev=UnknownDevice(adaptor=Adaptor(copy=True))))
+
+
+def _is_staged(plan: Plan) -> bool:
+    """Return whether arrays are copied on their way, beyond their results."""
+    return any(r.src is not r.dst or r.changes_layout for r, _ in plan.jobs.all())
 
 
 def _run_in_batches(graph: Graph, plan: Plan, progress: Progress) -> None:
@@ -169,8 +173,5 @@ def _refillable(graph: Graph) -> set[Visit]:
 
 def _may_be_refilled(branch: Branch) -> bool:
     if type(branch.kind) is PlainObject or type(branch.obj) is SimpleNamespace:
-        return any(
-            type(child.obj) in _REFILLABLE and type(child.obj) is not tuple
-            for child in branch.held()
-        )
+        return any(type(child.obj) in _REFILLABLE - {tuple} for child in branch.held())
     return type(branch.obj) in _REFILLABLE

@@ -103,12 +103,14 @@ class Planner:
         )
         self.owned = self.graph.owned()
         self.usual = LeafTarget(dev, None if callable(policy.dtype) else policy.dtype)
-        self.history = history or History(self.graph, self._functions, bool(policy.dtype))
+        self.history = history or History(
+            self.graph, self._functions, bool(policy.dtype and self.owned)
+        )
         for visit, path in self.history.recall(self.graph):
             ask(visit, path)
 
     def remember_models(self) -> None:
-        if not self._decide:
+        if self.owned and not self._decide:
             self.history.remember(self.graph)
 
     def target_of(self, visit: Visit) -> LeafTarget:
