@@ -208,20 +208,18 @@ class Feed:
         self._news.ring()
 
     def restart_if_reset(self, source: Any) -> None:
-        """Drop the waiting batches if `source` has gone back since it gave them."""
-        if not (self._ahead and self._turn.acquire(blocking=False)):
+        """Drop the waiting batches if `source` has gone back since it gave them.
+
+        It takes no lock, as a loader may block for ever. If the thread runs meanwhile, it gives up.
+        """
+        marks, slots = self._marks, list(self._ahead)
+        if not (marks and slots and self._ends_soon()):
             return
-        try:
-            marks, now = self._marks, positions.marks_of(source)
-            # If only the end waits, any change will do: asking for that again loses nothing.
-            has_ended = isinstance(self._ahead[0].error, StopIteration)
-            was_reset = marks and (
-                positions.went_back(self._base, marks, now)
-                or (has_ended and now.counts != marks.counts)
-            )
-        finally:
-            self._turn.release()
-        if was_reset:
+        now = positions.marks_of(source)
+        # If only the end waits, any change will do: asking for that again loses nothing.
+        has_ended = isinstance(slots[0].error, StopIteration) and now.counts != marks.counts
+        is_idle = self._ends_soon() and self._marks is marks
+        if is_idle and (has_ended or positions.went_back(self._base, marks, now)):
             self.restart()
 
     def restart(self) -> None:
