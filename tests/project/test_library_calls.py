@@ -18,6 +18,12 @@ ALIASES = {
     "mlx": {"mx": "mlx.core", "self.lib": "mlx.core"},
     "pyopencl": {"cl": "pyopencl", "self.lib": "pyopencl"},
 }
+# The source uses these only for their own objects, so the user has imported them.
+SUBMODULES = {
+    "cupy": ["cupyx.scipy.sparse"],
+    "mlx": ["mlx.core"],
+    "torch": ["torch.distributed.tensor"],
+}
 
 
 def resolve(dotted):
@@ -27,7 +33,7 @@ def resolve(dotted):
 
 @pytest.mark.parametrize("library", ALIASES)
 def test_every_name_exists(library):
-    for module in {"cupy": ["cupyx.scipy.sparse"], "mlx": ["mlx.core"]}.get(library, []):
+    for module in SUBMODULES.get(library, []):
         need(module)
     files = [
         p
