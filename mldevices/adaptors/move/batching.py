@@ -25,8 +25,6 @@ def batched(
 
 def sharing_groups(memories: Mapping[T, Iterable[Hashable]]) -> list[list[T]]:
     """Group the items that use the same memory, directly or through others. Keep their order."""
-    if not any(memories.values()):
-        return [[item] for item in memories]
     roots: dict[Hashable, Hashable] = {}
 
     def root(key: Hashable) -> Hashable:

@@ -11,11 +11,9 @@ from mldevices.adaptors.walk.kinds import Constraint
 class MetricNode(ModuleNode):
     def constraints(self, obj: Any) -> Iterator[tuple[Any, Constraint]]:
         # The state is in attributes, and their defaults in a dict.
-        defaults = [
-            x for x in vars(obj).values() if type(x) is dict and x.keys() == obj.metric_state.keys()
-        ]
-        state = Graph([obj.metric_state, defaults])
-        for x in (obj, *(leaf.obj for leaf in state.leaves)):
+        state = obj.metric_state
+        defaults = [x for x in vars(obj).values() if type(x) is dict and x.keys() == state.keys()]
+        for x in (obj, *(leaf.obj for leaf in Graph([state, defaults]).leaves)):
             yield x, Constraint(is_sum=True)
 
 

@@ -22,7 +22,7 @@ _MOST = 8
 _lock = threading.RLock()
 
 
-def _record(stream: Any) -> Any:
+def record(stream: Any) -> Any:
     return stream.record(cupy.cuda.Event(disable_timing=True))
 
 
@@ -38,7 +38,7 @@ class _Arena:
     def start_waiting(self, user: Any) -> None:
         if self.refilled:
             self.refilled, self.has_room = False, True
-            self._event = _record(user)
+            self._event = record(user)
 
     def is_ready(self, user: Any) -> bool:
         self.start_waiting(user)
@@ -88,7 +88,7 @@ class _Arenas:
             arena.start_waiting(user)
         count = len(self.dropped)
         if count:
-            self.withheld.append((_record(user), self.dropped[:count]))
+            self.withheld.append((record(user), self.dropped[:count]))
             del self.dropped[:count]
         while self.withheld and self.withheld[0][0].done:
             self.withheld.popleft()

@@ -70,7 +70,7 @@ class Link(staging.Link):
 
     def record(self, stream: Any) -> Any:
         with self.device:
-            return stream.record(cupy.cuda.Event(disable_timing=True))
+            return arenas.record(stream)
 
     @staticmethod
     def is_done(stream_or_event: Any) -> bool:

@@ -52,10 +52,7 @@ def overrides_moves(cls: Any) -> bool:
 
 
 def has_overrides(module: Any) -> bool:
-    held = vars(module).get(private.PARAMETERS, {})
-    return overrides_moves(type(module)) or any(
-        x is not None and has_own_to(x) for _, x in held.items()
-    )
+    return overrides_moves(type(module)) or any(map(has_own_to, own_tensors(module).values()))
 
 
 def run_all(root: Any, run: OverrideRun) -> None:
