@@ -63,10 +63,8 @@ def _job(work: str, ours: bool, layers: int, path: str) -> tuple[Callable[[], An
     return (lambda: md.load(path, half)) if ours else theirs, layers << 23
 
 
-def _measure(work: str, ours: bool, layers: int, path: str) -> tuple[float, float]:
-    """Return the seconds, and the extra MiB at the peak with mapped pages aside."""
-    _job(work, ours, 1, f"{path}.small")[0]()
-    run, kept = _job(work, ours, layers, path)
+def peak_of(run: Callable[[], Any]) -> tuple[float, int]:
+    """Return the seconds, and the bytes added at the peak with mapped pages aside."""
     process, samples, done = psutil.Process(), [], threading.Event()
 
     def sample() -> None:
@@ -83,7 +81,15 @@ def _measure(work: str, ours: bool, layers: int, path: str) -> tuple[float, floa
     seconds = time.perf_counter() - start
     done.set(), watcher.join(), sample()
     del result
-    return seconds, (max(samples) - samples[0] - kept) / 2**20
+    return seconds, max(samples) - samples[0]
+
+
+def _measure(work: str, ours: bool, layers: int, path: str) -> tuple[float, float]:
+    """Return the seconds, and the extra MiB."""
+    _job(work, ours, 1, f"{path}.small")[0]()
+    run, kept = _job(work, ours, layers, path)
+    seconds, peak = peak_of(run)
+    return seconds, (peak - kept) / 2**20
 
 
 def _apart(*args: Any) -> Any:

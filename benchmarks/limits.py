@@ -119,6 +119,12 @@ def _prefetching() -> Iterator[Figure]:
         yield figure(what, statistics.median(ratios), "x", ceiling)
 
 
+def _filling() -> Iterator[Figure]:
+    from benchmarks import filling  # It imports transformers, which takes seconds.
+
+    return filling.figures()
+
+
 GROUPS = {
     "import": _imports,
     "scaling": _scaling,
@@ -126,4 +132,5 @@ GROUPS = {
     "prefetch": _prefetching,
     "sparse": sparse.figures,
     "big": big.figures,
+    "into": _filling,
 }

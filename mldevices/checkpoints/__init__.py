@@ -4,20 +4,30 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from mldevices.adaptors.move import general
-from mldevices.checkpoints import formats
+from mldevices.checkpoints.recognise import recognise
+from mldevices.checkpoints.source import Mappings, Part, Source
 from mldevices.devices.hardware import detection
 from mldevices.devices.selection import as_device
 from mldevices.devices.values import Device
 
+Model = TypeVar("Model")
+FileName = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
-def load(path: str | os.PathLike[str], dev: Any) -> Any:
+
+@overload
+def load(path: FileName, dev: Any, *, into: None = None) -> Any: ...
+@overload
+def load(path: FileName, dev: Any, *, into: Model) -> Model: ...
+def load(path: FileName, dev: Any, *, into: Any = None) -> Any:
     """Read a checkpoint onto ``dev``, a few arrays at a time, with the device's options applied.
 
-    It reads safetensors (a file, an index of shards, or their folder), ``.npz``, ``.npy`` and
-    torch's files. No code from the file runs, and the result doesn't depend on the file.
+    It reads safetensors, ``.npz``, ``.npy`` and torch's files, an index of shards, and a folder of
+    transformers, diffusers or PEFT. No code from the file runs, and the result doesn't depend on
+    the file. With ``into``, it fills that torch module, which may be on the meta device, and
+    returns it.
 
     >>> import tempfile
     >>> import numpy as np
@@ -28,35 +38,61 @@ def load(path: str | os.PathLike[str], dev: Any) -> Any:
     {'w': array([1., 1.], dtype=float16)}
     """
     device = as_device(dev)
-    source = formats.recognise(os.path.expanduser(os.fspath(path)))
-    whole: dict[str, Any] = {}
+    source = recognise(os.path.expanduser(os.fsdecode(path)))
+    if into is not None:
+        from mldevices.checkpoints.into import load_into
+
+        with _progress(source) as progress:
+            return load_into(into, source, device, progress)
+
+    # A move copies what it finds. What it can't find, such as a tensor that is a dict's key, is
+    # still mapped afterwards. The file is then read again, with a copy made of just that.
+    first = Mappings()
+    result = _read(source, device, first)
+    hidden = first.in_use()
+    if not hidden:
+        return result
+    del result
+    second = Mappings(to_copy=hidden)
+    result = _read(source, device, second)
+    if not second.in_use():
+        return result
+    del result
+    return _read(source, device, Mappings(to_copy=range(second.count)))
+
+
+def _read(source: Source, dev: Device, mappings: Mappings) -> Any:
+    whole: dict[Any, Any] = {}
     try:
-        with closing(source.read()) as parts, _progress(source) as progress:
+        with closing(source.parts(mappings)) as parts, _progress(source) as progress:
             for part in parts:
-                library = _library_for(device, part.libraries)
+                library = _library_for(dev, part)
                 # Waiting for each batch is what bounds the memory in transit.
-                target = device.with_options(library=library, copy=part.mapped, non_blocking=False)
+                target = dev.with_options(library=library, copy=part.mapped, non_blocking=False)
                 if not part.is_piece:
                     return general.move(part.data, target, loading=progress)
                 whole.update(general.move(part.data, target, loading=progress))
-                whole.update((name, whole[same]) for name, same in part.ties.items())
+                for name, same in part.ties.items():
+                    whole.setdefault(name, whole[same])
                 del part
-        return whole if device.adaptor.share else general.unshare(whole)
+        return source.join(whole if dev.adaptor.share else general.unshare(whole))
     except BaseException:
         whole.clear()  # The traceback keeps this frame, which must not keep the device's memory.
         raise
 
 
-def _library_for(dev: Device, libraries: tuple[str, ...]) -> str | None:
-    """Return the first of `libraries` that reaches `dev`, unless that names its own."""
-    if dev.adaptor.library or not libraries:
+def _library_for(dev: Device, part: Part) -> str | None:
+    """Return the library that arrays must join, or None to leave that to the move."""
+    if dev.adaptor.library or not part.libraries:
         return dev.adaptor.library
-    able = (name for name in libraries if not detection.why_not(name, dev._place))
-    return next(able, None) or detection.default_library(dev._target)
+    able = [name for name in part.libraries if not detection.why_not(name, dev._place)]
+    if not able:
+        return detection.default_library(dev._target)
+    return None if part.has_own_library else able[0]
 
 
 @contextmanager
-def _progress(source: formats.Source) -> Iterator[general.Progress]:
+def _progress(source: Source) -> Iterator[general.Progress]:
     if not (sys.stderr and sys.stderr.isatty()):
         yield general.UNWATCHED
         return

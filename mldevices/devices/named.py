@@ -9,7 +9,7 @@ from mldevices.devices import call
 from mldevices.devices.dtypes import PRECISIONS
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
-from mldevices.devices.hardware.places import Place, Placement
+from mldevices.devices.hardware.places import HOST, NOWHERE, ON_META, Place, Placement
 from mldevices.devices.hardware.specs import ANY_INDEX, parse_native, parse_spec
 from mldevices.devices.options import Options, make_adaptor
 from mldevices.devices.values import CPUDevice, Device, XLADevice, check_index, device_at
@@ -85,6 +85,9 @@ def named_device(
         if place.index > 0:
             raise DeviceError(f"Cannot use the CPU: {detection.out_of_range(place, (0,))}.")
         return cpu_device(**options)
+    if place.backend == NOWHERE.backend:
+        detection.require("torch", HOST)
+        return device_at(NOWHERE, options, _default_library="torch", _placement=ON_META)
     if place.index == ANY_INDEX and detection.is_simulated(place):
         place = place._replace(index=0)
     if place.index == ANY_INDEX:

@@ -132,3 +132,38 @@ def test_a_dispatched_model_is_cast_but_not_moved(tmp_path):
         with pytest.raises(md.DeviceError, match=why):
             model | WAYS["device"].dev
         assert torch.equal(model(torch.ones(2)), before)
+
+
+@pytest.mark.parametrize("shard", ["1GB", "2KB"])
+@pytest.mark.parametrize("make", [llama, gpt2])
+def test_a_saved_folder_fills_an_empty_model(make, shard):
+    dev, source = md.as_device("sim"), make()
+    source.save_pretrained("folder", max_shard_size=shard)
+    with need("accelerate").init_empty_weights():
+        model = make()
+    md.load("folder", dev, into=model)
+    assert len(list(model.parameters())) == len(list(source.parameters()))
+    torch.testing.assert_close(model(IDS | dev).logits.cpu(), source(IDS).logits)
+
+
+def test_an_adapters_folder_fills_its_model():
+    dev, source, model = md.as_device("sim"), fresh(lora), fresh(lora)
+    for name, p in source.named_parameters():
+        p.data += "lora" in name
+    source.save_pretrained("adapter")
+    md.load("adapter", dev, into=model)
+    torch.testing.assert_close(model(IDS | dev).logits.cpu(), source(IDS).logits)
+    with pytest.raises(md.DeviceError, match="lacks what the model needs"):
+        md.load("adapter", dev, into=llama())
+
+
+def test_a_diffusers_folder_fills_an_empty_model():
+    diffusers, dev = need("diffusers"), md.as_device("sim")
+    source = diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=2).eval()
+    source.save_pretrained("vae")
+    with torch.device("meta"):
+        model = diffusers.AutoencoderKL.from_config(source.config).eval()
+    x = torch.rand(1, 3, 8, 8)
+    torch.testing.assert_close(
+        md.load("vae", dev, into=model)(x | dev).sample.cpu(), source(x).sample
+    )

@@ -166,3 +166,24 @@ def test_a_real_big_model_stays_within_the_bound():
         model | half
         assert peak() - before <= 64, peak() - before
     """)
+
+
+@pytest.mark.skipif(not SECOND_TORCH, reason="it reads the simulated GPU's memory")
+def test_filling_needs_the_model_once_and_keeps_nothing_on_failure():
+    from mldevices.testing import simulate
+
+    def make():
+        return nn.Sequential(*(nn.Linear(32, 32, False) for _ in range(20)))
+
+    torch.save(make().state_dict(), "file")
+    with torch.device("meta"):
+        model = make()
+    with simulate(memory=10 * 32 * 32 * 4):
+        dev = md.gpu_device()
+        with pytest.raises(md.DeviceError, match=r"x\[10\].weight needs 4096 bytes") as caught:
+            md.load("file", dev, into=model)
+        assert dev.memory_info().free == dev.memory_info().total and caught
+    assert all(p.is_meta for p in model.parameters())
+    with simulate() as record:
+        md.load("file", md.gpu_device(dtype="float16"), into=model)
+    assert record.peak_memory <= 21 * 32 * 32 * 2

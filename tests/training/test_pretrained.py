@@ -95,3 +95,29 @@ def test_real_models_on_the_simulated_gpu():
         results = [(race.ours(None), race.theirs(None)) for race in races()]
         assert len(results) == 4 and all(ours == theirs for ours, theirs in results), results
     """)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("AutoModelForCausalLM", "distilbert/distilgpt2"),
+        ("AutoModelForSeq2SeqLM", "google-t5/t5-small"),
+        ("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),
+    ],
+)
+def test_a_downloaded_folder_fills_an_empty_model(kind, name):
+    need("accelerate"), load(kind, name)
+    python(f"""
+        import os, accelerate, huggingface_hub, torch, transformers, mldevices as md
+        dev, auto = md.as_device("sim"), transformers.{kind}
+        folder = os.path.dirname(huggingface_hub.hf_hub_download({name!r}, "model.safetensors"))
+        expected = auto.from_pretrained(folder)
+        with accelerate.init_empty_weights():
+            model = auto.from_config(transformers.AutoConfig.from_pretrained(folder))
+        assert md.load(folder, dev, into=model).eval().device == dev.native("torch")
+        assert len(list(model.parameters())) == len(list(expected.parameters()))
+        ids = torch.tensor([[101, 2023, 2003, 102]])
+        batch = dict.fromkeys(["input_ids", "decoder_input_ids"][: 1 + ("t5" in folder)], ids)
+        torch.testing.assert_close(model(**batch | dev)[0].cpu(), expected(**batch)[0])
+    """)

@@ -127,7 +127,8 @@ class NumPyKind(Dense):
         return type(xs[0]) is np.ndarray
 
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
-        if request.dtype not in (None, "preserve") and host.has_lost_its_type(x.dtype):
+        is_cast = request.dtype not in (None, "preserve")
+        if (is_cast or request.loaded) and host.has_lost_its_type(x.dtype):
             likely = "bfloat16" if x.itemsize == 2 else "float8_e4m3fn"
             plan.warn_once(
                 f"has the type V{x.itemsize}, so it stays raw bytes and is not cast. np.load gives "

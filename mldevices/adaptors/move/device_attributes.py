@@ -18,7 +18,7 @@ from mldevices.adaptors.walk.plain import BUILT_IN, DEVICE_ATTRIBUTES
 from mldevices.devices.dtypes import FLOATS, spell
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
-from mldevices.devices.hardware.places import NOWHERE, Place, Target
+from mldevices.devices.hardware.places import HOST, NOWHERE, Place, Target
 from mldevices.devices.named import parse_target
 from mldevices.devices.options import options_of
 from mldevices.devices.values import Device, device_at
@@ -59,7 +59,7 @@ def changes_of(jobs: Jobs[Visit]) -> Changes:
 
 
 def from_the_start(planner: Planner, changes: Changes) -> Changes:
-    """Add what has happened to a model's parameters, where their optimizer was moved first."""
+    """Add what has happened to a model's parameters, by their optimizer's move or by `load`."""
     leaves = planner.graph.leaves
     if not history.moved_early.may_have(visit.obj for visit in leaves):
         return changes
@@ -71,6 +71,8 @@ def from_the_start(planner: Planner, changes: Changes) -> Changes:
             target = dev._target if dev and dev._place != NOWHERE else Target(now.place)
             change = Change(*before, mover_for(visit.library), target, cast_dtype(now.dtype, dtype))
             earlier.setdefault(change, []).append(visit)
+            if before.place == NOWHERE:  # A model that was built empty may also name the host.
+                earlier.setdefault(change._replace(place=HOST), []).append(visit)
     return [*changes, *earlier.items()]
 
 

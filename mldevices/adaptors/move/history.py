@@ -75,7 +75,7 @@ _moves = _Notes[_Moved]()
 _models = _Notes[list[Callable[[], Any]]]()
 # For a parameter: the dtypes that it had before its model was cast without its optimizer.
 _casts = _Notes[_Cast]()
-# For a parameter: its form before its optimizer was moved without its model.
+# For a parameter: its form before it changed without its model, as when its optimizer was moved.
 moved_early = _Notes[Form]()
 
 

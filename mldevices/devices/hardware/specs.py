@@ -8,7 +8,7 @@ from mldevices import extensions
 from mldevices.catalog import LIBRARIES, SIMULATOR
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
-from mldevices.devices.hardware.places import Place
+from mldevices.devices.hardware.places import NOWHERE, Place
 from mldevices.errors import DeviceError, quote, unknown
 
 BACKENDS = ("auto", "cpu", "gpu", *detection.GPU_BACKENDS, "xla", "tpu")
@@ -53,6 +53,8 @@ def parse_spec(spec: Any) -> Place:
         return Place("xla", 0, rest)
     if name in BACKENDS:
         return Place(name, _parse_wanted(rest) if colon else ANY_INDEX)
+    if name == "meta" and not colon:
+        return NOWHERE
     if name == SIMULATOR.name:
         return Place("plugin", _parse_wanted(rest) if colon else ANY_INDEX, name)
     found = parse_native(name)

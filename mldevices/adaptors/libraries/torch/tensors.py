@@ -79,8 +79,8 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
         places = self.places(xs)
         if NOWHERE in places and target.place != NOWHERE:
             raise LeafError(
-                "is a meta tensor, which has no values to move. Load its values first, or give "
-                "its module memory with to_empty()."
+                "is a meta tensor, which has no values to move. To fill its model from a "
+                "checkpoint, call load(path, dev, into=model)."
             )
         return places == {target.place}
 

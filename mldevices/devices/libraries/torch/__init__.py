@@ -8,7 +8,6 @@ from typing import Any
 from mldevices.devices.hardware.detection import ROCM_BUILD
 from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe, counted
 from mldevices.devices.hardware.places import HOST, NOWHERE, TORCH_TYPES, Place, Target
-from mldevices.errors import DeviceError
 
 
 class TorchDriver(Driver):
@@ -74,8 +73,6 @@ class TorchDriver(Driver):
             return (Place("plugin", 0, native), None) if known else None
         if not isinstance(native, torch.device):
             return None
-        if native.type == "meta":
-            raise DeviceError("torch's meta device holds no values. Choose a real device.")
         place = self.place_of(native)
         if native.index is None:
             place = place._replace(index=self.current(place.backend) or 0)

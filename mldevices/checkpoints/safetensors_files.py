@@ -1,0 +1,108 @@
+"""The safetensors format."""
+
+import json
+import re
+from collections.abc import Container, Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from mldevices.adaptors.transfer.host import numpy_dtype
+from mldevices.checkpoints.source import (
+    Mappings,
+    Part,
+    Parts,
+    Source,
+    damaged,
+    name_for_torch,
+    pieces,
+    reading,
+)
+from mldevices.devices.hardware import detection
+from mldevices.errors import summarize
+
+_CUT_SHORT = re.compile("incomplete|header ?length|header ?too ?(small|large)", re.IGNORECASE)
+# The types that NumPy only has through ml_dtypes.
+_SMALL_FLOATS = {
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+
+
+class Safetensors(Source):
+    def parts(self, mappings: Mappings) -> Parts:
+        libraries = (*filter(detection.is_users, ("torch", "jax", "mlx")), "numpy")
+        mapped = detection.is_imported("torch")  # Its tensors map the file, and have every dtype.
+        part = partial(Part, mapped=mapped, is_piece=True, libraries=libraries)
+        with (
+            reading(self.path),
+            name_for_torch(self.path) as alias,
+            self._open(alias, "pt" if mapped else "np") as file,
+        ):
+            names = file.keys()
+            if mapped:
+                yield part({name: _tensor(file, name, mappings) for name in names})
+            else:
+                yield from map(part, pieces(names, partial(self._array, file)))
+            ties = ties_in(file.metadata() or {}, set(names))
+            if ties:
+                yield part({}, ties=ties)
+
+    def _open(self, name: str, framework: str) -> Any:
+        import safetensors
+
+        try:
+            return safetensors.safe_open(name, framework)
+        except safetensors.SafetensorError as error:
+            if _CUT_SHORT.search(str(error)):
+                raise damaged(self.path, summarize(error)) from error
+            raise
+
+    def _array(self, file: Any, name: str) -> Any:
+        entry = file.get_slice(name)
+        if entry.get_dtype() not in _SMALL_FLOATS:
+            return file.get_tensor(name)
+        dtype = numpy_dtype(_SMALL_FLOATS[entry.get_dtype()])
+        if dtype is None:
+            raise ImportError(name="ml_dtypes")
+        # safetensors looks for these in NumPy itself. It has checked the header that is used here.
+        start, end = self._spans[name]
+        data = np.fromfile(self.path, np.uint8, end - start, offset=start)
+        return data.view(dtype).reshape(entry.get_shape())
+
+    @cached_property
+    def _spans(self) -> dict[str, list[int]]:
+        with open(self.path, "rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            header.pop("__metadata__", None)
+            start = file.tell()
+        return {name: [start + n for n in entry["data_offsets"]] for name, entry in header.items()}
+
+
+def _tensor(file: Any, name: str, mappings: Mappings) -> Any:
+    x = file.get_tensor(name)
+    return x.clone() if mappings.must_copy(x.untyped_storage()) else x
+
+
+def ties_in(notes: Mapping[str, Any], stored: Container[str]) -> dict[str, str]:
+    """Return the metadata that says which tensor is the same as one that is stored.
+
+    safetensors' `save_model` and huggingface_hub note each name that they drop, with the one that
+    they keep, among the user's own notes. They do so for a slice too. So a note only counts if it
+    names the same attribute of two modules, as in "head.weight": "embed.weight".
+    """
+    dropped = {k: v for k, v in notes.items() if isinstance(v, str) and v in stored}
+    dropped = {k: v for k, v in dropped.items() if k not in stored and "." in k}
+    # `save_model` keeps the first name that covers all the memory, so an earlier one is a slice.
+    # huggingface_hub, which always notes the format, lets its caller choose.
+    sliced = set() if "format" in notes else {v for k, v in dropped.items() if k < v}
+    return {
+        k: v
+        for k, v in dropped.items()
+        if v not in sliced and k.rpartition(".")[2] == v.rpartition(".")[2]
+    }

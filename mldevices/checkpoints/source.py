@@ -1,0 +1,118 @@
+"""What the readers of all formats have in common."""
+
+import gc
+import os
+import weakref
+import zipfile
+import zlib
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from mldevices.adaptors.move.batching import batched
+from mldevices.adaptors.move.chunks import CHUNK
+from mldevices.errors import DeviceError, printable, summarize
+from mldevices.interrupts import raise_if_interrupt
+
+
+class Part(NamedTuple):
+    """What a file holds, or a piece of a flat dict of arrays."""
+
+    data: Any
+    # Whether its arrays may still read from the file.
+    mapped: bool = False
+    is_piece: bool = False
+    # The libraries that it should arrive in if the device names none, the best first.
+    libraries: tuple[str, ...] = ()
+    # Whether the format says which library each array is of, so that only need changes that.
+    has_own_library: bool = False
+    # For a name that was not stored: the name of the same array.
+    ties: Mapping[str, str] = MappingProxyType({})
+
+
+Parts = Generator[Part, None, None]
+
+
+class Mappings:
+    """The memory that one reading has mapped from files, numbered in the order of reading."""
+
+    def __init__(self, to_copy: Container[int] = ()) -> None:
+        self._to_copy = to_copy
+        self._memories: dict[int, weakref.ref[Any]] = {}
+        self.count = 0
+
+    def must_copy(self, memory: Any) -> bool:
+        """Return whether the reader is to give a copy of `memory`. If not, it is watched."""
+        number, self.count = self.count, self.count + 1
+        if number not in self._to_copy:
+            self._memories[number] = weakref.ref(memory)
+        return number in self._to_copy
+
+    def in_use(self) -> set[int]:
+        if any(memory() is not None for memory in self._memories.values()):
+            gc.collect()  # Only garbage may hold it.
+        return {number for number, memory in self._memories.items() if memory() is not None}
+
+
+class Source:
+    """A checkpoint in a known format. `size` is the bytes of its arrays, roughly."""
+
+    def __init__(self, path: str, size: int) -> None:
+        self.path, self.size = path, size
+
+    def parts(self, mappings: Mappings) -> Parts:
+        raise NotImplementedError
+
+    def join(self, pieces: dict[Any, Any]) -> Any:
+        """Return what the file holds, given the entries of all its pieces."""
+        return pieces
+
+    @contextmanager
+    def opened(self) -> Iterator[Any]:
+        """Give all that it holds. Where the format allows, arrays are read as they are used."""
+        parts = list(self.parts(Mappings()))
+        if parts and not parts[0].is_piece:
+            yield parts[0].data
+        else:
+            yield self.join({name: x for part in parts for name, x in part.data.items()})
+
+
+def pieces(names: Iterable[Any], read: Callable[[Any], Any]) -> Iterator[dict[Any, Any]]:
+    arrays = ((name, read(name)) for name in names)
+    # `map`, unlike a loop, keeps no piece while the next is read.
+    return map(lambda pair: dict(pair[0]), batched(arrays, lambda item: item[1].nbytes, CHUNK))  # noqa: C417
+
+
+def refusal(path: str, problem: str) -> DeviceError:
+    return DeviceError(f"{printable(path)} {problem}.")
+
+
+def damaged(path: str, reason: str) -> DeviceError:
+    return refusal(path, f"is cut short or damaged ({reason}). Copy or download it again")
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    """Put the path in a reader's errors."""
+    try:
+        yield
+    except DeviceError:
+        raise
+    except Exception as error:
+        raise_if_interrupt(error)
+        if isinstance(error, OSError) and error.strerror:
+            raise refusal(path, f"cannot be read: {error.strerror}") from error
+        if isinstance(error, ImportError):
+            raise refusal(path, f"needs {error.name} to be read. Install it") from error
+        if isinstance(error, zipfile.BadZipFile | zlib.error | EOFError):
+            raise damaged(path, summarize(error)) from error
+        raise refusal(path, f"cannot be read: {summarize(error).rstrip('.')}") from error
+
+
+@contextmanager
+def name_for_torch(path: str, misleads: bool = False) -> Iterator[str]:
+    """Give a name under which torch can map the file. It only takes those that are UTF-8."""
+    with open(path, "rb") as file:
+        other = f"/dev/fd/{file.fileno()}"
+        yield other if (misleads or not path.isprintable()) and os.path.exists(other) else path

@@ -1,0 +1,155 @@
+"""The files of ``torch.save``, read with ``weights_only=True``."""
+
+import importlib
+import pickle
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from mldevices.checkpoints.source import (
+    Mappings,
+    Part,
+    Parts,
+    Source,
+    damaged,
+    name_for_torch,
+    reading,
+    refusal,
+)
+from mldevices.errors import DeviceError, quote, summarize
+
+# The number that a file from before torch 1.6 starts with, as pickle writes it.
+OLD_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
+_IF_TRUSTED = "If you trust the file, pipe what torch.load gives with weights_only=False"
+# A priority among torch's ways to restore a storage. No two may be equal.
+_BEFORE_TORCHS_OWN = -4099
+# torch's list of what may be unpickled belongs to the whole process.
+_allowing = threading.RLock()
+
+
+class _Thread(threading.local):
+    mappings: Mappings | None = None
+
+
+_thread = _Thread()
+
+
+class TorchFile(Source):
+    """Only a zip file whose members are not compressed `can_map`."""
+
+    def __init__(self, path: str, size: int, can_map: bool) -> None:
+        super().__init__(path, size)
+        self._can_map = can_map
+
+    def parts(self, mappings: Mappings) -> Parts:
+        yield Part(self._read(mappings), self._can_map, libraries=("torch",), has_own_library=True)
+
+    def _read(self, mappings: Mappings) -> Any:
+        # torch.load goes by this suffix, whatever the content.
+        misleads = self.path.endswith(".safetensors")
+        with reading(self.path), name_for_torch(self.path, misleads) as name:
+            torch = _torch_that_reports()
+            try:
+                _thread.mappings = mappings if self._can_map else None
+                with _allowing, _numpy_allowed(torch.serialization):
+                    return torch.load(name, "cpu", weights_only=True, mmap=self._can_map)
+            except pickle.UnpicklingError as error:
+                raise self._explain(error.__context__ or error) from error
+            except RuntimeError as error:
+                if "unexpected EOF" in str(error):
+                    raise damaged(self.path, summarize(error)) from error
+                raise
+            finally:
+                _thread.mappings = None
+
+    def _explain(self, error: BaseException) -> DeviceError:
+        wanted = re.search(r"GLOBAL (\S+)", str(error))
+        if wanted:
+            problem = (
+                f"would run {quote(wanted[1])}, and load runs no code from a file. If you trust "
+                "it, allow that with torch.serialization.add_safe_globals"
+            )
+        elif "Unsupported operand" in str(error):
+            problem = (
+                f"uses a part of pickle that torch's safe reader lacks ({error}), as happens with "
+                f"a pickle_protocol above 2. {_IF_TRUSTED}"
+            )
+        else:
+            problem = f"holds what torch's safe reader refuses ({summarize(error)}). {_IF_TRUSTED}"
+        return refusal(self.path, problem)
+
+
+@cache
+def _torch_that_reports() -> Any:
+    """Return torch, which now shows `_restore` each storage that it reads.
+
+    A function as `map_location` would see them too, but then tensor subclasses can't be loaded.
+    """
+    torch = importlib.import_module("torch")
+    torch.serialization.register_package(_BEFORE_TORCHS_OWN, _no_location, _restore)
+    return torch
+
+
+def _no_location(storage: Any) -> None:
+    return None
+
+
+def _restore(storage: Any, location: str) -> Any:
+    """Outside `load`, this gives None, and torch goes on to its own ways."""
+    mappings = _thread.mappings
+    if mappings is None:
+        return None
+    # Another zip tool doesn't align the members, and torch's kernels may rely on that.
+    return storage.clone() if mappings.must_copy(storage) or storage.data_ptr() % 16 else storage
+
+
+@contextmanager
+def _numpy_allowed(serialization: Any) -> Iterator[None]:
+    """Allow NumPy's plain values for a while, and leave what the user has allowed as it is."""
+    theirs = set(map(_pickled_name, serialization.get_safe_globals()))
+    ours = _numpy_globals(real_class=not theirs.isdisjoint(_array_globals(True)))
+    with serialization.safe_globals([(x, name) for name, x in ours.items() if name not in theirs]):
+        yield
+
+
+def _pickled_name(allowed: Any) -> str:
+    return allowed[1] if type(allowed) is tuple else f"{allowed.__module__}.{allowed.__qualname__}"
+
+
+def _array_globals(real_class: bool) -> dict[str, Any]:
+    """Return what makes an array. With the class itself, a file could turn bytes into pointers."""
+    make = np.empty(0).__reduce__()[0]
+    if real_class:
+        return {"numpy.ndarray": np.ndarray, **dict.fromkeys(_names_of(make), make)}
+    return {
+        "numpy.ndarray": _blank_array,
+        **dict.fromkeys(_names_of(make), _blank_array),
+        # The class must be listed for its instances to be filled. No file can spell this name.
+        "\nnumpy.ndarray": np.ndarray,
+    }
+
+
+def _blank_array(*_: Any) -> Any:
+    return np.empty(0)
+
+
+def _names_of(x: Any) -> set[str]:
+    """Return the names under which NumPy 2 and NumPy 1 pickle a function or class."""
+    name = _pickled_name(x)
+    return {name, name.replace("._core.", ".core.")}
+
+
+@cache
+def _numpy_globals(real_class: bool) -> dict[str, Any]:
+    codes = "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "SUMm"
+    plain = [np.dtype, np.float32().__reduce__()[0], *(type(np.dtype(code)) for code in codes)]
+    random = np.random
+    bits = [random.MT19937, random.PCG64, random.PCG64DXSM, random.Philox, random.SFC64]
+    for x in (random.RandomState(0), random.default_rng(0), bits[0](0), random.SeedSequence(0)):
+        plain += [type(x), x.__reduce__()[0]]
+    return {name: x for x in plain + bits for name in _names_of(x)} | _array_globals(real_class)
