@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import statistics
 import tempfile
 from collections.abc import Iterator
@@ -12,19 +13,23 @@ from typing import Any
 import accelerate
 import torch
 import transformers as hf
+from transformers.initialization import no_init_weights
 
 import mldevices as md
 from benchmarks.big import peak_of
 from benchmarks.harness import Figure, figure
 
-# By the number of layers: distilgpt2's size, and ten times it.
-_ROUNDS = {6: 9, 110: 6}
+# By the number of layers, for distilgpt2's size and ten times it: how often each order is run.
+_ROUNDS = {6: 2, 110: 1}
 _MIB = 2**20
 
 
 def _empty(folder: str) -> Any:
-    with accelerate.init_empty_weights():
-        return hf.GPT2LMHeadModel(hf.GPT2Config.from_pretrained(folder))
+    """Build it as `from_pretrained` does, which draws no random weights, even on meta."""
+    with accelerate.init_empty_weights(), no_init_weights():
+        model = hf.GPT2LMHeadModel(hf.GPT2Config.from_pretrained(folder))
+    model.tie_weights()
+    return model
 
 
 def _free_of(folder: str, model: Any) -> Any:
@@ -47,7 +52,6 @@ def _from_pretrained(folder: str) -> Any:
 
 def _accelerates(folder: str) -> Any:
     model = _empty(folder)
-    model.tie_weights()
     accelerate.load_checkpoint_in_model(model, folder, device_map={"": "cpu"})
     return _free_of(folder, model)
 
@@ -75,8 +79,8 @@ def figures() -> Iterator[Figure]:
             for name, side in _SIDES.items():
                 if _answer(side(folder)) != answer:
                     raise AssertionError(f"{name} gave another model")
-            for turn in range(count):
-                for name in (list(_SIDES) * 2)[turn % 3 :][:3]:
+            for order in list(itertools.permutations(_SIDES)) * count:
+                for name in order:
                     gc.collect(), ctypes.CDLL(None).malloc_trim(0)
                     runs[name].append(peak_of(partial(_SIDES[name], folder)))
         what, ours = f"{size / _MIB:,.0f} MiB into an empty GPT-2", runs.pop("ours")

@@ -1,5 +1,6 @@
 """Reading a checkpoint straight onto a device."""
 
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -42,7 +43,7 @@ def load(path: FileName, dev: Any, *, into: Any = None) -> Any:
     if into is not None:
         from mldevices.checkpoints.into import load_into
 
-        with _progress(source) as progress:
+        with _progress(source) as progress, _without_collections():
             return load_into(into, source, device, progress)
 
     # A move copies what it finds. What it can't find, such as a tensor that is a dict's key, is
@@ -100,3 +101,18 @@ def _progress(source: Source) -> Iterator[general.Progress]:
 
     with tqdm(desc="Loading", total=source.size, unit="B", unit_scale=True, delay=1) as bar:
         yield bar.update
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Our records of a big model's tensors would set off a full collection, which frees nothing.
+
+    With transformers imported, that takes as long as copying 600 MiB.
+    """
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import os
 
 import numpy as np
@@ -252,7 +253,7 @@ def test_a_failure_leaves_an_empty_model_empty(place, monkeypatch):
     with pytest.raises(md.DeviceError, match="ZeroDivisionError") as caught:
         md.load("file", place, into=model)
     assert "may have the file's values" in caught.value.__notes__[0]
-    assert all(p.is_meta for p in model.parameters())
+    assert all(p.is_meta for p in model.parameters()) and gc.isenabled()
     hook.remove()
     assert_works_as(md.load("file", place, into=model), source, place)
 
