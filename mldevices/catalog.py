@@ -41,6 +41,8 @@ class Package(NamedTuple):
     pytrees: str = ""
     # For a key that shows a plain dict to be the package's: our module with its `dict_constraints`.
     dict_keys: Mapping[str, str] = _NONE
+    # Whether the fields of its named tuples are trees like a model's, as Adam's moments are.
+    states_mirror_models: bool = False
     # For a module: its classes whose own `|` neither understands a device nor gives way to it.
     pipes: Mapping[str, tuple[str, ...]] = _NONE
     # The module and name of the like function, where a decorator installs one on each class.
@@ -151,6 +153,7 @@ PACKAGES = [
         pipes={"xarray": ("DataArray", "Dataset", "Variable")},
     ),
     Package("anndata", kinds={"anndata": "packages.anndata"}, left_alone={"anndata": _HOST_ONLY}),
+    Package("optax", kinds={"optax": "packages"}, states_mirror_models=True),
     Package("datasets", loaders={"datasets.iterable_dataset": ("IterableDataset",)}),
     Package("grain", loaders={"grain._src.python.dataset.dataset": ("IterDataset", "MapDataset")}),
     *_known(
@@ -160,7 +163,6 @@ PACKAGES = [
         "lightning",
         "lightning_fabric",
         "monai",
-        "optax",
         "transformers",
     ),
     *_left_alone(_HOST_ONLY, "astropy"),

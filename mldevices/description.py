@@ -9,8 +9,6 @@ from mldevices.adaptors.arrays.kinds import Array
 from mldevices.adaptors.move.preview import Step, steps
 from mldevices.adaptors.walk.collect import Graph, Visit
 from mldevices.adaptors.walk.kinds import ATOMS, GENERATOR, LOADER, RUNTIME, Custom, Inert
-from mldevices.devices.hardware import detection
-from mldevices.devices.hardware.driver import driver_for
 from mldevices.devices.hardware.places import Place
 from mldevices.devices.selection import as_device
 from mldevices.errors import DeviceError, printable
@@ -108,7 +106,7 @@ def _brief(spec: str) -> str:
     backend, _, detail = spec.partition(":")
     if backend != "xla" or detail.isdigit():
         return spec
-    return driver_for(detection.libraries_for(backend)[0]).brief(Place(backend, 0, detail))
+    return f"{Place(backend, 0, detail)}"
 
 
 def describe(x: Any, dev: Any = None) -> Description:

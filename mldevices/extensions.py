@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -25,6 +26,7 @@ class Extension:
 ADDED: dict[str, Extension] = {}
 # Why an entry point could not be loaded, by its name.
 BROKEN: dict[str, str] = {}
+_listeners: list[Callable[[Any], None]] = []
 
 
 def package_of(cls: type) -> str:
@@ -51,6 +53,16 @@ def add(plugin: Any, entry_name: str | None = None) -> None:
     if entry_name not in (None, name):
         raise DeviceError(f"Its arrays are {name}'s, so the entry point must be called {name!r}.")
     ADDED[name] = Extension(name, plugin)
+    for listener in _listeners:
+        listener(plugin)
+
+
+def for_each_plugin(listener: Callable[[Any], None]) -> None:
+    """Call `listener` with each plug-in that has been added, and each that is added later."""
+    _listeners.append(listener)
+    for extension in list(ADDED.values()):
+        if extension.plugin:
+            listener(extension.plugin)
 
 
 def _may_be_added(cls: type) -> bool:

@@ -7,7 +7,7 @@ from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
 from mldevices.devices.hardware.places import NOWHERE
 from mldevices.devices.selection import as_device
-from mldevices.devices.values import Device
+from mldevices.devices.values import Device, warn_if_options_are_lost
 from mldevices.errors import DeviceError
 
 
@@ -30,7 +30,7 @@ def _for_torch(x: Any) -> Any:
     reason = detection.why_not("torch", x._place)
     if reason:
         raise DeviceError(
-            f'torch cannot reach {x}: {reason}. Choose the device with library="torch", or '
+            f'torch cannot reach {x._target}: {reason}. Choose the device with library="torch", or '
             "convert the tensor with dev(tensor, library=...)."
         )
     return driver_for("torch").native(x._place)
@@ -51,6 +51,10 @@ def pydantic_schema(cls: type[Device]) -> dict[str, Any]:
             raise ValueError(f"{dev} is not a {cls.__name__}")
         return dev
 
+    def write(dev: Device) -> str:
+        warn_if_options_are_lost(dev, "pydantic", "Give them fields of their own.")
+        return str(dev)
+
     text = {"type": "str"}
     return {
         "type": "function-plain",
@@ -58,7 +62,7 @@ def pydantic_schema(cls: type[Device]) -> dict[str, Any]:
         "json_schema_input_schema": text,
         "serialization": {
             "type": "function-plain",
-            "function": Device.__str__,
+            "function": write,
             "return_schema": text,
         },
     }

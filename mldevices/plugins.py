@@ -48,6 +48,14 @@ class ArrayLibrary(ABC):
         """Return a cast copy of ``x`` where it is, or ``None`` to have it cast on the host."""
         return None
 
+    def synchronize(self, place: str) -> None:
+        """Wait for the work that is queued at ``place``."""
+        return None
+
+    def memory_info(self, place: str) -> tuple[int | None, int | None]:
+        """Return the free and the total bytes at ``place``, with ``None`` for what is unknown."""
+        return None, None
+
 
 def register(library: ArrayLibrary | type[ArrayLibrary]) -> None:
     """Add a library to this process, in place of any earlier one for its package.

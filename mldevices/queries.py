@@ -17,13 +17,13 @@ from mldevices.devices.dtypes import FLOATS, PRECISIONS, parse_dtype, spell
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.places import NOWHERE, UNCOMMITTED, Place
 from mldevices.devices.named import cpu_device, device_like
-from mldevices.devices.values import Device, device_at
+from mldevices.devices.values import Converting, Device, device_at
 from mldevices.errors import DeviceError, MixedDevicesError
 
 T = TypeVar("T")
 
 
-def get_device(x: Any) -> Device | None:
+def get_device(x: Any) -> Converting | None:
     """Return the device of the arrays in ``x``, or ``None`` if it has none.
 
     The device carries their library, so ``y | get_device(x)`` can be used with ``x``.
@@ -38,7 +38,7 @@ def get_device(x: Any) -> Device | None:
     tracer = compiler()
     if tracer:
         return tracer.get_device(x, _get_device)  # type: ignore[no-any-return]
-    return _get_device(x)
+    return _get_device(x)  # type: ignore[return-value]
 
 
 def _get_device(x: Any) -> Device | None:
@@ -129,7 +129,7 @@ def _locate(x: Any, identity: Callable[[Place], Any]) -> Device | None:
     return _device(place, library, handle)
 
 
-def like(x: Any) -> Device:
+def like(x: Any) -> Converting:
     """Return the device on which data can be used with ``x``: its place, library and precision.
 
     Complex numbers count as their real type, and integers ask for no cast. Of several precisions,
@@ -143,7 +143,7 @@ def like(x: Any) -> Device:
     tracer = compiler()
     if tracer:
         return tracer.like(x, _like)  # type: ignore[no-any-return]
-    return _like(x)
+    return _like(x)  # type: ignore[return-value]
 
 
 def _like(x: Any) -> Device:

@@ -49,7 +49,7 @@ class DeviceRNG:
         self._floats = wanted if isinstance(wanted, str) and wanted != "preserve" else "float32"
         if self._floats not in FLOATS or not mover.holds(self._floats, dev._place):
             raise DeviceError(
-                f"{library} cannot draw {self._floats} on {dev}. "
+                f"{library} cannot draw {self._floats} on {dev._target}. "
                 f'{mover.why_not_held(self._floats)} Pass a device with dtype="float32".'
             )
         self._bits = 64 if mover.holds("int64", dev._place) else 32

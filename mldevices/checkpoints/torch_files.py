@@ -21,6 +21,7 @@ from mldevices.checkpoints.source import (
     reading,
     refusal,
 )
+from mldevices.devices.values import restore_device
 from mldevices.errors import DeviceError, quote, summarize
 
 # The number that a file from before torch 1.6 starts with, as pickle writes it.
@@ -56,7 +57,7 @@ class TorchFile(Source):
             torch = _torch_that_reports()
             try:
                 _thread.mappings = mappings if self._can_map else None
-                with _allowing, _numpy_allowed(torch.serialization):
+                with _allowing, _plain_values_allowed(torch.serialization):
                     return torch.load(name, "cpu", weights_only=True, mmap=self._can_map)
             except pickle.UnpicklingError as error:
                 raise self._explain(error.__context__ or error) from error
@@ -109,10 +110,11 @@ def _restore(storage: Any, location: str) -> Any:
 
 
 @contextmanager
-def _numpy_allowed(serialization: Any) -> Iterator[None]:
-    """Allow NumPy's plain values for a while, and leave what the user has allowed as it is."""
+def _plain_values_allowed(serialization: Any) -> Iterator[None]:
+    """Allow NumPy's plain values and our devices for a while. Leave the user's list as it is."""
     theirs = set(map(_pickled_name, serialization.get_safe_globals()))
     ours = _numpy_globals(real_class=not theirs.isdisjoint(_array_globals(True)))
+    ours = ours | {_pickled_name(restore_device): restore_device}
     with serialization.safe_globals([(x, name) for name, x in ours.items() if name not in theirs]):
         yield
 

@@ -1,5 +1,6 @@
 """``mldevices config``."""
 
+import json
 import os
 from argparse import Namespace
 from typing import Any
@@ -32,6 +33,7 @@ def render(found: dict[str, Any]) -> str:
         return printable(f"{found['key']} {done} in {found['file']}")
     rows = [("key", "value", "from")]
     for key, setting in found["settings"].items():
-        value = "-" if setting["value"] is None else str(setting["value"]).lower()
-        rows.append((key, value, setting["source"] or "not set"))
+        value = setting["value"]
+        shown = json.dumps(value) if isinstance(value, bool | list | dict) else str(value)
+        rows.append((key, "-" if value is None else shown, setting["source"] or "not set"))
     return f"{format_table(rows)}\n\nThe user's file is {printable(found['user_file'])}"

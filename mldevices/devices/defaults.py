@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 from mldevices.devices import selection
 from mldevices.devices.config.writer import store
-from mldevices.devices.values import Device
+from mldevices.devices.values import Device, warn_if_options_are_lost
 
 
 def _default(source: str, spec: Any, options: Mapping[str, Any]) -> selection.Default:
@@ -52,4 +52,6 @@ def set_gpu_backend(name: str | Device | None) -> Path:
     ``name`` is any spec, and ``None`` removes the preference. It applies at once, in this
     process and in later ones, unless the environment or a project's file names a backend.
     """
+    if isinstance(name, Device):
+        warn_if_options_are_lost(name, "set_gpu_backend", "Store them with `mldevices config set`.")
     return store("backend", str(name) if isinstance(name, Device) else name)

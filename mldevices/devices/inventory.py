@@ -77,7 +77,8 @@ def available_devices(backend: str | Device | type[Device] | None = None) -> lis
         return [cpu_device()]
     if name not in ("plugin", "unknown"):
         return [named_device(Place(name, i), {}) for i in _indices(name, name in ("xla", "tpu"))]
-    named = parse_spec(backend).detail if isinstance(backend, str) and backend != name else None
+    is_spec = isinstance(backend, str) and not isinstance(backend, Device) and backend != name
+    named = parse_spec(backend).detail if is_spec else None
     return [d for d in _all_devices() if d.backend == name and named in (None, d._place.detail)]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import cache, lru_cache, partial
 from types import FunctionType, MethodType
-from typing import Any, Unpack, cast
+from typing import Any, Unpack, cast, overload
 
 from mldevices.devices import call
 from mldevices.devices.dtypes import PRECISIONS
@@ -11,8 +11,15 @@ from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
 from mldevices.devices.hardware.places import HOST, NOWHERE, ON_META, Place, Placement
 from mldevices.devices.hardware.specs import ANY_INDEX, parse_native, parse_spec
-from mldevices.devices.options import Options, make_adaptor
-from mldevices.devices.values import CPUDevice, Device, XLADevice, check_index, device_at
+from mldevices.devices.options import Library, Options, OtherOptions, make_adaptor
+from mldevices.devices.values import (
+    ConvertingCPU,
+    CPUDevice,
+    Device,
+    XLADevice,
+    check_index,
+    device_at,
+)
 from mldevices.errors import DeviceError, quote
 
 
@@ -21,7 +28,11 @@ def _plain_host() -> CPUDevice:
     return CPUDevice()
 
 
-def cpu_device(**options: Unpack[Options]) -> CPUDevice:
+@overload
+def cpu_device(*, library: Library, **options: Unpack[OtherOptions]) -> ConvertingCPU: ...
+@overload
+def cpu_device(**options: Unpack[Options]) -> CPUDevice: ...
+def cpu_device(**options: Any) -> CPUDevice:
     """Return the host as a device.
 
     >>> import numpy as np
@@ -84,10 +95,13 @@ def named_device(
     if place.backend == "cpu":
         if place.index > 0:
             raise DeviceError(f"Cannot use the CPU: {detection.out_of_range(place, (0,))}.")
-        return cpu_device(**options)
+        return cast(Device, cpu_device(**options))
     if place.backend == NOWHERE.backend:
         detection.require("torch", HOST)
-        return device_at(NOWHERE, options, _default_library="torch", _placement=ON_META)
+        options = {**options, "library": wanted or "torch"}
+        return device_at(
+            NOWHERE, options, _spec="meta", _default_library="torch", _placement=ON_META
+        )
     if place.index == ANY_INDEX and detection.is_simulated(place):
         place = place._replace(index=0)
     if place.index == ANY_INDEX:

@@ -1,18 +1,20 @@
 """A device's policy: the options of a move, checked once."""
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, TypedDict, TypeVar
 
 from mldevices import extensions
 from mldevices.catalog import LIBRARIES
-from mldevices.devices import call
+from mldevices.devices import call, patterns
 from mldevices.devices.dtypes import parse_dtype
+from mldevices.devices.pipe import _Destination, make_way
 from mldevices.errors import DeviceError, quote, unknown
 
 T = TypeVar("T")
+Library = str | ModuleType
 # In the order of `Adaptor`'s fields, which stored pickles rely on.
 OPTIONS = (
     "dtype",
@@ -34,18 +36,21 @@ _FORMATS = {
 }
 
 
-class Options(TypedDict, total=False):
-    """The options of a move, for type checkers."""
+class OtherOptions(TypedDict, total=False):
+    """For type checkers: the options of a move that leave each array in its library."""
 
     dtype: Any
-    library: str | ModuleType | None
     scalars: bool | type | tuple[type, ...]
-    skip: Callable[[tuple[Any, ...], Any], object] | None
+    skip: Callable[[tuple[Any, ...], Any], object] | str | Sequence[str] | None
     strict: bool
     memory_format: Any
     copy: bool
     share: bool
     non_blocking: bool
+
+
+class Options(OtherOptions, total=False):
+    library: Library | None
 
 
 def parse_library(name: object) -> str:
@@ -91,8 +96,8 @@ def _is_number_type(cls: type) -> bool:
 
 
 @dataclass(frozen=True)
-class Adaptor:
-    """The frozen policy of a device. Calling it moves data, as calling its device does.
+class Adaptor(_Destination):
+    """The frozen policy of a device. ``x | adaptor`` and ``adaptor(x)`` do as its device does.
 
     One that belongs to no device applies the policy where each array already is.
 
@@ -100,14 +105,14 @@ class Adaptor:
     >>> from mldevices import Adaptor, cpu_device
     >>> cpu_device(dtype=np.float16).adaptor.dtype
     'float16'
-    >>> Adaptor(dtype="float32")(np.ones(2))
+    >>> np.ones(2) | Adaptor(dtype="float32")
     array([1., 1.], dtype=float32)
     """
 
     dtype: Any = None
     library: str | None = None
     scalars: bool | tuple[type, ...] = False
-    skip: Callable[[tuple[Any, ...], Any], bool] | None = None
+    skip: Any = None
     strict: bool = False
     memory_format: Any = None
     copy: bool = False
@@ -118,6 +123,8 @@ class Adaptor:
     )
 
     def __post_init__(self) -> None:
+        if isinstance(self.dtype, Mapping):
+            object.__setattr__(self, "dtype", patterns.parse_dtypes(self.dtype))
         # A class such as np.float16 is callable too, but it names a type.
         if self.dtype is not None and (isinstance(self.dtype, type) or not callable(self.dtype)):
             object.__setattr__(self, "dtype", parse_dtype(self.dtype))
@@ -131,19 +138,19 @@ class Adaptor:
             if not isinstance(flag, bool):
                 raise DeviceError(f"{name}={quote(flag)} is not valid. Pass True or False.")
         if self.skip is not None and not callable(self.skip):
-            raise DeviceError(
-                f"skip={quote(self.skip)} is not a function. "
-                "Pass one such as skip=lambda path, leaf: 'ids' in path."
-            )
+            object.__setattr__(self, "skip", patterns.parse_skip(self.skip))
+        make_way()
 
     def __call__(self, x: T) -> T:
         moved: T = self._device(x) if self._device else call.apply_policy(self, x)
         return moved
 
+    __ror__ = __call__
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self._device is not None:
             return getattr, (self._device, "adaptor")
-        return Adaptor, tuple(getattr(self, name) for name in OPTIONS)
+        return Adaptor, tuple(patterns.plain(getattr(self, name)) for name in OPTIONS)
 
 
 def options_of(adaptor: Adaptor) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Integral
-from typing import Any, Literal, NamedTuple, Unpack
+from typing import Any, Literal, NamedTuple, Unpack, overload
 
 from mldevices.catalog import LIBRARIES
 from mldevices.devices import automatic
@@ -25,8 +25,8 @@ from mldevices.devices.named import (
     named_device,
     parse_target,
 )
-from mldevices.devices.options import Options, make_adaptor, options_of
-from mldevices.devices.values import Device, UnknownDevice, check_index
+from mldevices.devices.options import Library, OtherOptions, make_adaptor, options_of
+from mldevices.devices.values import Converting, Device, UnknownDevice, check_index
 from mldevices.errors import DeviceError, warn
 
 
@@ -60,21 +60,40 @@ _PLAIN = frozenset((type(None), bool, int, str, type))
 _warned: dict[str, object] = {}
 
 
-class ChoiceOptions(Options, total=False):
+class _OtherChoiceOptions(OtherOptions, total=False):
     quiet: bool
     min_memory: int | str | None
+
+
+class _OtherSpecOptions(_OtherChoiceOptions, total=False):
+    force: bool
+
+
+class ChoiceOptions(_OtherChoiceOptions, total=False):
+    library: Library | None
 
 
 class SpecOptions(ChoiceOptions, total=False):
     force: bool
 
 
+Index = int | Literal["free"] | None
+
+
+@overload
 def gpu_device(
-    index: int | Literal["free"] | None = None,
+    index: Index = None,
     *,
     backend: Any = None,
-    force: bool = False,
-    **options: Unpack[ChoiceOptions],
+    library: Library,
+    **options: Unpack[_OtherSpecOptions],
+) -> Converting: ...
+@overload
+def gpu_device(
+    index: Index = None, *, backend: Any = None, **options: Unpack[SpecOptions]
+) -> Device: ...
+def gpu_device(
+    index: Index = None, *, backend: Any = None, force: bool = False, **options: Any
 ) -> Device:
     """Return the best accelerator, or the configured device.
 
@@ -109,7 +128,13 @@ def _remembered(arguments: tuple[Any, ...], *situation: Any) -> Choice:
     return choice
 
 
-def as_device(spec: Any, **options: Unpack[SpecOptions]) -> Device:
+@overload
+def as_device(
+    spec: Any, *, library: Library, **options: Unpack[_OtherSpecOptions]
+) -> Converting: ...
+@overload
+def as_device(spec: Any, **options: Unpack[SpecOptions]) -> Device: ...
+def as_device(spec: Any, **options: Any) -> Device:
     """Return the device that a spec, a library's device object or a `Device` names.
 
     A number is that index of `gpu_device`, and ``None`` is ``"auto"``. It can be the ``type`` of
@@ -224,7 +249,7 @@ def _arguments(index: Any, backend: Any, force: bool, options: Mapping[str, Any]
     values = dict(options)
     if isinstance(backend, type) and issubclass(backend, Device):
         backend = backend.backend
-    if isinstance(backend, str):
+    if isinstance(backend, str) and not isinstance(backend, Device):
         values |= settings.parse_setting("backend", backend)
     elif backend is not None:
         values = _settings_of(as_device(backend)) | values

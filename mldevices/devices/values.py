@@ -5,14 +5,31 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from types import ModuleType
-from typing import Any, ClassVar, Protocol, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar, Unpack, overload
 
-from mldevices.devices import call, pipe
+from mldevices.devices import call, patterns, torch_names
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import Driver, MemoryInfo, ask, driver_for
-from mldevices.devices.hardware.places import TORCH_TYPES, Place, Placement, Target
-from mldevices.devices.options import Adaptor, Options, make_adaptor, options_of, parse_library
-from mldevices.errors import DeviceError, quote
+from mldevices.devices.hardware.places import (
+    NOWHERE,
+    ON_META,
+    TORCH_TYPES,
+    Place,
+    Placement,
+    Target,
+)
+from mldevices.devices.imports import when_imported
+from mldevices.devices.options import (
+    Adaptor,
+    Library,
+    Options,
+    OtherOptions,
+    make_adaptor,
+    options_of,
+    parse_library,
+)
+from mldevices.devices.pipe import _Destination
+from mldevices.errors import DeviceError, quote, warn
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -41,11 +58,41 @@ class _Loader(Protocol[T_co]):
     def __iter__(self) -> Iterator[T_co]: ...
 
 
+class _NumPyArray(Protocol):
+    """A device may put these in another library, though it names none."""
+
+    @property
+    def __array_interface__(self) -> Any: ...
+
+
+if TYPE_CHECKING:  # torch's annotations take a `str`, as most devices are.
+
+    class _Base(str): ...
+
+    class _TorchName: ...
+
+else:
+    _Base = _Destination
+
+    class _TorchName(str):
+        """Text that is torch's name for the place. Packages ask for a `str` or a `torch.device`,
+        and the latter can have no subclass."""
+
+        __iter__ = None  # Or `keys() | dev` would be a set of letters.
+
+        def __new__(cls, index: Any = 0, *_: Any, **private: Any) -> Self:
+            place = private.get("_place") or Place(cls.backend, index)
+            if place == NOWHERE and private.get("_default_library") != "torch":
+                return super().__new__(cls, "cpu")
+            return super().__new__(cls, torch_names.name_of(place))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Device:
+class Device(_Base):
     """A place for arrays, with a policy for moving them there.
 
-    ``x | dev`` and ``dev(x)`` move ``x``. ``==`` and ``hash`` compare the place alone.
+    ``x | dev`` and ``dev(x)`` move ``x``. ``==`` and ``hash`` compare the place alone. Where torch
+    has such a place, the device is accepted as its name, and equals the ``torch.device``.
 
     >>> from mldevices import as_device, cpu_device
     >>> dev = cpu_device(dtype="float16")
@@ -56,7 +103,7 @@ class Device:
     """
 
     backend: ClassVar[str] = "unknown"
-    index: int = 0
+    index: int = 0  # type: ignore[assignment]
     adaptor: Adaptor = field(default_factory=Adaptor)
     _: KW_ONLY
     # The defaults of these two follow from `backend` and `index`.
@@ -70,10 +117,12 @@ class Device:
     _placement: Placement | None = None
     _narrows: bool = False
     _target: Target = field(init=False)
+    _torch_key: tuple[str, int | None] | None = field(init=False)
+    _hash: int = field(init=False)
 
-    # These make NumPy and pandas leave `x | dev` to `__ror__`.
-    __array_ufunc__ = None
-    __pandas_priority__ = 10_000
+    if TYPE_CHECKING:
+
+        def __new__(cls, *args: Any, **kwargs: Any) -> Self: ...
 
     def __post_init__(self) -> None:
         adaptor = replace(self.adaptor)
@@ -89,8 +138,16 @@ class Device:
             *where, adaptor.memory_format, adaptor.non_blocking, self._placement, self._narrows
         )
         object.__setattr__(self, "_target", target)
-        pipe.make_way_for(Device)
+        object.__setattr__(self, "_torch_key", torch_names.key_of(self._place))
+        object.__setattr__(self, "_hash", torch_names.hash_of(self._place))
+        when_imported("torch", _teach_torch_load)
+        if detection.is_simulated(self._place) and adaptor.library in (None, "torch"):
+            when_imported("torch", detection.start_simulator_in_torch)
 
+    @overload
+    def __call__(self, x: Any, *, library: Library, **options: Unpack[OtherOptions]) -> Any: ...
+    @overload
+    def __call__(self, x: _NumPyArray, **options: Unpack[Options]) -> Any: ...
     @overload
     def __call__(
         self, x: _TorchLoader[T], **options: Unpack[Options]
@@ -107,6 +164,8 @@ class Device:
             return call.interop().restore_storage(self, x, _saved_at)
         return call.apply(self.with_options(**options) if options else self, x)
 
+    @overload
+    def __ror__(self, x: _NumPyArray) -> Any: ...
     @overload
     def __ror__(self, x: _TorchLoader[T]) -> call.DeviceIterator[T]: ...
     @overload
@@ -128,13 +187,24 @@ class Device:
         return call.interop().pydantic_schema(cls)
 
     def __eq__(self, other: object) -> bool:
-        return self._place == other._place if isinstance(other, Device) else NotImplemented
+        if isinstance(other, Device):
+            return self._place == other._place
+        if torch_names.is_torch_device(other):
+            return self._torch_key == (other.type, other.index)  # type: ignore[attr-defined]
+        return False if isinstance(other, str) else NotImplemented
+
+    def __ne__(self, other: object) -> bool:
+        equal = self.__eq__(other)
+        return equal if equal is NotImplemented else not equal
 
     def __hash__(self) -> int:
-        return hash(self._place)
+        return self._hash
 
     def __str__(self) -> str:
         return self._spec
+
+    def __format__(self, spec: str) -> str:
+        return format(self._spec, spec)
 
     def __repr__(self) -> str:
         options = "".join(f", {k}={v!r}" for k, v in options_of(self.adaptor).items())
@@ -153,11 +223,17 @@ class Device:
             "place": tuple(self._place),
             "spec": self._spec,
             "bridge": self._default_library,
-            "options": options_of(self.adaptor),
+            "options": {k: patterns.plain(v) for k, v in options_of(self.adaptor).items()},
         }
+        if self._placement == ON_META:
+            state["meta"] = True
         return restore_device, (_PICKLE_FORMAT, state)
 
-    def with_options(self, **options: Unpack[Options]) -> Self:
+    @overload
+    def with_options(self, *, library: Library, **options: Unpack[OtherOptions]) -> Converting: ...
+    @overload
+    def with_options(self, **options: Unpack[Options]) -> Self: ...
+    def with_options(self, **options: Any) -> Any:
         """Return the same place with some options changed.
 
         >>> from mldevices import cpu_device
@@ -178,9 +254,17 @@ class Device:
         """
         is_torchs = self.backend == "plugin" and self._default_library in (None, "torch")
         if is_torchs or detection.is_simulated(self._place):
-            detection.drivers_in_use(self._place)  # If torch came late, this starts it there.
+            detection.drivers_in_use(self._place)  # This starts it in torch, if that is imported.
             return str(self._place.detail)
-        return TORCH_TYPES.get(self._place.backend, "cpu")
+        return "meta" if self._spec == "meta" else TORCH_TYPES.get(self._place.backend, "cpu")
+
+    @property
+    def name(self) -> str:
+        """The hardware's name, for a log, such as ``"NVIDIA H100 80GB HBM3"``."""
+        if self._place == NOWHERE:
+            return self._spec
+        driver = self._driver()
+        return self._ask(driver, driver.model)
 
     def supports(self, dtype: Any) -> bool:
         """Return whether this device computes in ``dtype``, with its library or one in use.
@@ -201,6 +285,8 @@ class Device:
         name = (
             detection.default_library(self._target) if library is None else parse_library(library)
         )
+        if self._spec == "meta" and (library is None or name == "torch"):
+            return driver_for("torch").lib.device("meta")
         detection.require(name, self._place)
         return driver_for(name).native(self._place, self._handle)
 
@@ -216,9 +302,7 @@ class Device:
         >>> cpu_device().memory_info()._fields
         ('free', 'total')
         """
-        name = "numpy" if self._place.backend == "cpu" else detection.default_library(self._target)
-        detection.require(name, self._place)
-        driver = driver_for(name)
+        driver = self._driver()
         return self._ask(driver, driver.memory_info)
 
     def empty_cache(self) -> None:
@@ -226,15 +310,20 @@ class Device:
         for driver in detection.drivers_in_use(self._place):
             self._ask(driver, driver.empty_cache)
 
+    def _driver(self) -> Driver:
+        name = "numpy" if self._place.backend == "cpu" else detection.default_library(self._target)
+        detection.require(name, self._place)
+        return driver_for(name)
+
     def _ask(self, driver: Driver, question: Callable[[Place, Any], T]) -> T:
-        return ask(driver, str(self), lambda: question(self._place, self._handle))
+        return ask(driver, str(self._target), lambda: question(self._place, self._handle))
 
 
 # Tools take a dataclass apart, as `asdict` and Hydra do. To them a device must be one value.
 del Device.__dataclass_fields__
 
 
-class CPUDevice(Device):
+class CPUDevice(Device, _TorchName):
     """The host."""
 
     backend = "cpu"
@@ -246,25 +335,25 @@ class GPUDevice(Device):
     backend = "gpu"
 
 
-class CUDADevice(GPUDevice):
+class CUDADevice(GPUDevice, _TorchName):
     """An NVIDIA GPU."""
 
     backend = "cuda"
 
 
-class ROCmDevice(GPUDevice):
+class ROCmDevice(GPUDevice, _TorchName):
     """An AMD GPU."""
 
     backend = "rocm"
 
 
-class MetalDevice(GPUDevice):
+class MetalDevice(GPUDevice, _TorchName):
     """An Apple GPU."""
 
     backend = "metal"
 
 
-class OneAPIDevice(GPUDevice):
+class OneAPIDevice(GPUDevice, _TorchName):
     """An Intel GPU."""
 
     backend = "oneapi"
@@ -276,13 +365,27 @@ class OpenCLDevice(GPUDevice):
     backend = "opencl"
 
 
-class PluginDevice(GPUDevice):
+class PluginDevice(GPUDevice, _TorchName):
     """A device that a third party has added to a library, such as ``npu:0``."""
 
     backend = "plugin"
 
 
-class XLADevice(Device):
+if TYPE_CHECKING:
+
+    class Converting(Device):
+        """For type checkers: a device with a `library`, which changes the class of an array."""
+
+        def __call__(self, x: Any, _saved_at: str | None = None, **options: Any) -> Any: ...
+        def __ror__(self, x: Any) -> Any: ...
+
+    class ConvertingCPU(Converting, CPUDevice): ...
+
+else:
+    Converting, ConvertingCPU = Device, CPUDevice
+
+
+class XLADevice(Converting):
     """A JAX device, a sharding over several, or a rule that gives each leaf a sharding."""
 
     backend = "xla"
@@ -294,7 +397,7 @@ class XLADevice(Device):
         return native if callable(native) or hasattr(native, "device_set") else None
 
 
-class UnknownDevice(Device):
+class UnknownDevice(Device, _TorchName):
     """A place that is not decided yet, as under ``jax.jit``. Moving to it only converts."""
 
 
@@ -307,11 +410,22 @@ def device_at(place: Place, options: Mapping[str, Any], **private: Any) -> Devic
     return CLASSES[place.backend](place.index, make_adaptor(options), _place=place, **private)
 
 
+def _teach_torch_load() -> None:
+    torch_names.teach_torch_load(Device, restore_device)
+
+
+def warn_if_options_are_lost(dev: Device, writer: str, advice: str) -> None:
+    """A spec has only the place. `library` doesn't count, since we often set it ourselves."""
+    lost = [name for name in options_of(dev.adaptor) if name != "library"]
+    if lost:
+        warn(f"{writer} writes only the place of {quote(dev)}, without {', '.join(lost)}. {advice}")
+
+
 def check_index(index: Any) -> int:
     if isinstance(index, bool) or not hasattr(index, "__index__") or index < 0:
         raise DeviceError(
-            f"The device index {quote(index)} is not valid. Pass a whole number from 0; "
-            "to name a backend, write backend='cuda'."
+            f"The device index {quote(index)} is not valid. Pass a whole number from 0. "
+            "The host is 'cpu'; to name a backend, write backend='cuda'."
         )
     return int(index)
 
@@ -333,4 +447,5 @@ def restore_device(version: int, state: dict[str, Any]) -> Device:
         _place=Place(*state["place"]),
         _spec=state["spec"],
         _default_library=state["bridge"],
+        _placement=ON_META if state.get("meta") else None,
     )

@@ -138,3 +138,23 @@ def test_the_example_passes_the_contract_suite():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "dask"]
     env = {"TEST_PLUGIN": "dask@cpu", "TEST_REQUIRE": "dask@cpu"}
     assert " passed" in succeed(*command, ROOT / "tests" / "contract", env=env, timeout=900)
+
+
+@pytest.mark.parametrize("how", ["entry point", "call"])
+def test_a_greedy_pipe_and_the_optional_methods(how):
+    source = NPU.replace("    shape = ()\n", "    shape = ()\n    def __or__(self, other): 1 / 0\n")
+    source += "    def synchronize(self, place): waited.append(place)\n"
+    source += "    def memory_info(self, place): return 1, 2\nwaited = []\n"
+    install("acme", source) if how == "entry point" else Path("acme.py").write_text(source)
+    python(f"""
+        import acme, numpy as np, mldevices as md, pytest
+        if {how == "call"}:
+            md.plugins.register(acme.Plugin)
+        dev, x = md.as_device("npu:1"), acme.Buffer(np.float32([1]), "npu:0")
+        assert (x | dev).place == "npu:1" and (x | md.cpu_device()).tolist() == [1]
+        assert (x | md.Adaptor(dtype="half")).values.dtype == "float16"
+        with pytest.raises(ZeroDivisionError):
+            x | x
+        dev.synchronize()
+        assert acme.waited == ["npu:1"] and dev.memory_info().total == 2
+    """)

@@ -105,3 +105,13 @@ def test_equal_scalars_become_separate_arrays(dev):
 def test_a_huge_integer_is_refused(dev):
     with pytest.raises(md.DeviceError, match=r"x\[0\] is too large"):
         [10**30] | dev.with_options(scalars=True)
+
+
+def test_an_adaptor_casts_where_each_array_is(dev):
+    x = np.float32([1, 2]) | dev
+    for half in (x | md.Adaptor(dtype="float16"), ({"x": x} | md.Adaptor(dtype="float16"))["x"]):
+        assert (dtype_of(half), md.get_device(half), read(half).tolist()) == (
+            "float16",
+            dev,
+            [1, 2],
+        )

@@ -64,7 +64,7 @@ def test_aliases(spec, place):
         (lambda: md.cpu_device(library="toch"), "Did you mean 'torch'"),
         (lambda: md.cpu_device(library="cupy"), "cupy cannot reach cpu"),
         (lambda: md.cpu_device(dtpye="float16"), "Did you mean 'dtype'"),
-        (lambda: md.cpu_device(skip=["ids"]), "not a function"),
+        (lambda: md.cpu_device(skip=[0]), "not a function"),
         (lambda: md.cpu_device(scalars=(str,)), "number types"),
         (lambda: md.xla_device("cuda"), "jax.Device"),
         (lambda: md.functional("vulkan"), "Choose from"),

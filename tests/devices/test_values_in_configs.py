@@ -2,10 +2,13 @@
 
 import argparse
 import dataclasses
+import json
 import pickle
+import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import ROOT, need, run
 
@@ -93,3 +96,65 @@ dev.with_options(strict="yes")
     checker = [sys.executable, "-m", "mypy", "--follow-imports=silent", "user.py"]
     lines = run(*checker, env={"MYPYPATH": str(ROOT), "PYTHONPATH": ""}).stdout.splitlines()
     assert {int(line.split(":")[1]) for line in lines if ": error:" in line} == {8, 9, 10, 11}
+
+
+def test_a_file_that_keeps_only_the_place_says_so(fresh):
+    half = md.cpu_device(dtype="half")
+    with pytest.warns(md.DeviceWarning, match="only the place .* without dtype"):
+        md.set_gpu_backend(half)
+    with pytest.warns(md.DeviceWarning, match="pydantic writes only the place"):
+        assert need("pydantic").TypeAdapter(md.Device).dump_json(half) == b'"cpu"'
+
+
+def test_a_name_for_the_log(dev):
+    assert (dev.name and dev.name != str(dev)) or dev.backend == "plugin"
+
+
+def test_errors_are_short_and_have_a_way_out():
+    with pytest.raises(md.DeviceError, match="The host is 'cpu'"):
+        md.as_device(-1)
+    jax = need("jax")
+    rows = md.xla_device(jax.NamedSharding(jax.make_mesh((2,), ("d",)), jax.P("d")))
+    with pytest.raises(md.DeviceError, match="drop_last=True"):
+        list(iter([np.ones(2, "float32"), np.ones(1, "float32")]) | rows)
+    faults = [
+        lambda: md.get_device([np.ones(2, "float32") | rows, np.ones(2)]),
+        lambda: np.ones(2) | rows.with_options(dtype="preserve"),
+        lambda: need("torch").ones(2, device=rows),
+    ]
+    for fault in faults:
+        with pytest.raises(md.DeviceError, match=r"xla:P\(d\)/2"):
+            fault()
+
+
+TYPED = """\
+from typing import Any, assert_type
+import numpy as np
+import torch
+import mldevices as md
+dev, x = md.gpu_device(), torch.ones(3)
+torch.nn.Linear(1, 1, device=dev).to(dev), torch.zeros(1, device=dev).to(dev), torch.device(dev)
+torch.load("run.pt", map_location=dev)
+torch.mul(x, np.hanning(3) | md.like(x))
+assert_type(x | dev, torch.Tensor)
+assert_type(x | md.cpu_device(dtype="float16", skip=["*.ids"]), torch.Tensor)
+assert_type(x | md.Adaptor(dtype="float16"), torch.Tensor)
+assert_type(x | md.cpu_device(library="numpy"), Any)
+assert_type(x | md.gpu_device(library="jax", quiet=True), Any)
+assert_type(dev(x, library="numpy"), Any)
+assert_type(dev.index, int)
+assert_type(md.load("run.pt", dev, into=torch.nn.Linear(1, 1)), torch.nn.Linear)
+md.gpu_device(dtpye="float16")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checker", ["mypy", "pyright"])
+def test_type_checkers_take_it_in_torchs_calls(checker):
+    need(checker), need("torch")
+    Path("user.py").write_text(TYPED)
+    Path("pyrightconfig.json").write_text(json.dumps({"extraPaths": [str(ROOT)]}))
+    flags = {"mypy": ["--follow-imports=silent"], "pyright": ["--pythonpath", sys.executable]}
+    env = {"MYPYPATH": str(ROOT), "PYTHONPATH": "", "PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"}
+    printed = run(sys.executable, "-m", checker, *flags[checker], "user.py", env=env).stdout
+    assert set(re.findall(r"user.py:(\d+):.* error:", printed)) == {"17"}, printed

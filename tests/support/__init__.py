@@ -48,12 +48,12 @@ def _device(target):
     try:
         return md.as_device(spec, library=library)
     except md.DeviceError as error:
-        return str(error)
+        return error
 
 
 def device_or_skip(target):
     found = _device(target)
-    return missing(target, found) if isinstance(found, str) else found
+    return missing(target, found) if isinstance(found, md.DeviceError) else found
 
 
 if CUDA_STANDIN:
@@ -65,7 +65,7 @@ elif PLUGIN_TARGETS:
     GPU_TARGETS = []
     TARGETS = ["numpy@cpu", "torch@cpu", "jax@xla:1", *PLUGIN_TARGETS]
 else:
-    GPU_TARGETS = [t for t in _HARDWARE if t in REQUIRED or not isinstance(_device(t), str)]
+    GPU_TARGETS = [t for t in _HARDWARE if t in REQUIRED or isinstance(_device(t), md.Device)]
     TARGETS = (["numpy@cpu", "torch@cpu"] if CUDA_STANDIN else _STAND_INS.split()) + GPU_TARGETS
 TORCH_TARGETS = [target for target in TARGETS if target.startswith("torch")]
 

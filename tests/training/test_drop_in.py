@@ -1,5 +1,7 @@
 """Our device in code that was written for torch's."""
 
+import pickle
+
 import numpy as np
 import pytest
 from support import device_or_skip, need, python
@@ -160,3 +162,63 @@ def test_like_in_jax():
         np.testing.assert_allclose(function(split), [np.hanning(5)] * 2, atol=1e-6)
     with pytest.raises(md.MixedDevicesError, match=r"like\(x\)"):
         md.get_device([split, loose | md.like(split)])
+
+
+def test_it_equals_torchs_device(place):
+    there = torch.ones(1, device=place).device
+    assert there == place == there and (there != place) is False and len({there, place}) == 1
+    assert place != torch.device("meta") and place != str.__str__(place)
+    assert torch.get_device_module(place) is torch.get_device_module(there)
+    compiled = torch.compile(lambda x: x + (x.device == place), fullgraph=True, backend="eager")
+    assert compiled(torch.ones(1, device=place)).item() == 2
+
+
+@pytest.mark.parametrize(
+    ("dev", "name"),
+    [
+        (md.CUDADevice, "cuda:1"),
+        (md.ROCmDevice, "cuda:1"),
+        (md.MetalDevice, "mps:1"),
+        (md.OneAPIDevice, "xpu:1"),
+    ],
+)
+def test_its_text_is_torchs_name(dev, name):
+    assert torch.device(dev(1)) == torch.device(name) == dev(1) != torch.device(name[:-1] + "0")
+    assert hash(dev(1)) == hash(torch.device(name))
+    assert f"{dev(1)}|{dev(1):>9}" == f"{dev.backend}:1|{dev.backend + ':1':>9}"
+
+
+def test_it_is_never_taken_for_letters():
+    with pytest.raises(TypeError):
+        {"a": 1}.keys() | md.cpu_device()
+    assert md.describe([md.cpu_device()] * 9).left_alone[0].why == "a device"
+    assert md.gpu_device(backend=md.cpu_device(dtype="half")).adaptor.dtype == "float16"
+
+
+def test_a_checkpoint_holds_the_scripts_arguments(place):
+    dev = place.with_options(dtype={"*": "half"}, skip="*.ids")
+    torch.save({"args": {"device": dev}}, "run.pt")
+    for state in (torch.load("run.pt"), md.load("run.pt", place)):
+        assert repr(state["args"]["device"]) == repr(dev)
+
+
+@pytest.mark.slow
+def test_torch_may_be_imported_after_the_device_is_made():
+    python("""
+        import mldevices as md
+        cpu, sim = md.cpu_device(), md.as_device("sim")
+        import torch
+        torch.save([cpu, torch.ones(1, device=sim)], "run.pt")
+        assert torch.load("run.pt")[1].device == sim
+        stored, x = torch.load("run.pt", map_location=cpu)
+        assert stored == x.device == cpu
+    """)
+
+
+def test_the_meta_device():
+    meta = md.as_device("meta", dtype="float16")
+    assert (str(meta), meta.type, meta.name, meta.native()) == (*["meta"] * 3, torch.device("meta"))
+    for dev in (meta, md.as_device(torch.device("meta")), pickle.loads(pickle.dumps(meta))):
+        model, x = (torch.nn.Linear(2, 3), np.ones((4, 2), "float32")) | dev
+        assert model(x).device == torch.ones(1, device=dev).device == dev
+        assert (model(x).shape, md.get_device(model)) == ((4, 3), dev)

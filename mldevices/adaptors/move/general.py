@@ -58,7 +58,8 @@ def move(
         planner = collect(x)
         if dev.adaptor.strict:
             left_behind.check_nothing_is_left(planner)
-        left_behind.warn_of_the_first(planner.graph, dev)
+        left_behind.warn_of_the_first(planner)
+        planner.warn_if_nameless()
 
         changes: Changes = []
         modules = overrides.find(planner.graph, outer)

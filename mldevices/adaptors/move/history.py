@@ -77,6 +77,8 @@ _models = _Notes[list[Callable[[], Any]]]()
 _casts = _Notes[_Cast]()
 # For a parameter: its form before it changed without its model, as when its optimizer was moved.
 moved_early = _Notes[Form]()
+# For a parameter: its names when its model was last moved by patterns.
+names = _Notes[list[str]]()
 
 
 class History:
@@ -101,8 +103,8 @@ class History:
 
     def recall(self, graph: Graph) -> Iterator[tuple[Visit, Path]]:
         """Constrain the parameters that only an optimizer holds, and yield their known paths."""
-        orphans = {id(visit.obj): visit for visit in _orphans(graph)}
-        lists = (_models.get(visit.obj) or () for visit in orphans.values())
+        alone = {id(visit.obj): visit for visit in orphans(graph)}
+        lists = (_models.get(visit.obj) or () for visit in alone.values())
         models = {
             id(model): model for refs in lists for ref in refs if (model := ref()) is not None
         }
@@ -111,8 +113,8 @@ class History:
             asked, constraints = _moves.get(model) or ([], {})
             starts = [path for function, path in asked if _is_among(function, self._functions)]
             for visit in Graph(model).leaves if starts or constraints else ():
-                if id(visit.obj) in orphans:
-                    orphan, path = orphans[id(visit.obj)], visit.path()
+                if id(visit.obj) in alone:
+                    orphan, path = alone[id(visit.obj)], visit.path()
                     orphan.constraint = constraints.get(path, UNCONSTRAINED)
                     if starts:
                         found[orphan] = (*starts[-1], *path)
@@ -120,9 +122,9 @@ class History:
 
     def remember(self, graph: Graph) -> None:
         """Note the move, once it is made."""
-        for model, leaves in _outermost_models(graph).items():
+        for model, leaves in outermost_models(graph).items():
             self._remember_model(model, leaves)
-        for visit in _orphans(graph):
+        for visit in orphans(graph):
             before = self._before.get(id(visit.obj))
             if before and before != form_of(visit) and visit.parent:
                 moved_early.put(visit.obj, visit.parent.obj, moved_early.get(visit.obj) or before)
@@ -184,7 +186,8 @@ def _borrowed(graph: Graph, branch: Branch, kind: OptimizerKind) -> list[Visit]:
     return [visit for visit in visits if visit and isinstance(visit.kind, Array)]
 
 
-def _orphans(graph: Graph) -> list[Visit]:
+def orphans(graph: Graph) -> list[Visit]:
+    """Return the parameters that only an optimizer holds."""
     return [
         visit
         for branch, kind in _optimizers(graph)
@@ -193,7 +196,7 @@ def _orphans(graph: Graph) -> list[Visit]:
     ]
 
 
-def _outermost_models(graph: Graph) -> dict[Branch, list[Visit]]:
+def outermost_models(graph: Graph) -> dict[Branch, list[Visit]]:
     """Return each model that is in no other, with its leaves."""
     outermost: dict[Branch | None, Branch] = {}
     for branch in reversed(graph.branches):

@@ -31,7 +31,7 @@ def check_nothing_is_left(planner: Planner) -> None:
         kind = visit.kind.refine(visit.obj) if isinstance(visit.kind, Array) else visit.kind
         if not (isinstance(kind, Inert) and kind.may_hold_arrays) or visit.constraint.why_on_host:
             continue
-        if _is_skipped(visit, dev):
+        if planner.is_skipped(visit):
             continue
         for array_kind, x in _arrays_in(visit.obj, graph, seen, math.inf):
             policy = None if visit.constraint.keep_dtype else planner.dtype_for(visit, x)
@@ -39,16 +39,19 @@ def check_nothing_is_left(planner: Planner) -> None:
                 raise visit.blame(LeafError(_message(visit, kind, "an array that would be")))
 
 
-def warn_of_the_first(graph: Graph, dev: Device) -> None:
+def warn_of_the_first(planner: Planner) -> None:
     """Warn of a loader that was piped, or of a tensor that stays behind in a change of place."""
+    graph, dev = planner.graph, planner.dev
     for visit in graph.advised:
-        if isinstance(visit.kind, Inert) and not _is_skipped(visit, dev):
+        if isinstance(visit.kind, Inert) and not planner.is_skipped(visit):
             return warn(f"{visit.name()} ({type(visit.obj).__name__}) {visit.kind.advice}")
     seen: dict[int, Any] = {}
     for visit in graph.unopened if dev._place != NOWHERE else ():
         assert isinstance(visit.kind, Inert)
         found = _arrays_in(visit.obj, graph, seen, len(seen) + _MOST)
-        if any(_is_elsewhere(kind, x, dev) for kind, x in found) and not _is_excused(visit, dev):
+        if any(_is_elsewhere(kind, x, dev) for kind, x in found) and not _is_excused(
+            visit, planner
+        ):
             return warn(f"{visit.name()} {_message(visit, visit.kind, 'a tensor that is')}")
 
 
@@ -59,12 +62,8 @@ def _message(visit: Visit, kind: Inert, what: str) -> str:
     )
 
 
-def _is_skipped(visit: Visit, dev: Device) -> bool:
-    return bool(dev.adaptor.skip and dev.adaptor.skip(visit.path(), visit.obj))
-
-
-def _is_excused(visit: Visit, dev: Device) -> bool:
-    return bool(visit.parent and visit.parent.constraint.why_on_host) or _is_skipped(visit, dev)
+def _is_excused(visit: Visit, planner: Planner) -> bool:
+    return bool(visit.parent and visit.parent.constraint.why_on_host) or planner.is_skipped(visit)
 
 
 def _is_elsewhere(kind: Array, x: Any, dev: Device) -> bool:

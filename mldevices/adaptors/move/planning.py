@@ -1,6 +1,6 @@
 """What a move asks of each leaf, and the plan that comes of it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from mldevices.adaptors.arrays.kinds import Abstract, Array
 from mldevices.adaptors.arrays.plan import Plan, Request, Result
+from mldevices.adaptors.move import naming
 from mldevices.adaptors.move.history import History, form_of
 from mldevices.adaptors.transfer.mover import mover_for
 from mldevices.adaptors.transfer.policy import destination
@@ -29,6 +30,7 @@ from mldevices.devices.hardware.places import HOST, NOWHERE, Target
 from mldevices.devices.hardware.specs import parse_native
 from mldevices.devices.named import xla_device
 from mldevices.devices.options import options_of
+from mldevices.devices.patterns import Patterns
 from mldevices.devices.values import CPUDevice, Device, XLADevice
 from mldevices.errors import DeviceError, LeafError, quote, summarize
 from mldevices.interrupts import clear_frames, raise_if_interrupt
@@ -41,12 +43,14 @@ class LeafTarget(NamedTuple):
     dtype: str | None = None
 
 
-def _chooser(dev: Device) -> Callable[[Path, Any], LeafTarget]:
+def _chooser(dev: Device) -> Callable[[Path, Sequence[str], Any], LeafTarget]:
     skip, dtype, rule = dev.adaptor.skip, dev.adaptor.dtype, dev._place.detail
     targets: dict[Any, Device] = {}
 
-    def choose(path: Path, leaf: Any) -> LeafTarget:
-        if getattr(getattr(leaf, "dtype", None), "hasobject", False) or (skip and skip(path, leaf)):
+    def choose(path: Path, names: Sequence[str], leaf: Any) -> LeafTarget:
+        if getattr(getattr(leaf, "dtype", None), "hasobject", False):
+            return LeafTarget(None)
+        if skip and skip(names if isinstance(skip, Patterns) else path, leaf):
             return LeafTarget(None)
         target, wanted = dev, dtype
         if callable(rule):
@@ -59,7 +63,9 @@ def _chooser(dev: Device) -> Callable[[Path, Any], LeafTarget]:
                 else:
                     raise LeafError(f"got {quote(sharding)} from the function, not a Sharding.")
             target = targets[sharding]
-        if callable(dtype) and (wanted := dtype(path, leaf)) is not None:
+        if isinstance(dtype, Patterns):
+            wanted = dtype(names, leaf)
+        elif callable(dtype) and (wanted := dtype(path, leaf)) is not None:
             # A function may give an integer leaf's own dtype back, to mean "no cast".
             own = spell(wanted) == spell(getattr(leaf, "dtype", ""))
             wanted = None if own and "float" not in spell(wanted) else parse_dtype(wanted)
@@ -91,27 +97,55 @@ class Planner:
         policy = dev.adaptor
         self.dev, self.snapshot, self._decide, self._loaded = dev, snapshot, decide, loaded
         self._limit = limit
-        self._functions = list(filter(callable, (policy.skip, policy.dtype, dev._place.detail)))
-        # What those functions said of each leaf.
-        self._answers: dict[Visit, LeafTarget] = {}
-        ask = partial(_ask, _chooser(dev), self._answers)
+        rules = list(filter(callable, (policy.skip, policy.dtype, dev._place.detail)))
+        functions = [rule for rule in rules if not isinstance(rule, Patterns)]
+        self._choose = _chooser(dev)
+        paths: dict[Visit, Path] = {}
         self.graph = Graph(
             x,
             keep=partial(_is_wanted, dev) if policy.scalars or policy.strict else None,
-            on_leaf=ask if self._functions else None,
+            on_leaf=paths.__setitem__ if rules else None,
             bulk=TEXT if policy.scalars else ATOMS,
         )
         self.owned = self.graph.owned()
         self.usual = LeafTarget(dev, None if callable(policy.dtype) else policy.dtype)
-        self.history = history or History(
-            self.graph, self._functions, bool(policy.dtype and self.owned)
-        )
-        for visit, path in self.history.recall(self.graph):
-            ask(visit, path)
+        self.history = history or History(self.graph, functions, bool(policy.dtype and self.owned))
+        paths.update(self.history.recall(self.graph))
+        self._names = naming.names_in(self.graph) if len(functions) < len(rules) else None
+        # What the rules say of each leaf.
+        self._answers = {visit: self._ask(visit, path, visit.obj) for visit, path in paths.items()}
+
+    def _ask(self, visit: Visit, path: Path, x: Any) -> LeafTarget:
+        try:
+            return self._choose(path, self.names_of(visit), x)
+        except Exception as error:
+            raise visit.blame(error)
+
+    def is_skipped(self, visit: Visit) -> bool:
+        """Return whether `skip=` names an object that is not a leaf."""
+        skip = self.dev.adaptor.skip
+        by_name = isinstance(skip, Patterns)
+        return bool(skip and skip(self.names_of(visit) if by_name else visit.path(), visit.obj))
+
+    def names_of(self, visit: Visit) -> list[str]:
+        return self._names[visit] if self._names else []
+
+    def pattern_for(self, visit: Visit) -> str | None:
+        """Return the pattern that has decided on a leaf, if one has."""
+        owner = self.graph.visits.get(id(visit.constraint.owner), visit)
+        rules = self.dev.adaptor.skip, self.dev.adaptor.dtype
+        found = (r.first_match(self.names_of(owner)) for r in rules if isinstance(r, Patterns))
+        return next((pattern for pattern in found if pattern is not None), None)
+
+    def warn_if_nameless(self) -> None:
+        if self._names:
+            naming.warn_if_nameless(self.graph, self._names)
 
     def remember_models(self) -> None:
         if self.owned and not self._decide:
             self.history.remember(self.graph)
+            if self._names:
+                naming.remember(self.graph, self._names)
 
     def target_of(self, visit: Visit) -> LeafTarget:
         """Return where a leaf is to go, given all that is known of it."""
@@ -139,10 +173,7 @@ class Planner:
 
     def dtype_for(self, visit: Visit, x: Any) -> str | None:
         """Return the dtype that would be asked for an array that is hidden in a leaf."""
-        try:
-            return _chooser(self.dev)(visit.path(), x).dtype
-        except Exception as error:
-            raise visit.blame(error)
+        return self._ask(visit, visit.path(), x).dtype
 
     def plan_leaf(self, plan: Plan, visit: Visit) -> Result | None:
         x, kind, owned = visit.obj, visit.kind, visit in self.owned
@@ -200,18 +231,6 @@ def _check_divisor(visit: Visit, dtype: str | None, plan: Plan) -> None:
         "or cast to bfloat16."
     )
     plan.risks.setdefault(problem, visit)
-
-
-def _ask(
-    choose: Callable[[Path, Any], LeafTarget],
-    answers: dict[Visit, LeafTarget],
-    visit: Visit,
-    path: Path,
-) -> None:
-    try:
-        answers[visit] = choose(path, visit.obj)
-    except Exception as error:
-        raise visit.blame(error)
 
 
 def _can_change(kind: Kind, x: Any) -> bool:

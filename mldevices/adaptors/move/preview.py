@@ -12,7 +12,7 @@ from mldevices.adaptors.walk.collect import Visit, below
 from mldevices.adaptors.walk.kinds import NUMBER, Custom
 from mldevices.devices.hardware.places import HOST
 from mldevices.devices.values import Device
-from mldevices.errors import DeviceError
+from mldevices.errors import DeviceError, quote
 
 
 class Step(NamedTuple):
@@ -54,7 +54,11 @@ def steps(x: Any, dev: Device) -> list[Step]:
                 caveat = ", unless its module decides otherwise" if job.leaf in theirs else ""
                 actions[job.leaf] = (_action(route) or "copy") + caveat
     actions.update((visit, "make anew") for visit in remade if not actions[visit])
-    found = [Step(v.name(), action or "nothing", sizes.get(v, 0)) for v, action in actions.items()]
+    found = []
+    for visit, action in actions.items():
+        pattern = planner.pattern_for(visit)
+        reason = "" if pattern is None else f", by the pattern {quote(pattern)}"
+        found.append(Step(visit.name(), (action or "nothing") + reason, sizes.get(visit, 0)))
     try:
         list(device_attributes.update(graph, device_attributes.changes_below(graph, changes), dev))
     except DeviceError as error:
@@ -64,7 +68,7 @@ def steps(x: Any, dev: Device) -> list[Step]:
 
 def _action(route: Route) -> str:
     parts = (
-        route.leaving and f"move to {route.dst.driver.brief(route.target.place)}",
+        route.leaving and f"move to {route.target.place}",
         route.src is not route.dst and f"convert to {route.dst.name}",
         route.cast and f"cast to {route.cast}",
         route.changes_layout

@@ -244,6 +244,10 @@ class OptimizerKind(InPlace):
         """Return the parameters."""
         raise NotImplementedError
 
+    def own_name(self, key: Hashable) -> str | None:
+        """Return the name that it was given for a parameter, or ""; None if `key` is not one's."""
+        raise NotImplementedError
+
 
 class Fields(NamedTuple):
     keep_dtype: tuple[str, ...] = ()

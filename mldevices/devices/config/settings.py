@@ -1,11 +1,13 @@
 """The checked settings of each source."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from itertools import starmap
 from typing import Any, NamedTuple
 
+from mldevices.devices import patterns
 from mldevices.devices.config import files
 from mldevices.devices.dtypes import parse_dtype
 from mldevices.devices.hardware.specs import ANY_INDEX, FREE, parse_index, parse_spec
@@ -29,9 +31,15 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "index": lambda text: "free" if text.lower() == "free" else parse_index(text),
     "dtype": lambda text: None if text.lower() == "none" else parse_dtype(text),
     "library": lambda text: None if text.lower() == "none" else parse_library(text),
+    "skip": lambda text: [text],
     "non_blocking": _parse_flag,
     "force": _parse_flag,
     "quiet": _parse_flag,
+}
+# In a variable or a command, these are written as in TOML.
+_PATTERNS: dict[str, tuple[type, Callable[[Any], patterns.Patterns]]] = {
+    "dtype": (dict, patterns.parse_dtypes),
+    "skip": (list, patterns.parse_skip),
 }
 KEYS = tuple(_PARSERS)
 _VARIABLES = {key: f"MLDEVICES_{key.upper()}" for key in KEYS}
@@ -58,6 +66,12 @@ def parse_key(key: str) -> str:
 
 def parse_setting(key: str, value: Any) -> dict[str, Any]:
     """Return the settings that one key gives: a backend such as "cuda:1" gives an index too."""
+    if key in _PATTERNS and isinstance(value, str) and re.match(r"""\s*({|\[\s*["'\]])""", value):
+        value = files.parse_toml("The value", f"value = {value}")["value"]
+    if key in _PATTERNS and isinstance(value, _PATTERNS[key][0]):
+        return {key: _PATTERNS[key][1](value).plain}
+    if key == "skip" and not isinstance(value, str):
+        raise DeviceError(f"{quote(value)} is not a pattern or a list of patterns.")
     if not isinstance(value, str | int):
         raise DeviceError(f"{quote(value)} is not text, a whole number, true or false.")
     parsed = _PARSERS[key](value.strip() if isinstance(value, str) else quote(value))

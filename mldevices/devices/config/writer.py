@@ -79,6 +79,9 @@ def _edit(path: str, key: str, value: Any) -> None:
         written = next((k for k in table if k.strip().lower() == key), key)
         if value is None:
             table.pop(written, None)
+        elif isinstance(value, dict):
+            table[written] = tomlkit.inline_table()
+            table[written].update({pattern: dtype or "none" for pattern, dtype in value.items()})
         else:
             table[written] = value
             _check_index_agrees(path, table)

@@ -109,6 +109,10 @@ def is_simulated(place: Place) -> bool:
     return place.detail == SIMULATOR.name
 
 
+def start_simulator_in_torch() -> None:
+    importlib.import_module(SIMULATOR.module).start("torch")
+
+
 def why_not(library: str, place: Place) -> str | None:
     """Return why `library` can't reach `place`, or None if it can."""
     if place.backend == "unknown":
@@ -169,7 +173,9 @@ def default_library(target: Target) -> str:
 
 def drivers_in_use(place: Place) -> list[Driver]:
     """Return the drivers that may have work or memory at `place`, starting none."""
-    drivers = (driver_for(name) for name in libraries_for(place.backend) if is_imported(name))
+    plugins = [name for name, extension in list(extensions.ADDED.items()) if extension.plugin]
+    names = dict.fromkeys([*libraries_for(place.backend), *plugins])
+    drivers = (driver_for(name) for name in names if is_imported(name))
     return [d for d in drivers if not d.is_idle() and not why_not(d.name, place)]
 
 

@@ -99,10 +99,6 @@ class Driver:
         """Return a place as this library's users write it."""
         return str(place)
 
-    def brief(self, place: Place) -> str:
-        """Return a name for a place that fits in a table."""
-        return str(place)
-
     def model(self, place: Place, handle: Any) -> str:
         """Return the hardware's name."""
         return str(place)

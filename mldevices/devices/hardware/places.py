@@ -24,6 +24,18 @@ class Place(NamedTuple):
             return f"{self.backend}:<{getattr(self.detail, '__name__', 'function')}>"
         return f"{self.backend}:{self.index if self.detail is None else self.detail}"
 
+    def __format__(self, spec: str) -> str:
+        """In a message, a sharding is only its axes and device count, as ``P(data,_)/8``."""
+        if self.backend != "xla" or not isinstance(self.detail, str):
+            return format(str(self), spec)
+        if not self.detail.startswith("{"):
+            return f"xla:{self.detail.partition('(')[0]}"
+        import json
+
+        fields = json.loads(self.detail)
+        axes = ",".join("*".join(names) or "_" for names in fields["spec"])
+        return f"xla:P({axes})/{len(fields['ids'])}"
+
 
 HOST = Place("cpu")
 NOWHERE = Place("unknown")
@@ -66,4 +78,4 @@ class Target(NamedTuple):
         return self.memory_format is not None or self.placement is not None
 
     def __str__(self) -> str:
-        return self.spec or str(self.place)
+        return self.spec if self.spec and "{" not in self.spec else f"{self.place}"

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from mldevices.devices.hardware.detection import GPU_BACKENDS
-from mldevices.devices.hardware.driver import Driver, Probe
+from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe
 from mldevices.devices.hardware.places import HOST, Place
 from mldevices.devices.hardware.specs import parse_index
 from mldevices.errors import summarize
@@ -61,6 +61,17 @@ class PluginDriver(Driver):
 
     def native(self, place: Place, handle: Any = None) -> Any:
         return str(place)
+
+    # A plug-in need not derive from our class, so it may lack these two.
+
+    def synchronize(self, place: Place, handle: Any) -> None:
+        if hasattr(self.plugin, "synchronize"):
+            self.plugin.synchronize(str(place))
+
+    def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
+        if place not in self.virtual and hasattr(self.plugin, "memory_info"):
+            return MemoryInfo(*self.plugin.memory_info(str(place)))
+        return super().memory_info(place, handle)
 
 
 class ProtocolDriver(PluginDriver):

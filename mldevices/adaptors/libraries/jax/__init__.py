@@ -230,7 +230,8 @@ def _from_local_part(part: Any, native: Any) -> Any:
     except (ValueError, IndexError) as error:
         raise LeafError(
             f"has shape {part.shape} in this process, which does not divide as {native.spec} over "
-            "its devices. Pad it, or give xla_device a function that returns another sharding."
+            "its devices. If it is a short last batch, give its loader drop_last=True. Otherwise "
+            "pad it, or give xla_device a function that returns another sharding."
         ) from error
 
 

@@ -39,8 +39,9 @@ def fitted(native: Any, shape: Shape) -> Any:
         except (ValueError, IndexError, AssertionError) as error:
             raise LeafError(
                 f"has shape {shape}, which does not divide as {native.spec} over the mesh "
-                f"{dict(native.mesh.shape)}. Pad it, drop the last batch, or give xla_device a "
-                "function that returns another sharding for this leaf."
+                f"{dict(native.mesh.shape)}. If it is a short last batch, give its loader "
+                "drop_last=True. Otherwise pad it, or give xla_device a function that returns "
+                "another sharding for this leaf."
             ) from error
     return native
 

@@ -1,12 +1,12 @@
 """Optimizers, schedulers and gradient scalers, which change in place."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from mldevices.adaptors.walk.kinds import Constraint, InPlace, OptimizerKind, Slot
-from mldevices.adaptors.walk.paths import Attr, Steps
+from mldevices.adaptors.walk.paths import Attr, Steps, steps
 from mldevices.devices.libraries.torch import private
 
 # Per-parameter counts and rates, which a 16-bit float would freeze.
@@ -29,6 +29,12 @@ class _InPlace(InPlace):
 class OptimizerNode(_InPlace, OptimizerKind):
     def borrowed(self, obj: Any) -> Iterable[Any]:
         return [p for group in obj.param_groups for p in group["params"]]
+
+    def own_name(self, key: Hashable) -> str | None:
+        path = steps(key)
+        if len(path) < 4 or (path[0], path[2]) != ("param_groups", "params"):
+            return None
+        return ".".join(path[3:]) if isinstance(path[3], str) else ""
 
     def slots(self, obj: Any) -> Iterator[Slot]:
         attributes = vars(obj)

@@ -131,11 +131,6 @@ class JAXDriver(Driver):
                 "Choose from jax.local_devices()."
             ) from error
 
-    def brief(self, place: Place) -> str:
-        return (
-            f"xla:{shardings.brief(place.detail)}" if isinstance(place.detail, str) else str(place)
-        )
-
     def _members(self, place: Place, handle: Any) -> list[Any]:
         native = self.native(place, handle)
         if isinstance(native, self.lib.Device):

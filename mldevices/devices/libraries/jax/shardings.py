@@ -71,11 +71,3 @@ def from_text(text: str) -> Any:
     mesh = jax.sharding.Mesh(devices, tuple(fields["mesh"]), axis_types=types)
     spec = jax.sharding.PartitionSpec(*(tuple(axes) or None for axes in fields["spec"]))
     return jax.sharding.NamedSharding(mesh, spec, memory_kind=fields["memory"])
-
-
-def brief(text: str) -> str:
-    """Return a sharding's axes and device count, as ``P(data,_)/8``."""
-    if not text.startswith("{"):
-        return text.partition("(")[0]
-    fields = json.loads(text)
-    return f"P({','.join('*'.join(axes) or '_' for axes in fields['spec'])})/{len(fields['ids'])}"
