@@ -22,7 +22,7 @@ test-cuda: $(STANDIN)/ready
 
 # Other packages' objects, each moved by us and in its own way, and then used.
 test-ecosystem: .venv-ecosystem/ready
-	TEST_ECOSYSTEM=1 TEST_SECOND_TORCH=1 TEST_REQUIRE=packages \
+	TEST_ECOSYSTEM=1 TEST_SECOND_TORCH=1 TEST_REQUIRE="packages $(filter models,$(TEST_REQUIRE))" \
 	.venv-ecosystem/bin/pytest -q -n 2 --dist loadfile tests/ecosystem $(ARGS)
 
 lint: .venv/ready

@@ -79,3 +79,9 @@ def test_an_empty_array_takes_its_new_sharding():
     whole, split = (jax.sharding.NamedSharding(mesh, jax.P(*axes)) for axes in ((), ("d",)))
     x = jax.device_put(np.ones((0, 2), "float32"), whole)
     assert (x | md.xla_device(split)).sharding == jax.device_put(x, split).sharding
+
+
+def test_an_adaptor_keeps_the_shards():
+    split = jax.NamedSharding(jax.make_mesh((2,), ("d",)), jax.P("d"))
+    half = jax.device_put(np.float32([1, 2]), split) | md.Adaptor(dtype="float16")
+    assert (half.dtype, half.sharding, half.tolist()) == ("float16", split, [1, 2])
