@@ -178,14 +178,18 @@ class Simulator(NamedTuple):
     """A backend that is started only when a spec names it."""
 
     name: str
-    # It has `library()` and `start(library)`.
+    # It has `library()`, `named()` and `start(library)`.
     module: str
     # The library of its arrays in a program without torch or JAX, and the module that adds that.
     library: str
     library_module: str
+    # It is set in the processes that `mldevices sim` starts, where torch's CUDA is simulated.
+    cuda_variable: str
 
 
-SIMULATOR = Simulator("sim", "mldevices.sim", "mldevices_sim", "mldevices.sim.numpy")
+SIMULATOR = Simulator(
+    "sim", "mldevices.sim", "mldevices_sim", "mldevices.sim.numpy", "_MLDEVICES_SIM"
+)
 LIBRARIES = {package.name: package for package in PACKAGES if package.backends}
 
 

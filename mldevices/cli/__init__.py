@@ -6,9 +6,10 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 
 from mldevices import __version__
-from mldevices.cli import bench, report, settings
+from mldevices.cli import bench, report, settings, sim
 from mldevices.devices.config.settings import KEYS
 from mldevices.errors import DeviceError
 
@@ -50,15 +51,28 @@ def _parser() -> argparse.ArgumentParser:
     speed.add_argument("--library", help="the library to move with")
     speed.add_argument("--mib", type=int, default=64, help="the largest size (default: 64)")
     speed.add_argument("--repeats", type=int, default=5, help="timings for each size (default: 5)")
+
+    simulated = commands.add_parser("sim", help="run a command on simulated CUDA GPUs")
+    simulated.set_defaults(run=partial(sim.run, parser=simulated))
+    simulated.add_argument("--gpus", type=int, default=1, metavar="N", help="how many (default: 1)")
+    simulated.add_argument(
+        "--memory", default="80GiB", metavar="SIZE", help="the memory of each (default: 80GiB)"
+    )
+    simulated.add_argument(
+        "--report", action="store_true", help="print peak memory, copies and waits at the end"
+    )
+    simulated.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    # Only looking at a GPU should not take most of its memory.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     warnings.formatwarning = lambda message, *_, **__: f"mldevices: warning: {message}\n"
     try:
+        if "run" in args:
+            return int(args.run(args))
+        # Only looking at a GPU should not take most of its memory.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         found = args.gather(args)
         print(json.dumps(found, indent=2) if "json" in args else args.render(found), flush=True)
     except DeviceError as error:

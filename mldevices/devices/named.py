@@ -102,8 +102,9 @@ def named_device(
         return device_at(
             NOWHERE, options, _spec="meta", _default_library="torch", _placement=ON_META
         )
-    if place.index == ANY_INDEX and detection.is_simulated(place):
-        place = place._replace(index=0)
+    if detection.is_simulated(place):
+        detection.simulator().named()
+        place = place._replace(index=max(place.index, 0))
     if place.index == ANY_INDEX:
         place = place._replace(
             index=default_index(place.backend, indices_of(place.backend, wanted))

@@ -4,6 +4,7 @@ import os
 import sys
 import sysconfig
 import threading
+import warnings
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
@@ -29,6 +30,28 @@ class Event(NamedTuple):
     bytes: int = 0
 
 
+class Costs:
+    """Copies and waits, summed by line. It prints as a table, with the worst line first."""
+
+    def __init__(self) -> None:
+        # By file, line and what happened: how often, and the bytes.
+        self.sums: dict[tuple[str, int, str], tuple[int, int]] = {}
+
+    def add(self, event: Event, times: int = 1) -> None:
+        count, size = self.sums.get(event[:3], (0, 0))
+        self.sums[event[:3]] = count + times, size + event.bytes
+
+    def __str__(self) -> str:
+        lines: dict[str, dict[str, tuple[int, int]]] = {}
+        for (file, line, what), cost in self.sums.items():
+            lines.setdefault(f"{file}:{line}", {})[what] = cost
+        totals = {at: tuple(map(sum, zip(*costs.values()))) for at, costs in lines.items()}
+        rows = [("times", "copied", "what", "line")]
+        for at in sorted(lines, key=totals.__getitem__, reverse=True):
+            rows.append((str(totals[at][0]), format_bytes(totals[at][1]), ", ".join(lines[at]), at))
+        return format_table(rows) if lines else "No copies and no waits."
+
+
 @dataclass(eq=False, repr=False)
 class Recording:
     """What happened on the simulated GPU in one `simulate` block. It prints as a table."""
@@ -36,6 +59,8 @@ class Recording:
     _capacity: int | None = None
     _like: str = "cuda"
     _used: int = 0
+    # The peak since torch was last asked to reset it.
+    _recent_peak: int = 0
     # The bytes of each allocation that `_used` counts, and those of them that have died.
     _sizes: dict[Any, int] = field(default_factory=dict)
     _freed: deque[Any] = field(default_factory=deque)
@@ -47,21 +72,32 @@ class Recording:
     waits: list[Event] = field(default_factory=list)
 
     def __repr__(self) -> str:
-        lines: dict[str, list[Event]] = {}
+        costs = Costs()
         for event in self.transfers + self.waits:
-            lines.setdefault(f"{event.file}:{event.line}", []).append(event)
-        costs = {at: (len(events), sum(e.bytes for e in events)) for at, events in lines.items()}
-        rows = [("times", "copied", "what", "line")]
-        for at in sorted(lines, key=costs.__getitem__, reverse=True):
-            what = ", ".join(dict.fromkeys(event.what for event in lines[at]))
-            rows.append((str(costs[at][0]), format_bytes(costs[at][1]), what, at))
-        table = format_table(rows) if lines else "No copies and no waits."
-        return f"{table}\nPeak memory: {format_bytes(self.peak_memory)}"
+            costs.add(event)
+        return f"{costs}\nPeak memory: {format_bytes(self.peak_memory)}"
 
 
 # Those of the open blocks, the innermost last.
 recordings: list[Recording] = []
 _lock = threading.RLock()
+
+
+@dataclass
+class _Process:
+    # Whether a spec has named the `sim` device outside any block.
+    is_named: bool = False
+    # For `mldevices sim --report`.
+    costs: Costs | None = None
+    # As `torch.cuda.set_sync_debug_mode` has set it: 1 warns of a wait, and 2 raises.
+    sync_debug_mode: int = 0
+
+
+process = _Process()
+
+
+def is_wanted() -> bool:
+    return process.is_named or bool(recordings)
 
 
 class Allocation:
@@ -83,6 +119,7 @@ class Allocation:
                 recording._sizes[weakref.ref(self, recording._freed.append)] = size
                 recording._used += size
                 recording.peak_memory = max(recording.peak_memory, recording._used)
+                recording._recent_peak = max(recording._recent_peak, recording._used)
 
 
 def _in_use(recording: Recording) -> int:
@@ -108,10 +145,22 @@ def memory() -> tuple[int | None, int | None]:
     return None, None
 
 
+def usage() -> tuple[int, int]:
+    """Return the innermost block's bytes in use, and their peak. Outside a block, none count."""
+    return (_in_use(recordings[-1]), recordings[-1]._recent_peak) if recordings else (0, 0)
+
+
+def reset_peak() -> None:
+    for recording in recordings:
+        recording._recent_peak = _in_use(recording)
+
+
+def is_like_metal() -> bool:
+    return bool(recordings) and recordings[-1]._like == "metal"
+
+
 def lacks(dtype: str) -> bool:
-    return (
-        bool(recordings) and recordings[-1]._like == "metal" and dtype in ("float64", "complex128")
-    )
+    return is_like_metal() and dtype.startswith(("float64", "complex128", "float8"))
 
 
 def add_to(driver: Driver, native: Any = None) -> None:
@@ -119,13 +168,31 @@ def add_to(driver: Driver, native: Any = None) -> None:
 
 
 def note_transfer(to_device: bool, size: int) -> None:
+    what = "to device" if to_device else "to host"
     for recording in recordings:
-        recording.transfers.append(_event("to device" if to_device else "to host", size))
+        recording.transfers.append(_event(what, size))
+    if process.costs:
+        process.costs.add(_event(what, size))
 
 
-def note_wait(operation: str) -> None:
+def note_wait(operation: str, is_asked_for: bool = False) -> None:
+    """A wait for an event or a whole device `is_asked_for`: torch's sync debug mode allows it."""
+    if not is_asked_for:
+        note_sync()
     for recording in recordings:
         recording.waits.append(_event(operation, 0))
+    if process.costs:
+        process.costs.add(_event(operation, 0))
+
+
+def note_sync() -> None:
+    """A blocking upload waits too, though for no value. So only the debug mode hears of it."""
+    if process.sync_debug_mode == 2:
+        raise RuntimeError("called a synchronizing CUDA operation")
+    if process.sync_debug_mode == 1:
+        frame = user_frame()
+        message = "called a synchronizing CUDA operation"
+        warnings.warn_explicit(message, UserWarning, frame.f_code.co_filename, frame.f_lineno)
 
 
 def _event(what: str, size: int) -> Event:

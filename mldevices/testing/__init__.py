@@ -10,7 +10,7 @@ from typing import Any, Literal
 from mldevices.devices.defaults import use_device
 from mldevices.devices.free import parse_size
 from mldevices.errors import unknown
-from mldevices.sim import recorder
+from mldevices.sim import jax, recorder
 
 __all__ = ["simulate"]
 _MODELS = ("cuda", "metal")
@@ -29,13 +29,14 @@ def simulate(
     if like not in _MODELS:
         raise unknown("GPU to be like", like, _MODELS)
     recording = recorder.Recording(None if memory is None else parse_size(memory, "memory"), like)
-    with use_device("sim"):
-        recorder.recordings.append(recording)
-        try:
+    recorder.recordings.append(recording)
+    try:
+        with use_device("sim"):
             yield recording
-        finally:
-            recorder.close(recording)
+    finally:
+        recorder.close(recording)
 
 
 def pytest_configure(config: Any) -> None:
+    jax.make_room()  # Listing the devices starts JAX.
     config.pluginmanager.import_plugin("mldevices.testing.fixtures")

@@ -1,20 +1,26 @@
 """The pytest fixture ``device``."""
 
+import os
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import pytest
 
+from mldevices.catalog import SIMULATOR
 from mldevices.devices.defaults import use_device
 from mldevices.devices.hardware import detection
 from mldevices.devices.inventory import available_devices
 from mldevices.devices.values import Device
 from mldevices.sim.recorder import PLACE
+from mldevices.testing import simulate
 
 
 @pytest.fixture
 def device(_mldevices_spec: str) -> Iterator[Device]:
     """Each device that is present, and then the simulated one, as what `gpu_device` gives."""
-    with use_device(_mldevices_spec) as dev:
+    # Outside a block of `simulate`, other tests would find `sim` as torch's accelerator.
+    block = simulate() if _mldevices_spec == str(PLACE) else nullcontext()
+    with block, use_device(_mldevices_spec) as dev:
         yield dev
 
 
@@ -30,4 +36,5 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             if dev._place != PLACE and not any(detection.why_not(n, dev._place) for n in users)
         ]
         # With this scope, real GPUs are done with before the simulated one starts.
-        metafunc.parametrize("_mldevices_spec", [*specs, str(PLACE)], scope="session")
+        specs += [] if SIMULATOR.cuda_variable in os.environ else [str(PLACE)]
+        metafunc.parametrize("_mldevices_spec", specs, scope="session")

@@ -6,7 +6,7 @@ import sys
 import threading
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import cast
+from typing import Any, cast
 
 from mldevices import extensions
 from mldevices.catalog import LIBRARIES, SIMULATOR
@@ -109,8 +109,12 @@ def is_simulated(place: Place) -> bool:
     return place.detail == SIMULATOR.name
 
 
+def simulator() -> Any:
+    return importlib.import_module(SIMULATOR.module)
+
+
 def start_simulator_in_torch() -> None:
-    importlib.import_module(SIMULATOR.module).start("torch")
+    simulator().start("torch")
 
 
 def why_not(library: str, place: Place) -> str | None:
@@ -122,7 +126,7 @@ def why_not(library: str, place: Place) -> str | None:
     if is_simulated(place) and is_installed(library):
         if place.index:
             return out_of_range(place, (0,))
-        return cast("str | None", importlib.import_module(SIMULATOR.module).start(library))
+        return cast("str | None", simulator().start(library))
     if place.backend not in LIBRARIES[library].backends:
         return f"it has no {place.backend} backend"
     found = probe(library, place.backend)
@@ -151,7 +155,7 @@ def first_library(place: Place) -> str:
     """Return the first library that reaches `place`, or raise with each one's reason."""
     reasons = []
     if is_simulated(place):
-        libraries = [str(importlib.import_module(SIMULATOR.module).library())]
+        libraries = [str(simulator().library())]
     else:
         libraries = libraries_for(place.backend)
     for library in libraries:

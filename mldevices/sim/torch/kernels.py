@@ -1,173 +1,162 @@
-"""The device's operators: each checks its arguments, and runs the CPU's kernel."""
+"""A GPU's operator: it checks its arguments by CUDA's rules, and runs the CPU's kernel."""
 
-from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from contextlib import nullcontext
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mldevices.sim import recorder
-from mldevices.sim.torch import rules
-from mldevices.sim.torch.memory import HOST, adopt, expose, follow, on_cpu_kernel
+from mldevices.sim.torch import generators, rules, tables
+from mldevices.sim.torch.gpu import HOST, Gpu
 
-Tensor, aten = torch.Tensor, torch.ops.aten
-_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
-# These have a kernel for all devices, which would choose by the device or make several calls.
-_WHOLE = ("aten::convolution", "aten::convolution_backward", "aten::clone")
-_OTHER_LAYOUTS = ("Sparse", "SparseCsr", "Quantized", "NestedTensor")
+Tensor = torch.Tensor
+has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.chalf: torch.cfloat}
 
 
-def operator(name: str) -> Any:
-    packet, _, overload = name.removeprefix("aten::").partition(".")
-    return getattr(getattr(aten, packet), overload or "default")
-
-
-def _entry(function: Callable[..., Any], *first: Any) -> Callable[..., Any]:
-    """Return `function` as a kernel, out of the reach of the caller's modes."""
-
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        try:
-            with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
-                return function(*first, *args, **kwargs)
-        except Exception as error:
-            recorder.end_at_user(error.with_traceback(None))
-            raise
-
-    return untraced(kernel)
-
-
-def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep `torch.compile` out of a kernel, and all that it calls, after a graph break."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
+class _Facts(NamedTuple):
+    # With no overload, and no "_" for "in place".
+    name: str
+    arguments: list[rules.Argument]
+    named: dict[str, rules.Argument]
+    # The position and name of its generator.
+    generator: tuple[int, str] | None
 
 
 @cache
-def _facts(op: Any) -> tuple[str, list[Any], dict[str, Any], bool]:
-    schema = op._schema
-    name = schema.name.partition("::")[2].removesuffix("_")
-    return name, schema.arguments, {a.name: a for a in schema.arguments}, schema.is_mutable
+def _facts(op: Any) -> _Facts:
+    schema = op._schema.arguments
+    arguments = [
+        rules.Argument(a.name, bool(a.alias_info and a.alias_info.is_write)) for a in schema
+    ]
+    generator = next(
+        ((i, a.name) for i, a in enumerate(schema) if "Generator" in str(a.type)), None
+    )
+    name = op._schema.name.partition("::")[2]
+    name = name if name.endswith("__") else name.removesuffix("_")
+    return _Facts(name, arguments, {a.name: a for a in arguments}, generator)
 
 
-def _run(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    name, arguments, named, mutates = _facts(op)
-    exposed: dict[int, tuple[Any, Any]] = {}
+class _Call:
+    """The tensors of one call."""
 
-    def inward(argument: Any, value: Any) -> Any:
+    __slots__ = ("device", "exposed", "gpu", "name", "on_host", "written")
+
+    def __init__(self, gpu: Gpu, name: str) -> None:
+        self.gpu, self.name = gpu, name
+        self.device: Any = None
+        # By the id of each face: that, and the tensor on the GPU.
+        self.exposed: dict[int, tuple[Any, Any]] = {}
+        self.written: list[tuple[Any, Any]] = []
+        self.on_host: list[tuple[rules.Argument, Any]] = []
+
+    def inward(self, argument: rules.Argument, value: Any) -> Any:
         if isinstance(value, Tensor):
             if value.is_cpu or value.is_meta:
-                rules.check_host_tensor(name, argument, value)
+                self.on_host.append((argument, value))
                 return value
-            host = expose(value)
-            exposed[id(host)] = host, value
+            device = value.device
+            if self.device is None:
+                self.device = device
+            elif device != self.device:
+                raise rules.mixed(self.name, argument, device, self.device)
+            host = self.gpu.expose(value)
+            self.exposed[id(host)] = host, value
+            if argument.is_written:
+                self.written.append((value, host))
             return host
         if type(value) is list and value and type(value[0]) is not int:
-            return [inward(argument, item) for item in value]
-        if isinstance(value, torch._C.Generator):
-            rules.check_generator(name, value)
-        return _host_for(value) if type(value) is torch.device else value
+            return [self.inward(argument, item) for item in value]
+        if type(value) is torch.device and value.type == self.gpu.type:
+            self.device = self.gpu.place(value)
+            return HOST
+        return value
 
-    def outward(value: Any) -> Any:
+    def outward(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return exposed[id(value)][1] if id(value) in exposed else adopt(value)
-        return type(value)(map(outward, value)) if type(value) in (list, tuple) else value
+            known = self.exposed.get(id(value))
+            return known[1] if known else self.gpu.adopt(value, self.device)
+        return type(value)(map(self.outward, value)) if type(value) in (list, tuple) else value
+
+
+def run(gpu: Gpu, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name, arguments, named, generator = _facts(op)
+    call = _Call(gpu, name)
+    hosts = list(map(call.inward, arguments, args))
+    options = {key: call.inward(named[key], value) for key, value in kwargs.items()}
+    if call.device is None:
+        call.device = gpu.place(torch.device(gpu.type))
+    for argument, value in call.on_host:
+        rules.check_host_tensor(name, argument, value, call.device)
+    if name in rules.CHECKS:
+        rules.check(name, dict(zip(named, args)) | kwargs, call.device)
 
     try:
-        hosts = list(map(inward, arguments, args))
-        options = {key: inward(named[key], value) for key, value in kwargs.items()}
-        if name in rules.SPECIAL:
-            rules.check_special(name, args)
-        result = _compute(op, hosts, options)
-        if mutates:
-            for host, original in exposed.values():
-                follow(original, host)
-        return outward(result)
-    finally:
-        exposed.clear()  # The two functions are in cycles, and would keep the tensors.
+        if generator:
+            result = _draw(call, op, generator, hosts, options)
+        else:
+            result = _compute(call, op, hosts, options)
+    finally:  # It may have resized them before it failed.
+        for x, host in call.written:
+            gpu.follow(x, host)
+    return call.outward(result)
 
 
-def _compute(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _draw(
+    call: _Call, op: Any, at: tuple[int, str], args: list[Any], kwargs: dict[str, Any]
+) -> Any:
+    position, name = at
+    given = args[position] if position < len(args) else kwargs.get(name)
+    generator = call.gpu.generator(given, call.device)
+    rules.check_generator(call.name, generator, call.device)
+    with nullcontext() if generator is None else generators.on_host(generator) as host:
+        if position < len(args):
+            args[position] = host
+        else:
+            kwargs[name] = host
+        return _compute(call, op, args, kwargs)
+
+
+def _compute(call: _Call, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if call.name in tables.IN_16_BITS_ONLY_ON_CUDA and getattr(args[0], "dtype", None) in _WIDER:
+        return _in_32_bits(op, args, kwargs)
     try:
         return op._op(*args, **kwargs)
     except RuntimeError as error:
         if "Expected a value of type 'Tensor'" in str(error):  # torch has unwrapped a number.
             return op.overloadpacket(*args, **kwargs)
         if "Error code 12 (" in str(error):
-            raise torch.OutOfMemoryError(
-                f"sim:0 is out of memory, as the host is: {error}"
-            ) from None
-        if isinstance(error, NotImplementedError) and not _has_kernel(op.name(), "CPU"):
-            raise NotImplementedError(f"sim lacks {op.name()}, which has no CPU kernel.") from None
+            problem = f"{call.device} is out of memory, as the host is: {error}"
+            raise torch.OutOfMemoryError(problem) from None
+        if isinstance(error, NotImplementedError) and "Could not run" in str(error):
+            raise lacking(call.gpu, op) from None
         raise
 
 
-def _host_for(device: Any) -> Any:
-    if device.type == "sim" and device.index:
-        raise RuntimeError(f"{device} does not exist: sim:0 is the only device.")
-    return HOST if device.type == "sim" else device
+def lacking(gpu: Gpu, op: Any) -> Exception:
+    who = "sim" if gpu.type == "sim" else "Simulated CUDA"
+    return NotImplementedError(f"{who} lacks {op.name()}, which has no CPU kernel.")
 
 
-def _lacks(op: Any, /, *args: Any, **kwargs: Any) -> None:
-    raise NotImplementedError(f"sim has no sparse, nested or quantized tensors, for {op.name()}.")
+def narrowed(dtype: Any, x: Any) -> Any:
+    """Return what a result in 32 bits is for an input of the 16-bit `dtype`."""
+    real = torch.float16 if dtype == torch.chalf else dtype
+    return x.to({torch.float32: real, torch.cfloat: torch.chalf}.get(x.dtype, x.dtype))
 
 
-def _face(x: Any) -> Any:
-    return expose(x) if isinstance(x, Tensor) and x.device.type == "sim" else x
+def widened(x: Any) -> Any:
+    return x.to(_WIDER.get(x.dtype, x.dtype))
 
 
-def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
-    _face(target).copy_(_face(source))
-    if isinstance(source, Tensor) and target.is_cpu != source.is_cpu and not target.is_meta:
-        recorder.note_transfer(source.is_cpu, target.nbytes)
-    return target
+def _in_32_bits(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    wide_args, wide_kwargs = tree_map_only(Tensor, widened, (args, kwargs))
+    pairs = zip(tree_leaves((wide_args, wide_kwargs)), tree_leaves((args, kwargs)))
+    originals = {id(wide): x for wide, x in pairs if isinstance(x, Tensor)}
 
+    def back(result: Any) -> Any:
+        if id(result) in originals:  # It was written to.
+            return originals[id(result)].resize_(result.shape).copy_(result)
+        return narrowed(args[0].dtype, result)
 
-def _to_copy(x: Any, *, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
-    leaving = device is not None and device.type != "sim"
-    copied = aten._to_copy.default(_face(x), device=_host_for(device or HOST), **options)
-    result = copied if leaving else adopt(copied)
-    if x.is_cpu or result.is_cpu:
-        recorder.note_transfer(x.is_cpu, copied.nbytes)
-    return result
-
-
-def _pack(x: Any, lengths: Any, batch_first: bool) -> tuple[Any, Any]:
-    if not lengths.is_cpu:
-        raise RuntimeError("pack_padded_sequence: lengths must be on cpu, but is on sim:0.")
-    data, batch_sizes = aten._pack_padded_sequence(_face(x), lengths, batch_first)
-    return adopt(data.clone()), batch_sizes
-
-
-def _may_take_data(x: Any, other: Any) -> bool:
-    """As with CUDA, `Module.to` then keeps each parameter, and with it ties and optimizers."""
-    return all(t.layout == torch.strided and t.device.type in ("cpu", "sim") for t in (x, other))
-
-
-def register(operators: Any, fallbacks: Any) -> None:
-    own: dict[str, Callable[..., Any]] = {
-        "aten::copy_": _copy,
-        "aten::_to_copy": _to_copy,
-        "aten::_pack_padded_sequence": _pack,
-        "aten::record_stream": lambda x, stream: None,
-        # This keeps a transformer off its fast path, which needs nested tensors.
-        "aten::_nested_tensor_from_mask_left_aligned": lambda x, mask: False,
-        "aten::is_set_to": lambda x, other: on_cpu_kernel(aten.is_set_to.default, x, other),
-    }
-    for name in torch._C._dispatch_get_all_op_names():
-        if name in own:
-            kernel = _entry(own[name])
-        elif name in _WHOLE or (name.startswith("aten::") and _has_kernel(name, "CPU")):
-            op = operator(name)
-            only_points = op.is_view or name.startswith("aten::set_.source")
-            kernel = partial(untraced(on_cpu_kernel), op) if only_points else _entry(_run, op)
-        else:
-            continue
-        operators.impl(name, kernel, "PrivateUse1")
-    for key in ("AutogradPrivateUse1", "PrivateUse1"):
-        operators.impl("_has_compatible_shallow_copy_type", _entry(_may_take_data), key)
-    fallbacks.fallback(_entry(_run), "PrivateUse1")
-    for layout in _OTHER_LAYOUTS:
-        fallbacks.fallback(_entry(_lacks), f"{layout}PrivateUse1")
+    return tree_map_only(Tensor, back, op._op(*wide_args, **wide_kwargs))

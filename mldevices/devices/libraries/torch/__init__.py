@@ -1,10 +1,12 @@
 """The devices that torch reaches."""
 
 import ctypes
+import os
 import sys
 from functools import cache
 from typing import Any
 
+from mldevices.catalog import SIMULATOR
 from mldevices.devices.hardware.detection import ROCM_BUILD
 from mldevices.devices.hardware.driver import Driver, MemoryInfo, Probe, counted
 from mldevices.devices.hardware.places import HOST, NOWHERE, TORCH_TYPES, Place, Target
@@ -12,7 +14,7 @@ from mldevices.devices.hardware.places import HOST, NOWHERE, TORCH_TYPES, Place,
 
 class TorchDriver(Driver):
     def obstacle(self, backend: str) -> str | None:
-        if backend == "cpu" or "torch" in sys.modules:
+        if backend == "cpu" or "torch" in sys.modules or SIMULATOR.cuda_variable in os.environ:
             return None
         # Importing torch takes seconds; its version label often gives the answer.
         from importlib import metadata
@@ -42,7 +44,8 @@ class TorchDriver(Driver):
         built = torch.version.hip or torch.version.cuda
         # Unlike `is_available`, this asks NVML, which leaves CUDA usable after a fork.
         count = torch.cuda.device_count()
-        if count and torch.version.cuda and (old := _why_driver_is_too_old(torch.version.cuda)):
+        is_real = torch.version.cuda and SIMULATOR.cuda_variable not in os.environ
+        if count and is_real and (old := _why_driver_is_too_old(torch.version.cuda)):
             return Probe(reason=old)
         return counted(count, "no GPU or no driver found" if built else "this is a CPU-only build")
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from mldevices.sim import recorder
-from mldevices.sim.torch.kernels import operator, untraced
+from mldevices.sim.torch.gpu import operator, untraced
+from mldevices.sim.torch.registration import implement, library, with_kernel
 
 _KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
 # Any other operator with a policy runs in float32.
@@ -35,7 +36,7 @@ def _cast(x: Any, dtype: Any) -> Any:
 
 @untraced
 def _run(op: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    if name == "binary_cross_entropy":
+    if name == "binary_cross_entropy" and not recorder.is_like_metal():
         error = RuntimeError(
             "binary_cross_entropy and BCELoss are unsafe to autocast on sim:0, as on CUDA, though "
             "cpu allows it. Use binary_cross_entropy_with_logits or BCEWithLogitsLoss."
@@ -51,9 +52,9 @@ def _run(op: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         )
 
 
-def register(operators: Any, fallbacks: Any) -> None:
-    fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    for name in torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"):
+def register() -> None:
+    library("_").fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    for name in with_kernel("AutocastCUDA"):
         if name.startswith("aten::"):
             short = name.removeprefix("aten::").partition(".")[0]
-            operators.impl(name, partial(_run, operator(name), short), "AutocastPrivateUse1")
+            implement(name, partial(_run, operator(name), short), "AutocastPrivateUse1")

@@ -1,0 +1,220 @@
+"""The names that a CUDA build has in `torch._C`. With them, torch.cuda's own Python runs as it is.
+
+This is installed while torch is being imported, so only `torch._C` can be used at first.
+"""
+
+import os
+import sys
+import uuid
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+from mldevices.sim import recorder
+from mldevices.sim.cuda import settings
+
+torch: Any = sys.modules["torch"]
+_C: Any = sys.modules["torch._C"]
+_SETTINGS = settings.current()
+_COUNT = _SETTINGS.visible_gpus()
+# The process in which CUDA was started. As with the real one, a fork can't use it.
+_started_in: list[int] = []
+
+_DOING_NOTHING = """_cuda_emptyCache _cuda_ipc_collect _cuda_sleep _cuda_clearCublasWorkspaces
+    _cuda_setMemoryFraction _host_emptyCache _accelerator_emptyHostCache
+    _cuda_resetPeakHostMemoryStats _cuda_resetAccumulatedHostMemoryStats"""
+# By name: what needs it.
+_LACKING = {
+    "_graph_pool_handle": "CUDA graphs",
+    "_cuda_memorySnapshot": "memory snapshots",
+    "_cuda_record_memory_history": "memory snapshots",
+    "_cuda_record_memory_history_legacy": "memory snapshots",
+    "_cuda_getCurrentBlasHandle": "cuBLAS",
+    "_cuda_getStreamFromExternal": "streams of other libraries",
+    "_cuda_cudaCachingAllocator_raw_alloc": "raw allocations",
+    "_cuda_customAllocator": "pluggable allocators",
+    "_cuda_jiterator_compile_and_launch_kernel": "kernels that are written in CUDA",
+}
+
+
+def lacking(what: str) -> Callable[..., NoReturn]:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"Simulated CUDA has no {what}.")
+
+    return refuse
+
+
+def is_in_bad_fork() -> bool:
+    return bool(_started_in) and _started_in[0] != os.getpid()
+
+
+class Stream(_C.Stream):
+    def __new__(cls, priority: int = 0, **identity: Any) -> Any:
+        if "stream_ptr" in identity:
+            lacking("streams of other libraries")()
+        stream = super().__new__(cls, **identity or {"device": "cuda"})
+        stream.priority = priority
+        return stream
+
+    @property
+    def cuda_stream(self) -> int:
+        return int(self.stream_id)
+
+    def synchronize(self) -> None:
+        recorder.note_wait("synchronize")
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
+
+class Event(_C.Event):
+    def __new__(cls, enable_timing: bool = False, **options: Any) -> Any:
+        return super().__new__(cls, device="cuda", enable_timing=enable_timing)
+
+    @property
+    def cuda_event(self) -> int:
+        return int(self.event_id)
+
+    def synchronize(self) -> None:
+        recorder.note_wait("synchronize", is_asked_for=True)
+
+
+class Properties(SimpleNamespace):
+    """Those of an A100."""
+
+    def __init__(self, gpu: int) -> None:
+        super().__init__(
+            name="Simulated GPU",
+            gcnArchName="Simulated GPU",
+            major=8,
+            minor=0,
+            total_memory=_SETTINGS.memory,
+            multi_processor_count=108,
+            max_threads_per_multi_processor=2048,
+            regs_per_multiprocessor=65536,
+            shared_memory_per_block=48 << 10,
+            shared_memory_per_multiprocessor=164 << 10,
+            warp_size=32,
+            L2_cache_size=40 << 20,
+            is_integrated=0,
+            is_multi_gpu_board=0,
+            uuid=uuid.UUID(int=gpu),
+        )
+
+
+def _set_device(gpu: int) -> None:
+    if gpu >= 0:
+        _C._accelerator_setDeviceIndex(gpu)
+
+
+def _exchange_device(gpu: int) -> int:
+    return -1 if gpu < 0 else int(_C._accelerator_exchangeDevice(gpu))
+
+
+def _current_stream(gpu: int) -> tuple[int, int, int]:
+    stream = _C._accelerator_getStream(gpu)
+    return stream.stream_id, stream.device_index, stream.device_type
+
+
+def _set_stream(stream_id: int, device_index: int, device_type: int) -> None:
+    identity = {"stream_id": stream_id, "device_index": device_index, "device_type": device_type}
+    _C._accelerator_setStream(_C.Stream(**identity))
+
+
+def _memory_stats(gpu: int) -> dict[str, Any]:
+    stats = _C._accelerator_getDeviceStats(gpu)
+    none = dict.fromkeys(("current", "peak", "allocated", "freed"), 0)
+    by_pool = dict.fromkeys(("all", "small_pool", "large_pool"), none)
+    unused = dict.fromkeys(("segment", "active", "inactive_split", "inactive_split_bytes"), by_pool)
+    sizes = {"allocation": by_pool, "requested_bytes": stats["allocated_bytes"]}
+    return {**unused, "oversize_allocations": none, "oversize_segments": none, **stats, **sizes}
+
+
+def _set_sync_debug_mode(mode: int) -> None:
+    recorder.process.sync_debug_mode = mode
+
+
+# For `DataParallel`.
+
+
+def _broadcast(x: Any, gpus: list[int]) -> list[Any]:
+    return [x.detach().cuda(gpu) for gpu in gpus]
+
+
+def _broadcast_coalesced(xs: list[Any], gpus: list[int], size: int) -> list[list[Any]]:
+    return [[x.detach().cuda(gpu) for x in xs] for gpu in gpus]
+
+
+def _scatter(x: Any, gpus: list[int], sizes: Any, dim: int, streams: Any) -> list[Any]:
+    pieces = x.split(list(sizes), dim) if sizes else x.chunk(len(gpus), dim)
+    return [piece.cuda(gpu, non_blocking=True) for piece, gpu in zip(pieces, gpus)]
+
+
+def _gather(xs: list[Any], dim: int, gpu: int | None) -> Any:
+    return torch.cat([x.cpu() if gpu == -1 else x.cuda(gpu) for x in xs], dim)
+
+
+def install(runtime: Any) -> None:
+    def start() -> None:
+        if not _COUNT:
+            raise RuntimeError("No CUDA GPUs are available")
+        _started_in.append(os.getpid())
+        # torch asks again whether CUDA has started while it makes a generator.
+        torch.cuda._tls.is_initializing = True
+        generators = tuple(_C.Generator(f"cuda:{gpu}") for gpu in range(_COUNT))
+        for gpu, generator in enumerate(generators):
+            generator.seed()
+            runtime.set_default_generator(gpu, generator._cdata)
+        torch.cuda.default_generators, torch.cuda._get_device_properties = generators, Properties
+
+    def nothing() -> Callable[..., None]:
+        return lambda *args, **kwargs: None  # torch.compile can't take one function by two names.
+
+    marks = ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
+    names = {
+        "_has_cuda": True,
+        "_has_cudnn": False,
+        "_cuda_init": start,
+        "_cuda_isInBadFork": is_in_bad_fork,
+        "_cuda_getDeviceCount": lambda: _COUNT,
+        "_cuda_getDevice": lambda: _C._accelerator_getDeviceIndex(),
+        "_cuda_setDevice": _set_device,
+        "_cuda_exchangeDevice": _exchange_device,
+        "_cuda_maybeExchangeDevice": lambda gpu: _exchange_device(gpu),
+        "_cuda_hasPrimaryContext": lambda gpu: bool(_started_in),
+        "_cuda_canDeviceAccessPeer": lambda gpu, other: gpu != other,
+        "_cuda_getArchFlags": lambda: "sm_80",
+        "_cuda_getCompiledVersion": lambda: 13000,
+        "_CudaDeviceProperties": Properties,
+        "_CudaStreamBase": Stream,
+        "_CudaEventBase": Event,
+        "_cuda_getCurrentStream": _current_stream,
+        "_cuda_getCurrentRawStream": lambda gpu: _current_stream(gpu)[0],
+        "_cuda_getDefaultStream": lambda gpu: (0, *_current_stream(gpu)[1:]),
+        "_cuda_setStream": _set_stream,
+        "_cuda_isCurrentStreamCapturing": lambda: False,
+        "_cuda_synchronize": lambda: recorder.note_wait("synchronize", is_asked_for=True),
+        "_cuda_set_sync_debug_mode": _set_sync_debug_mode,
+        "_cuda_get_sync_debug_mode": lambda: recorder.process.sync_debug_mode,
+        "_cuda_memoryStats": _memory_stats,
+        "_cuda_resetPeakMemoryStats": lambda gpu: _C._accelerator_resetPeakStats(gpu),
+        "_cuda_resetAccumulatedMemoryStats": lambda gpu: _C._accelerator_resetAccumulatedStats(gpu),
+        "_cuda_hostMemoryStats": dict,
+        "_cuda_getAllocatorBackend": lambda: "native",
+        "_cudart": SimpleNamespace(
+            cudaMemGetInfo=lambda gpu: _C._accelerator_getMemoryInfo(gpu),
+            cudaProfilerStart=lambda: 0,
+            cudaProfilerStop=lambda: 0,
+            cudaError=SimpleNamespace(success=0),
+        ),
+        "_nvtx": SimpleNamespace(**{name: lambda *args: 0 for name in marks}),
+        "_CUDAGraph": type("_CUDAGraph", (), {"__new__": lacking("CUDA graphs")}),
+        "_broadcast": _broadcast,
+        "_broadcast_coalesced": _broadcast_coalesced,
+        "_scatter": _scatter,
+        "_gather": _gather,
+        **{name: nothing() for name in _DOING_NOTHING.split()},
+        **{name: lacking(what) for name, what in _LACKING.items()},
+    }
+    vars(_C).update(names)

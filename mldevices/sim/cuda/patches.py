@@ -1,0 +1,48 @@
+"""What is changed in torch's Python, and in Triton's, for simulated CUDA."""
+
+import inspect
+import sys
+from functools import wraps
+from typing import Any
+
+import torch
+
+from mldevices.devices.imports import when_imported
+from mldevices.sim.cuda.bindings import lacking
+
+
+def install(runtime: Any) -> None:
+    torch.version.cuda = torch.version.cuda or "13.0"  # Code parses it once CUDA is available.
+    torch.cuda._device_count_nvml = lambda: -1  # It means that NVML doesn't know.
+    torch.cuda.nccl.is_available = lambda tensors: False
+    torch.UntypedStorage._share_cuda_ = lacking("sharing of tensors between processes")
+    if torch.distributed.is_available():
+        _use_gloo(torch.distributed.distributed_c10d)
+    when_imported("torch._dynamo", lambda: torch.compiler.set_stance("force_eager"))
+    when_imported("torch.utils.cpp_extension", _refuse_extensions)
+    when_imported("triton.runtime.jit", _refuse_triton)
+
+
+def _use_gloo(c10d: Any) -> None:
+    """Every process group is gloo's, also one that asks for NCCL."""
+    make = c10d._new_process_group_helper
+
+    @wraps(make)
+    def make_on_gloo(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(make).bind(*args, **kwargs)
+        if "nccl" in call.arguments["backend"] or call.arguments["backend"] == "undefined":
+            call.arguments.update(
+                backend=c10d.Backend("gloo"), backend_options=None, device_id=None
+            )
+        return make(*call.args, **call.kwargs)
+
+    c10d._new_process_group_helper = make_on_gloo
+
+
+def _refuse_extensions() -> None:
+    extensions: Any = sys.modules["torch.utils.cpp_extension"]
+    extensions._join_cuda_home = lacking("CUDA extensions")
+
+
+def _refuse_triton() -> None:
+    sys.modules["triton.runtime.jit"].JITFunction.run = lacking("Triton kernels")

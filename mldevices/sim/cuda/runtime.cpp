@@ -1,0 +1,344 @@
+// What torch takes only from C++ before a tensor can be on "cuda": a device guard, allocators,
+// generators and the CUDA hooks. build.py compiles it against the installed headers.
+//
+// A GPU's memory is a CPU storage that is counted. Work is done when it is queued, so streams and
+// events only have identities and times.
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/core/impl/alloc_cpu.h>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstring>
+#include <map>
+#include <mutex>
+
+namespace {
+using namespace c10;
+using Lock = std::lock_guard<std::mutex>;
+
+constexpr int MOST_GPUS = 16;
+DeviceIndex gpu_count = 0;
+int64_t capacity = 0;
+thread_local DeviceIndex current_gpu = 0;
+thread_local std::array<StreamId, MOST_GPUS> current_streams{};
+
+DeviceIndex checked(DeviceIndex gpu) {
+  TORCH_CHECK(gpu < gpu_count, "CUDA error: invalid device ordinal. There is no cuda:", int(gpu),
+              "; mldevices sim --gpus N sets how many there are.");
+  return gpu < 0 ? current_gpu : gpu;
+}
+
+// Devices, streams and events.
+
+double milliseconds() {
+  using namespace std::chrono;
+  return duration<double, std::milli>(steady_clock::now().time_since_epoch()).count();
+}
+
+struct Guard final : impl::DeviceGuardImplInterface {
+  DeviceType type() const override { return kCUDA; }
+  DeviceIndex deviceCount() const noexcept override { return gpu_count; }
+  Device getDevice() const override { return {kCUDA, current_gpu}; }
+  void setDevice(Device device) const override { current_gpu = checked(device.index()); }
+  void uncheckedSetDevice(Device device) const noexcept override {
+    if (device.has_index() && device.index() < gpu_count) current_gpu = device.index();
+  }
+  Device exchangeDevice(Device device) const override {
+    return {kCUDA, std::exchange(current_gpu, checked(device.index()))};
+  }
+
+  static Stream stream(Device device, StreamId id) {
+    return Stream(Stream::UNSAFE, Device(kCUDA, checked(device.index())), id);
+  }
+  Stream getStream(Device device) const override {
+    return stream(device, current_streams[checked(device.index())]);
+  }
+  Stream getDefaultStream(Device device) const override { return stream(device, 0); }
+  Stream getNewStream(Device device, int) const override {
+    static std::atomic<StreamId> last = 0;
+    return stream(device, ++last);
+  }
+  Stream getStreamFromGlobalPool(Device device, bool) const override {
+    return getNewStream(device, 0);
+  }
+  Stream exchangeStream(Stream next) const override {
+    auto& id = current_streams[checked(next.device_index())];
+    return stream(next.device(), std::exchange(id, next.id()));
+  }
+  bool queryStream(const Stream&) const override { return true; }
+  void synchronizeStream(const Stream&) const override {}
+  void synchronizeDevice(const DeviceIndex) const override {}
+
+  void record(void** event, const Stream&, const DeviceIndex, const EventFlag) const override {
+    if (!*event) *event = new double;
+    *static_cast<double*>(*event) = milliseconds();
+  }
+  void destroyEvent(void* event, const DeviceIndex) const noexcept override {
+    delete static_cast<double*>(event);
+  }
+  double elapsedTime(void* start, void* end, const DeviceIndex) const override {
+    return *static_cast<double*>(end) - *static_cast<double*>(start);
+  }
+  void block(void*, const Stream&) const override {}
+  bool queryEvent(void*) const override { return true; }
+  void synchronizeEvent(void*) const override {}
+};
+
+// Memory. The globals are never destroyed, since tensors may outlive them at exit.
+
+struct Usage {
+  CachingDeviceAllocator::DeviceStats stats;
+  int64_t highest = 0;  // Unlike the peak in `stats`, this is never reset.
+
+  auto figures() {
+    return std::array{&stats.allocated_bytes[0], &stats.reserved_bytes[0], &stats.active_bytes[0]};
+  }
+  int64_t used() const { return stats.allocated_bytes[0].current; }
+};
+auto& usage = *new std::array<Usage, MOST_GPUS>;
+auto& usage_lock = *new std::mutex;
+
+// What a GPU's storage points to.
+struct Block {
+  Storage host;
+  DeviceIndex gpu;
+  int64_t size;
+
+  // `freed` bytes are about to be given back, as when a storage is resized.
+  Block(Storage memory, DeviceIndex index, int64_t freed = 0)
+      : host(std::move(memory)), gpu(index), size((host.nbytes() + 511) / 512 * 512) {
+    Lock lock(usage_lock);
+    Usage& now = usage[gpu];
+    if (now.used() + size - freed > capacity) {
+      now.stats.num_ooms++;
+      TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ",
+                       CachingAllocator::format_size(size), ". GPU ", int(gpu),
+                       " has a total capacity of ", CachingAllocator::format_size(capacity),
+                       " of which ", CachingAllocator::format_size(capacity - now.used()),
+                       " is free.");
+    }
+    for (auto* figure : now.figures()) figure->increase(size);
+    if (size) now.stats.allocation[0].increase(1);
+    now.highest = std::max(now.highest, now.used());
+  }
+  ~Block() {
+    Lock lock(usage_lock);
+    for (auto* figure : usage[gpu].figures()) figure->decrease(size);
+    if (size) usage[gpu].stats.allocation[0].decrease(1);
+  }
+  static void free(void* block) { delete static_cast<Block*>(block); }
+  static Block* of(const Storage& storage) { return storage.data_ptr().cast_context<Block>(free); }
+  DataPtr pointer() { return {host.mutable_data(), this, free, Device(kCUDA, gpu)}; }
+};
+
+struct GpuAllocator final : DeviceAllocator {
+  DataPtr allocate(size_t size) override {
+    Storage host(Storage::use_byte_size_t(), size, GetCPUAllocator(), /*resizable=*/true);
+    return (new Block(std::move(host), current_gpu))->pointer();
+  }
+  void copy_data(void* to, const void* from, size_t size) const override {
+    default_copy_data(to, from, size);
+  }
+  bool initialized() override { return true; }
+  void emptyCache(MempoolId_t) override {}
+  void recordStream(const DataPtr&, Stream) override {}
+  CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex gpu) override {
+    Lock lock(usage_lock);
+    return usage[checked(gpu)].stats;
+  }
+  void resetAccumulatedStats(DeviceIndex gpu) override {
+    Lock lock(usage_lock);
+    for (auto* figure : usage[checked(gpu)].figures()) figure->reset_accumulated();
+  }
+  void resetPeakStats(DeviceIndex gpu) override {
+    Lock lock(usage_lock);
+    for (auto* figure : usage[checked(gpu)].figures()) figure->reset_peak();
+  }
+  std::pair<size_t, size_t> getMemoryInfo(DeviceIndex gpu) override {
+    Lock lock(usage_lock);
+    return {capacity - usage[checked(gpu)].used(), capacity};
+  }
+};
+auto& gpu_allocator = *new GpuAllocator;
+
+auto& pinned_sizes = *new std::map<const char*, size_t>;
+auto& pinned_lock = *new std::mutex;
+
+struct PinnedAllocator final : Allocator {
+  static void free(void* start) {
+    Lock lock(pinned_lock);
+    pinned_sizes.erase(static_cast<char*>(start));
+    free_cpu(start);
+  }
+  DataPtr allocate(size_t size) override {
+    void* start = alloc_cpu(size);
+    Lock lock(pinned_lock);
+    if (start) pinned_sizes[static_cast<char*>(start)] = size;
+    return {start, start, free, kCPU};
+  }
+  void copy_data(void* to, const void* from, size_t size) const override {
+    default_copy_data(to, from, size);
+  }
+};
+auto& pinned_allocator = *new PinnedAllocator;
+
+// Random numbers. The state is a CPU generator's and then `MARK` zeros, so that neither takes the
+// other's, as on CUDA. sim/torch/generators.py relies on that form.
+
+constexpr int64_t MARK = 8;
+
+at::TensorBase bytes_from(const TensorImpl& source, int64_t size) {
+  at::TensorBase bytes = at::detail::empty_cpu({size}, kByte);
+  std::memset(bytes.mutable_data_ptr(), 0, size);
+  std::memcpy(bytes.mutable_data_ptr(), source.data(), std::min(size, source.numel()));
+  return bytes;
+}
+
+struct GpuGenerator final : GeneratorImpl {
+  at::CPUGeneratorImpl host;
+  uint64_t offset = 0;
+
+  // With the CPU's key, a call on the host reaches the CPU's kernel, which refuses this device.
+  explicit GpuGenerator(DeviceIndex gpu)
+      : GeneratorImpl(Device(kCUDA, gpu), DispatchKeySet(DispatchKey::CPU)) {}
+  void set_current_seed(uint64_t seed) override { host.set_current_seed(seed); }
+  uint64_t current_seed() const override { return host.current_seed(); }
+  uint64_t seed() override { return host.seed(); }
+  void set_offset(uint64_t next) override { offset = next; }
+  uint64_t get_offset() const override { return offset; }
+  intrusive_ptr<TensorImpl> get_state() const override {
+    auto state = host.get_state();
+    return bytes_from(*state, state->numel() + MARK).getIntrusivePtr();
+  }
+  void set_state(const TensorImpl& state) override {
+    at::detail::check_rng_state(state);
+    static const int64_t size = host.get_state()->numel();
+    TORCH_CHECK(state.numel() == size + MARK, "RNG state is wrong size for a generator on cuda");
+    host.set_state(*bytes_from(state, size).unsafeGetTensorImpl());
+  }
+  GeneratorImpl* clone_impl() const override {
+    auto* twin = new GpuGenerator(device_.index());
+    twin->set_state(*get_state());
+    return twin;
+  }
+};
+auto& default_generators = *new std::array<at::Generator, MOST_GPUS>;
+
+struct Hooks final : at::CUDAHooksInterface {
+  void init() const override {}
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return gpu_count > 0; }
+  bool hasCUDA() const override { return gpu_count > 0; }
+  bool hasPrimaryContext(DeviceIndex) const override { return true; }
+  DeviceIndex deviceCount() const override { return gpu_count; }
+  int getNumGPUs() const override { return gpu_count; }
+  DeviceIndex getCurrentDevice() const override { return current_gpu; }
+  DeviceIndex current_device() const override { return current_gpu; }
+  void deviceSynchronize(DeviceIndex) const override {}
+  std::string showConfig() const override { return "  - CUDA is simulated by mldevices\n"; }
+  Allocator* getCUDADeviceAllocator() const override { return &gpu_allocator; }
+  Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
+  bool isPinnedPtr(const void* data) const override {
+    Lock lock(pinned_lock);
+    auto after = pinned_sizes.upper_bound(static_cast<const char*>(data));
+    return after != pinned_sizes.begin() && data < (--after)->first + after->second;
+  }
+  const at::Generator& getDefaultGenerator(DeviceIndex gpu) const override {
+    return default_generators[checked(gpu)];
+  }
+  at::Generator getNewGenerator(DeviceIndex gpu) const override {
+    return at::make_generator<GpuGenerator>(gpu);
+  }
+};
+
+// Make `tensor` a view of `storage` with the geometry of `like`.
+void point(TensorImpl* tensor, Storage storage, const TensorImpl* like) {
+  tensor->set_storage_keep_dtype(std::move(storage));
+  tensor->set_sizes_and_strides(like->sizes(), like->strides(), like->storage_offset());
+}
+
+Storage on_gpu(Block* block) {
+  return Storage(Storage::use_byte_size_t(), block->host.nbytes(), block->pointer(), &gpu_allocator,
+                 /*resizable=*/true);
+}
+
+// No exception may cross into ctypes, so it gets the message of any.
+template <class Work>
+const char* reporting(Work work) {
+  thread_local std::string message;
+  try {
+    work();
+    return nullptr;
+  } catch (const Error& error) {
+    message = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    message = error.what();
+  }
+  return message.c_str();
+}
+}  // namespace
+
+extern "C" {
+
+// This must run before torch's Python module starts, which caches the hooks.
+void install(int gpus, int64_t bytes_each) {
+  gpu_count = std::min(gpus, MOST_GPUS);
+  capacity = bytes_each;
+  impl::registerDeviceGuard(kCUDA, new Guard);
+  SetAllocator(kCUDA, &gpu_allocator, /*priority=*/1);
+  at::CUDAHooksRegistry()->Register(
+      "CUDAHooks", [](at::CUDAHooksArgs) { return std::make_unique<Hooks>(); }, REGISTRY_PREFERRED);
+  // A CUDA build times DistributedDataParallel with real events. It can do without.
+  c10d::TimerRegistry()->Register(kCUDA, [](Device) { return nullptr; }, REGISTRY_PREFERRED);
+}
+
+void set_default_generator(int gpu, GeneratorImpl* generator) {
+  default_generators[gpu] = at::Generator(intrusive_ptr<GeneratorImpl>::reclaim_copy(generator));
+}
+
+int64_t highest_use(int gpu) { return usage[gpu].highest; }
+
+// Make a new, empty CPU tensor one on a GPU that takes over the memory of `host`.
+const char* adopt(TensorImpl* blank, TensorImpl* host, int gpu) {
+  return reporting([&] {
+    Storage storage = on_gpu(new Block(host->storage(), checked(gpu)));
+    blank->_change_backend_component_keys(storage.device());
+    point(blank, std::move(storage), host);
+  });
+}
+
+// Make a new, empty CPU tensor a view of the memory of `tensor`.
+const char* expose(TensorImpl* blank, TensorImpl* tensor) {
+  return reporting([&] {
+    const Storage& storage = tensor->storage();
+    if (Block* block = Block::of(storage)) return point(blank, block->host, tensor);
+    DataPtr bare(storage.mutable_data(), kCPU);  // torch has wrapped a pointer.
+    point(blank, Storage(Storage::use_byte_size_t(), storage.nbytes(), std::move(bare)), tensor);
+  });
+}
+
+// Give `tensor` the memory and shape that a kernel has given to its exposed face.
+const char* follow(TensorImpl* tensor, TensorImpl* host) {
+  return reporting([&] {
+    const Storage &storage = tensor->storage(), &memory = host->storage();
+    if (storage.data() != memory.data() || storage.nbytes() != memory.nbytes()) {
+      Block* old = Block::of(storage);
+      DeviceIndex gpu = storage.device().index();
+      if (!old || !old->host.is_alias_of(memory))
+        return point(tensor, on_gpu(new Block(memory, gpu)), host);
+      // The memory was resized, which its other views must see too.
+      storage.set_data_ptr_noswap((new Block(memory, gpu, old->size))->pointer());
+      storage.set_nbytes(memory.nbytes());
+    }
+    if (tensor->sizes() != host->sizes() || tensor->strides() != host->strides())
+      tensor->set_sizes_and_strides(host->sizes(), host->strides(), host->storage_offset());
+  });
+}
+}
