@@ -28,10 +28,12 @@ def _on_the_standin() -> Iterable[dict[str, Any]]:
 
 def main() -> None:
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
-    from benchmarks import harness, limits, races, report
+    from benchmarks import harness, limits, races, report, simulated
 
+    # These run in processes of their own.
+    apart = {"cuda": _on_the_standin, "sim-cuda": simulated.on_simulated_cuda}
     # The simulated GPU changes torch for good, so it comes last.
-    groups = sorted([*(races.GROUPS | limits.GROUPS), "cuda"], key="sim".__eq__)
+    groups = sorted(races.GROUPS | limits.GROUPS | apart, key="sim".__eq__)
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of: {', '.join(groups)}")
     wanted = parser.parse_args().groups
@@ -42,9 +44,7 @@ def main() -> None:
     results: dict[str, Any] = {"machine": machine, "races": [], "limits": []}
     for group in wanted or groups:
         rows = (
-            _on_the_standin()
-            if group == "cuda"
-            else map(harness.run, races.GROUPS.get(group, tuple)())
+            apart[group]() if group in apart else map(harness.run, races.GROUPS.get(group, tuple)())
         )
         for row in rows:
             results["races"].append(row)

@@ -133,4 +133,5 @@ GROUPS = {
     "sparse": sparse.figures,
     "big": big.figures,
     "into": _filling,
+    "sim-cuda": simulated.start_figures,
 }

@@ -8,7 +8,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import CUDA_STANDIN, GPU_TARGETS, SECOND_TORCH, TARGETS, device_or_skip
+from support import CUDA_STANDIN, GPU_TARGETS, SECOND_TORCH, SIMULATED_CUDA, TARGETS, device_or_skip
 
 import mldevices
 from mldevices.adaptors.move import fast_path
@@ -23,8 +23,10 @@ if CUDA_STANDIN:
 
     cuda_standin.install_kernels()
 
-collect_ignore = [] if any("@cuda" in target for target in GPU_TARGETS) else ["cuda"]
-collect_ignore += [] if SECOND_TORCH else ["sim"]
+has_streams = any("@cuda" in target for target in GPU_TARGETS) and not SIMULATED_CUDA
+collect_ignore = [] if has_streams else ["cuda"]
+collect_ignore += [] if SECOND_TORCH or SIMULATED_CUDA else ["sim"]
+collect_ignore += [] if SIMULATED_CUDA else ["sim_cuda"]
 collect_ignore += [] if os.environ.get("TEST_ECOSYSTEM") else ["ecosystem"]
 
 settings.register_profile(

@@ -109,3 +109,35 @@ def test_mask(device):
     printed = run(*command).stdout
     assert "test_mask[cpu] PASSED" in printed and "test_mask[sim:0] FAILED" in printed
     assert "opencl" not in printed and "kernels.py" not in printed
+
+
+@pytest.mark.slow
+def test_after_a_block_it_is_no_longer_torchs_accelerator():
+    need("transformers")
+    python("""
+        import torch, transformers as hf, mldevices as md
+        from mldevices.testing import simulate
+        with simulate():
+            kept = torch.ones(1) | md.gpu_device()
+            assert torch.accelerator.current_accelerator().type == "sim"
+        assert not torch.accelerator.is_available() and (kept | md.like(kept)).item() == 1
+        config = hf.GPT2Config(n_layer=1, n_embd=4, n_head=1, vocab_size=4)
+        data = [{"input_ids": [1, 2], "labels": [1, 2]}] * 2
+        arguments = hf.TrainingArguments("out", max_steps=2, report_to=[])
+        hf.Trainer(hf.GPT2LMHeadModel(config), arguments, train_dataset=data).train()
+        md.as_device("sim")
+        assert torch.accelerator.is_available()
+    """)
+
+
+@pytest.mark.slow
+def test_the_fixture_in_a_project_of_jaxs(monkeypatch):
+    need("jax"), monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
+    Path("conftest.py").write_text('pytest_plugins = ["mldevices.testing"]')
+    Path("test_user.py").write_text("""
+import jax, mldevices
+def test_sum(device):
+    assert mldevices.get_device(jax.numpy.ones(2) | device) == device
+""")
+    done = run(sys.executable, "-m", "pytest", "-v", "test_user.py")
+    assert "test_sum[sim:0] PASSED" in done.stdout and done.returncode == 0

@@ -18,6 +18,7 @@ def results(info, device):
         made = sample.constructor_input
         module = info.module_cls(*made.args, **made.kwargs).to(device, torch.float64)
         args, kwargs = device((given.args, given.kwargs))
+        torch.manual_seed(0)  # A lazy layer draws its weights on the device.
         outputs = [x for x in tree_leaves(module(*args, **kwargs)) if torch.is_tensor(x)]
         inputs = [*tree_leaves((args, kwargs)), *module.parameters()]
         inputs = [x for x in inputs if torch.is_tensor(x) and x.requires_grad]

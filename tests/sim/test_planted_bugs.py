@@ -69,24 +69,32 @@ BUGS = {
 
 
 def run(script, spec):
+    """On simulated CUDA, the script is as users write it, and knows nothing of mldevices."""
+    if spec.startswith("cuda"):
+        script = script.replace("from mldevices import gpu_device", "")
+        script = script.replace("gpu_device()", 'torch.device("cuda")')
     Path("train.py").write_text(script)
     with md.use_device(spec):
         return runpy.run_path("train.py")
 
 
-def test_the_script_without_bugs_passes():
-    assert str(run(SCRIPT, "sim")["total"].device) == "sim:0"
+def test_the_script_without_bugs_passes(sim):
+    assert run(SCRIPT, str(sim))["total"].device == sim
 
 
 @pytest.mark.parametrize("bug", BUGS)
-def test_a_bug_passes_on_the_cpu_and_is_caught_at_its_line(bug):
+def test_a_bug_passes_on_the_cpu_and_is_caught_at_its_line(bug, sim):
     old, new, where = BUGS[bug]
     assert SCRIPT.count(old) == 1
     script = SCRIPT.replace(old, new)
     run(script, "cpu")
-    with pytest.raises((RuntimeError, TypeError), match="sim:0") as caught:
-        run(script, "sim")
+    # On CUDA, the check for autocast is torch's own, and so is the last frame.
+    is_torchs = sim.type == "cuda" and bug == "unsafe to autocast"
+    with pytest.raises((RuntimeError, TypeError), match=bug if is_torchs else str(sim)) as caught:
+        run(script, str(sim))
     frames = traceback.extract_tb(caught.value.__traceback__)
+    if is_torchs:
+        frames = [frame for frame in frames if frame.filename == "train.py"]
     assert frames[-1].filename == "train.py"
     assert where in script.splitlines()[frames[-1].lineno - 1]
-    assert "cpu" in str(caught.value).lower()
+    assert is_torchs or "cpu" in str(caught.value).lower()

@@ -203,10 +203,10 @@ def test_copies_and_waits_have_the_users_line():
         (__file__, line + 4, "to host", 16),
     ]
     waits = [(event.line - line, event.what) for event in record.waits]
-    assert waits == [(3, "item")] * 3 + [(4, "indexing by a mask")]
+    assert waits == [(3, "item")] * 3 + [(4, "indexing by a mask"), (4, "wait for a copy")]
     rows = [row.split() for row in str(record).splitlines()[1:-1]]
     assert [(row[0], row[-1]) for row in rows] == [
-        (times, f"{__file__}:{line + offset}") for times, offset in (("3", 3), ("2", 4), ("1", 1))
+        (times, f"{__file__}:{line + offset}") for times, offset in (("3", 4), ("3", 3), ("1", 1))
     ]
 
 
@@ -214,3 +214,35 @@ def test_a_jax_array_that_is_here_becomes_a_tensor_that_is_here():
     x = need("jax.numpy").arange(3.0) | md.as_device("sim", library="jax")
     out = x | md.as_device("sim", library="torch")
     assert (out.device.type, out.cpu().tolist()) == ("sim", [0, 1, 2])
+
+
+def test_attention_keeps_no_table_of_scores():
+    with simulate() as record:
+        xs = [torch.rand(1, 4, 2048, 64, device="sim", requires_grad=True) for _ in range(3)]
+        torch.nn.functional.scaled_dot_product_attention(*xs, is_causal=True).sum().backward()
+        assert torch.accelerator.max_memory_allocated() == record.peak_memory < 17 << 20
+        torch.accelerator.reset_peak_memory_stats()
+        assert torch.accelerator.max_memory_allocated() == 12 << 20
+
+
+def test_what_waits():
+    with simulate() as record:
+        x = torch.ones(2, device="sim")
+        mask, counts = x > 0, x.long()
+        x[mask] = 1.0
+        x.repeat_interleave(counts, output_size=2), x[torch.tensor([True, False])]
+        x.to("cpu", non_blocking=True)
+        assert record.waits == []
+        x.cpu(), x.tolist(), x[torch.tensor([0])], x.repeat_interleave(counts)
+    waits = ["wait for a copy"] * 2 + ["a host index", "repeat_interleave"]
+    assert [event.what for event in record.waits] == waits
+
+
+def test_metals_own_rules():
+    with simulate(like="metal"):
+        x = torch.ones(1, 1, device="sim")
+        assert (x.long() @ x.long()).item() == 1
+        with torch.autocast("sim", torch.float16):
+            assert torch.nn.BCELoss()(x, x).item() == 0
+        with pytest.raises(TypeError, match="no float8"):
+            x.to(torch.float8_e4m3fn)

@@ -18,6 +18,8 @@ ROOT = Path(__file__).parents[2]
 REQUIRED = os.environ.get("TEST_REQUIRE", "").split()
 SECOND_TORCH = bool(os.environ.get("TEST_SECOND_TORCH"))
 CUDA_STANDIN = bool(os.environ.get("TEST_CUDA_STANDIN"))
+# Whether the tests were started by `mldevices sim`.
+SIMULATED_CUDA = "_MLDEVICES_SIM" in os.environ
 PLUGIN_TARGETS = os.environ.get("TEST_PLUGIN", "").split()
 PLUGINS = [target.partition("@")[0] for target in PLUGIN_TARGETS]
 HOME = md.cpu_device(library="numpy")
@@ -120,7 +122,8 @@ def assert_same(x, expected):
 
 
 def run(*command, env=None, timeout=240, cwd=None):
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    inherited = [os.environ["PYTHONPATH"]] if SIMULATED_CUDA else []
+    paths = os.pathsep.join([*inherited, str(ROOT), str(ROOT / "tests")])
     return subprocess.run(
         list(map(str, command)),
         env={**os.environ, "PYTHONPATH": paths, **(env or {})},

@@ -14,7 +14,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-SAMPLES = 4
+SAMPLES = 12
 
 
 def error_of(op, leaves, tree, on_gpu):

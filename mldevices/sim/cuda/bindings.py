@@ -5,6 +5,7 @@ This is installed while torch is being imported, so only `torch._C` can be used 
 
 import os
 import sys
+import time
 import uuid
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -70,7 +71,18 @@ class Stream(_C.Stream):
 
 class Event(_C.Event):
     def __new__(cls, enable_timing: bool = False, **options: Any) -> Any:
-        return super().__new__(cls, device="cuda", enable_timing=enable_timing)
+        event = super().__new__(cls, device="cuda")
+        event._is_timed, event._at = enable_timing, None
+        return event
+
+    def record(self, stream: Any = None) -> None:
+        self._at = time.perf_counter()
+
+    def elapsed_time(self, end: Any) -> float:
+        """torch's own takes no subclass."""
+        if not (self._is_timed and end._is_timed and self._at and end._at):
+            raise ValueError("Both events must have enable_timing=True, and have been recorded.")
+        return float(1000 * (end._at - self._at))
 
     @property
     def cuda_event(self) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from mldevices.sim.cuda import batch_norm
 from mldevices.sim.cuda.memory import Cuda
 from mldevices.sim.torch import kernels, registration, special
 from mldevices.sim.torch.gpu import as_kernel, on_kernel_of, operator, untraced
@@ -16,8 +17,11 @@ from mldevices.sim.torch.registration import implement, on_the_cpu, with_kernel
 _STRUCTURAL = frozenset(
     f"aten::{name}"
     for name in """sparse_dim dense_dim _dimI _dimV _nnz is_coalesced _coalesced_ sparse_resize_
-    sparse_resize_and_clear_ copy_sparse_to_sparse_ _sparse_coo_tensor_with_dims
-    _sparse_coo_tensor_with_dims_and_tensors""".split()  # noqa: SIM905
+    sparse_resize_and_clear_ copy_sparse_to_sparse_""".split()  # noqa: SIM905
+)
+_CONSTRUCTORS = (
+    "aten::_sparse_coo_tensor_with_dims",
+    "aten::_sparse_coo_tensor_with_dims_and_tensors",
 )
 
 
@@ -29,6 +33,8 @@ def install(runtime: Any) -> None:
         for layout in ("Sparse", "SparseCsr"):
             _register_sparse(gpu, layout)
         _replace_the_rest(gpu, set(with_kernel("CUDA")) - done)
+        for name, kernel in batch_norm.KERNELS.items():
+            implement(name, partial(as_kernel, kernel), "CUDA")
         for key in ("QuantizedCUDA", "NestedTensorCUDA"):
             for name in with_kernel(key):
                 implement(name, on_the_cpu(gpu, name), key)
@@ -60,11 +66,19 @@ def _register_sparse(gpu: Cuda, layout: str) -> None:
     for name in {*with_kernel(on_cpu), *with_kernel(key), *own}:
         if name in own:
             implement(name, partial(as_kernel, own[name], gpu), key)
+        elif name in _CONSTRUCTORS:
+            implement(name, partial(_construct, name), key)
         elif name in _STRUCTURAL:
             implement(name, partial(on_kernel_of, on_cpu, operator(name)), key)
         else:
             implement(name, on_the_cpu(gpu, name, on_cpu), key)
     registration.library("_").fallback(partial(as_kernel, kernels.run, gpu), key)
+
+
+@untraced
+def _construct(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.cuda.device(kwargs["device"]):  # A new sparse tensor is on the current GPU.
+        return on_kernel_of("SparseCPU", operator(name), *args, **kwargs)
 
 
 @untraced

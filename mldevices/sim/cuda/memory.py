@@ -86,4 +86,5 @@ def _assemble(like: Any, parts: list[Any]) -> Any:
         return aten._sparse_coo_tensor_unsafe(
             *parts, like.shape, is_coalesced=like.is_coalesced(), **options
         )
-    return aten._sparse_compressed_tensor_unsafe(*parts, like.shape, **options)
+    with torch.cuda.device_of(parts[0]):
+        return aten._sparse_compressed_tensor_unsafe(*parts, like.shape, **options)

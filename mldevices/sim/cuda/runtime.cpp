@@ -258,6 +258,11 @@ struct Hooks final : at::CUDAHooksInterface {
   }
 };
 
+// DistributedDataParallel needs a timer for its logs, and a CUDA build's uses real events.
+struct NoTimer final : c10d::Timer {
+  std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
+};
+
 // Make `tensor` a view of `storage` with the geometry of `like`.
 void point(TensorImpl* tensor, Storage storage, const TensorImpl* like) {
   tensor->set_storage_keep_dtype(std::move(storage));
@@ -295,8 +300,8 @@ void install(int gpus, int64_t bytes_each) {
   SetAllocator(kCUDA, &gpu_allocator, /*priority=*/1);
   at::CUDAHooksRegistry()->Register(
       "CUDAHooks", [](at::CUDAHooksArgs) { return std::make_unique<Hooks>(); }, REGISTRY_PREFERRED);
-  // A CUDA build times DistributedDataParallel with real events. It can do without.
-  c10d::TimerRegistry()->Register(kCUDA, [](Device) { return nullptr; }, REGISTRY_PREFERRED);
+  c10d::TimerRegistry()->Register(
+      kCUDA, [](Device) { return std::make_unique<NoTimer>(); }, REGISTRY_PREFERRED);
 }
 
 void set_default_generator(int gpu, GeneratorImpl* generator) {

@@ -52,7 +52,9 @@ def _attention(
         )
     if attn_mask is not None and attn_mask.dtype not in (torch.float32, query.dtype):
         raise RuntimeError(f"Expected attn_mask dtype to be bool, float32 or {query.dtype}.")
-    is_plain = all(type(x) is torch.Tensor and x.device.type == gpu.type for x in tensors)
+    is_plain = all(
+        type(x) is torch.Tensor and x.device.type == gpu.type and x.dim() == 4 for x in tensors
+    )
     # CUDA has no fused kernel for float64, and so can differentiate that twice.
     if (
         is_plain

@@ -72,6 +72,18 @@ def _softmax_backward(op: Any, gpu: Gpu, grad: Any, output: Any, dim: int, dtype
     return kernels.run(gpu, op, grad, output, dim, output.dtype).to(dtype)
 
 
+def _product(name: str, gpu: Gpu, *args: Any, **options: Any) -> Any:
+    """A product of 16-bit matrices, whose last argument is the dtype of the result."""
+    *tensors, dtype = args
+    return getattr(aten, name)(*(x.to(dtype) for x in tensors), **options)
+
+
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
+_WOULD_USE_A_LIBRARY = [
+    f"aten::_use_{library}_ctc_loss{overload}"
+    for library in ("cudnn", "miopen")
+    for overload in ("", ".Tensor")
+]
 # Each takes the GPU, and then the operator's own arguments.
 KERNELS: dict[str, Callable[..., Any]] = {
     "aten::copy_": _copy,
@@ -85,8 +97,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
         _softmax_backward, aten._log_softmax_backward_data.default
     ),
     "aten::record_stream": lambda *_: None,
-    "aten::_use_cudnn_ctc_loss": lambda *_: False,
-    "aten::_use_cudnn_ctc_loss.Tensor": lambda *_: False,
+    **dict.fromkeys(_WOULD_USE_A_LIBRARY, lambda *_: False),
+    **{f"aten::{name}.dtype": partial(_product, name) for name in _PRODUCTS},
     # This keeps a transformer off its fast path, which needs nested tensors.
     "aten::_nested_tensor_from_mask_left_aligned": lambda *_: False,
     "aten::is_set_to": lambda _, x, other: on_kernel_of("CPU", aten.is_set_to.default, x, other),

@@ -27,23 +27,27 @@ class _AnyEvent(type):
         return isinstance(x, torch._C.Event) if cls is Event else super().__instancecheck__(x)
 
 
+class _SimEvent(torch._C.Event):
+    _at = 0.0
+
+    def record(self, stream: Any = None) -> None:
+        self._at = time.perf_counter()
+
+    def synchronize(self) -> None:
+        module.synchronize()
+
+    def elapsed_time(self, end_event: Any) -> float:
+        return float(1000 * (end_event._at - self._at))
+
+
 class Event(torch._C.Event, metaclass=_AnyEvent):
     """`torch.Event`, which also knows our device."""
 
-    _at = 0.0
-
-    def record(self, *args: Any, **kwargs: Any) -> None:
-        self._at = time.perf_counter()
-        super().record(*args, **kwargs)
-
-    def synchronize(self) -> None:
-        module.synchronize() if self.device.type == "sim" else super().synchronize()
-
-    def elapsed_time(self, end_event: Any) -> float:
-        is_sim = self.device.type == "sim"
-        return float(
-            1000 * (end_event._at - self._at) if is_sim else super().elapsed_time(end_event)
-        )
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls is not Event:
+            return super().__new__(cls, *args, **kwargs)
+        event = torch._C.Event(*args, **kwargs)
+        return _SimEvent(*args, **kwargs) if event.device.type == "sim" else event
 
 
 def install() -> None:
