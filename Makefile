@@ -3,6 +3,8 @@ BIN := .venv/bin
 STANDIN := $(CURDIR)/build/cuda
 ON_STANDIN := TEST_CUDA_STANDIN=$(STANDIN) LD_PRELOAD=$(STANDIN)/libstandin.so LD_LIBRARY_PATH=$(STANDIN)
 
+on-simulated-cuda = $(1)/bin/mldevices sim --gpus 2 --memory 1GiB -- $(1)/bin/pytest -q -n 2 tests/sim tests/sim_cuda
+
 .PHONY: demo test test-slow test-cuda test-ecosystem lint docs bench bench-standin gpu-check
 
 demo: .venv-demo/ready
@@ -13,12 +15,14 @@ test: lint docs .venv-oclgrind/ready
 
 test-slow: .venv/ready .venv-oclgrind/ready
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow tests $(ARGS)
+	$(if $(ARGS),,$(call on-simulated-cuda,.venv))
 
 # The real CUDA builds of torch and CuPy, on the stand-in in tests/cuda_standin. x86-64 Linux only.
 test-cuda: $(STANDIN)/ready
 	$(ON_STANDIN) CUPY_CACHE_IN_MEMORY=1 CUPY_ACCELERATORS= \
 	TEST_REQUIRE="torch@cuda:0 torch@cuda:1 cupy@cuda:0 cupy@cuda:1 $(filter models,$(TEST_REQUIRE))" \
 	.venv-cuda/bin/pytest -q -n 2 --gpu-only tests/contract tests/cuda $(ARGS)
+	$(if $(ARGS),,$(call on-simulated-cuda,.venv-cuda))
 
 # Other packages' objects, each moved by us and in its own way, and then used.
 test-ecosystem: .venv-ecosystem/ready

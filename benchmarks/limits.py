@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 import mldevices
-from benchmarks import big, sparse, workloads
+from benchmarks import big, simulated, sparse, workloads
 from benchmarks.harness import Figure, figure
 from mldevices import DeviceIterator, as_device, cpu_device, gpu_device, like, use_device
 

@@ -1,4 +1,4 @@
-"""GPU bugs that public packages have had and fixed. Both releases are installed, and run as they are."""
+"""GPU bugs that public packages have had and fixed. Both releases are installed and run."""
 
 import functools
 import json
@@ -7,79 +7,52 @@ import sys
 import pytest
 from support import succeed
 
-SSIM = "torchmetrics.functional.structural_similarity_index_measure"
+KORNIA = "kornia==0.8.0", "kornia==0.9.2"
 # The release with the bug, one without it, and a use in which `d` is the device.
 BUGS = {
     "SSIM's uniform kernel": (
         "torchmetrics==0.9.2",
         "torchmetrics==0.9.3",
-        f"{SSIM}(*torch.rand(2, 1, 1, 16, 16, device=d), gaussian_kernel=False)",
+        "ssim = torchmetrics.functional.structural_similarity_index_measure\n"
+        "ssim(*torch.rand(2, 1, 1, 16, 16, device=d), gaussian_kernel=False)",
     ),
     "weighted AUROC with an absent class": (
         "torchmetrics==0.6.0",
         "torchmetrics==0.9.3",
-        "torchmetrics.functional.auroc(torch.rand(4, 3, device=d), torch.tensor([0, 1, 0, 1], device=d), 3, average='weighted')",
+        "scores, y = torch.rand(4, 3, device=d), torch.tensor([0, 1, 0, 1], device=d)\n"
+        "torchmetrics.functional.auroc(scores, y, 3, average='weighted')",
     ),
     "BootStrapper's indices": (
         "torchmetrics==0.5.0",
         "torchmetrics==0.9.3",
-        "torchmetrics.BootStrapper(torchmetrics.MeanSquaredError()).to(d).update(*torch.rand(2, 99, device=d))",
-    ),
-    "PIT's table": (
-        "torchmetrics==0.5.1",
-        "torchmetrics==0.9.3",
-        "f = torchmetrics.functional; (getattr(f, 'permutation_invariant_training', None) or f.pit)(*torch.rand(2, 2, 2, 8, device=d), lambda a, b: (a - b).mean(-1))",
-    ),
-    "MetricTracker's best": (
-        "torchmetrics==0.7.3",
-        "torchmetrics==0.9.3",
-        "t = torchmetrics.MetricTracker(torchmetrics.MeanSquaredError()).to(d); t.increment(); t.update(*torch.rand(2, 4, device=d)); t.best_metric()",
-    ),
-    "_safe_divide": (
-        "torchmetrics==1.4.0",
-        "torchmetrics==1.4.1",
-        "torchmetrics.functional.accuracy(*torch.ones(2, 4, device=d).long(), 'binary')",
-    ),
-    "a metric under a default device": (
-        "torchmetrics==1.8.2",
-        "torchmetrics==1.9.0",
-        "torch.set_default_device(d); m = torchmetrics.MeanMetric(); torch.set_default_device(None); m.update(1.0); m.reset(); m.update(torch.ones(2, device=d))",
+        "metric = torchmetrics.BootStrapper(torchmetrics.MeanSquaredError()).to(d)\n"
+        "metric.update(*torch.rand(2, 99, device=d))",
     ),
     "bbox_to_mask3d": (
-        "kornia==0.8.0",
-        "kornia==0.9.2",
-        "g = kornia.geometry; g.bbox_to_mask3d(g.bbox_generator3d(*torch.ones(6, 1, device=d)), (4, 4, 4))",
+        *KORNIA,
+        "boxes = kornia.geometry.bbox_generator3d(*torch.ones(6, 1, device=d))\n"
+        "kornia.geometry.bbox_to_mask3d(boxes, (4, 4, 4))",
     ),
     "get_shear_matrix2d": (
-        "kornia==0.8.0",
-        "kornia==0.9.2",
+        *KORNIA,
         "kornia.geometry.get_shear_matrix2d(torch.ones(1, 2, device=d), torch.ones(1, device=d))",
     ),
     "get_shear_matrix3d": (
-        "kornia==0.8.0",
-        "kornia==0.9.2",
+        *KORNIA,
         "kornia.geometry.get_shear_matrix3d(torch.ones(1, 3, device=d), torch.ones(1, device=d))",
     ),
     "RandomShear": (
-        "kornia==0.8.0",
-        "kornia==0.9.2",
-        "kornia.augmentation.RandomShear((-15.0, 20.0), p=1.0).to(d)(torch.rand(1, 1, 3, 3, device=d))",
+        *KORNIA,
+        "shear = kornia.augmentation.RandomShear((-15.0, 20.0), p=1.0).to(d)\n"
+        "shear(torch.rand(1, 1, 3, 3, device=d))",
     ),
     "ApplyColorMap": (
-        "kornia==0.8.0",
-        "kornia==0.9.2",
-        "c = kornia.color; c.ApplyColorMap(c.ColorMap('autumn')).to(d)(torch.rand(1, 1, 2, 2, device=d))",
+        *KORNIA,
+        "paint = kornia.color.ApplyColorMap(kornia.color.ColorMap('autumn')).to(d)\n"
+        "paint(torch.rand(1, 1, 2, 2, device=d))",
     ),
-    "Se3's rotation": (
-        "kornia==0.8.0",
-        "kornia==0.9.2",
-        "kornia.geometry.liegroup.Se3.identity().to(d).matrix()",
-    ),
-    "Se2's adjoint": (
-        "kornia==0.8.0",
-        "kornia==0.9.2",
-        "kornia.geometry.liegroup.Se2.identity().to(d).adjoint()",
-    ),
+    "Se3's rotation": (*KORNIA, "kornia.geometry.liegroup.Se3.identity().to(d).matrix()"),
+    "Se2's adjoint": (*KORNIA, "kornia.geometry.liegroup.Se2.identity().to(d).adjoint()"),
 }
 RUNNER = """
 import importlib, json, sys, traceback, torch

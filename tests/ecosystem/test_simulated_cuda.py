@@ -49,7 +49,8 @@ accelerator.save_state("state"), accelerator.load_state("state")
     ("package", "gpus", "expected"),
     [
         ("transformers", 1, ["cuda:0 torch.bfloat16"]),
-        ("transformers", 2, ["cuda:0 torch.bfloat16", "cuda:1 torch.bfloat16"]),
+        # Trainer doesn't give accelerate a DataParallel to prepare, so that has no autocast.
+        ("transformers", 2, ["cuda:0 torch.float32", "cuda:1 torch.float32"]),
         ("lightning", 1, ["cuda:0 torch.float16"]),
         ("accelerate", 1, ["cuda:0 torch.float16"]),
     ],

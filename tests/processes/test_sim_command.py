@@ -39,7 +39,8 @@ def test_the_users_sitecustomize_runs_and_real_gpus_are_hidden():
     os.mkdir("site"), Path("site/sitecustomize.py").write_text("MINE = 1")
     code = """
 import os, sitecustomize, mldevices
-print(sitecustomize.MINE, repr(os.environ["CUDA_VISIBLE_DEVICES"]), mldevices.gpu_device(library="torch"))
+mask = os.environ["CUDA_VISIBLE_DEVICES"]
+print(sitecustomize.MINE, repr(mask), mldevices.gpu_device(library="torch"))
 """
     env = {"PYTHONPATH": f"site:{ROOT}", "CUDA_VISIBLE_DEVICES": "3"}
     assert succeed(*SIM, *PYTHON, code, env=env) == "1 '' cuda:0\n"

@@ -39,10 +39,7 @@ HOST_SCALARS = _arguments("""
         special_shifted_chebyshev_polynomial_v special_shifted_chebyshev_polynomial_w
 """)
 # The inputs that may be on the host, whatever their shape.
-ON_HOST = _arguments("""
-    input_lengths target_lengths: _ctc_loss _ctc_loss_backward;
-    p: bernoulli
-""")
+ON_HOST = _arguments("p: bernoulli")
 # Operators with a CPU kernel, and none for CUDA.
 NOT_ON_CUDA = _names(
     "histogram _histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors"
