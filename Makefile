@@ -5,7 +5,7 @@ ON_STANDIN := TEST_CUDA_STANDIN=$(STANDIN) LD_PRELOAD=$(STANDIN)/libstandin.so L
 
 on-simulated-cuda = $(1)/bin/mldevices sim --gpus 2 --memory 1GiB -- $(1)/bin/pytest -q -n 2 tests/sim tests/sim_cuda
 
-.PHONY: demo test test-slow test-cuda test-ecosystem lint docs bench bench-standin gpu-check
+.PHONY: demo test test-slow test-cuda test-ecosystem test-versions lint docs bench bench-standin gpu-check
 
 demo: .venv-demo/ready
 	@.venv-demo/bin/python examples/demo.py
@@ -28,6 +28,17 @@ test-cuda: $(STANDIN)/ready
 test-ecosystem: .venv-ecosystem/ready
 	TEST_ECOSYSTEM=1 TEST_SECOND_TORCH=1 TEST_REQUIRE="packages $(filter models,$(TEST_REQUIRE))" \
 	.venv-ecosystem/bin/pytest -q -n 2 --dist loadfile tests/ecosystem $(ARGS)
+
+# The core's tests on the newest and the oldest versions. x86-64 Linux only, and it needs micromamba.
+# With PINNED=1, "newest" is what requirements-newest.txt lists; without, what there is today.
+NEWEST := $(if $(PINNED),.venv-newest,.venv-today)
+CORE := tests/contract tests/adaptors tests/checkpoints tests/devices tests/loaders tests/training
+test-versions: export TEST_REQUIRE = numpy@cpu torch@cpu jax@cpu jax@xla:1 mlx@cpu pyopencl@opencl:0
+test-versions: $(NEWEST)/ready .venv-oldest/ready
+	$(NEWEST)/bin/pytest -q -n 2 -m "not slow" $(CORE) $(ARGS)
+	TEST_SECOND_TORCH=1 $(NEWEST)/bin/pytest -q -n 2 tests/sim $(ARGS)
+	$(call on-simulated-cuda,$(NEWEST))
+	.venv-oldest/bin/pytest -q -n 2 -m "not slow" $(CORE) $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -55,7 +66,7 @@ ifneq ($(shell uname),Linux)
 add-pocl =
 else ifneq ($(shell command -v micromamba),)
 add-pocl = micromamba create -q -y -p $(CURDIR)/$(1)/pocl -c conda-forge pocl-cpu=7.1 && \
-	cp $(1)/pocl/etc/OpenCL/vendors/pocl.icd $(1)/lib/*/site-packages/pyopencl/.libs/
+	cp $(1)/pocl/etc/OpenCL/vendors/pocl.icd $$($(1)/bin/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/pyopencl/.libs/
 else
 add-pocl = $(1)/bin/pip install -q pocl-binary-distribution==3.0
 endif
@@ -88,6 +99,25 @@ endif
 	$(PYTHON) -m venv .venv-ecosystem
 	.venv-ecosystem/bin/pip install -q -r requirements-ecosystem.txt
 	touch $@
+
+# Makes the environment $(1) from the conda-forge packages $(2) and the requirements $(3).
+define conda-env
+rm -rf $(1)
+micromamba create -q -y -p $(CURDIR)/$(1) -c conda-forge uv $(2)
+$(3) | $(1)/bin/uv pip install -q --python $(1)/bin/python -r -
+$(call add-pocl,$(1))
+touch $(1)/ready
+endef
+
+.venv-newest/ready: pyproject.toml requirements-newest.txt
+	$(call conda-env,.venv-newest,python=3.15.1,cat requirements-newest.txt)
+
+.PHONY: .venv-today/ready
+.venv-today/ready:
+	$(call conda-env,.venv-today,python,sed 's/==.*//' requirements-newest.txt)
+
+.venv-oldest/ready: pyproject.toml requirements-oldest.txt
+	$(call conda-env,.venv-oldest,python=3.11 pytorch-cpu=2.8.0 numpy=2.0,cat requirements-oldest.txt)
 
 # One library plays CUDA's runtime, its driver and NVML.
 $(STANDIN)/ready: COMPILE = g++ -std=c++17 -O1 -fPIC -isystem .venv-cuda/lib/*/site-packages/nvidia/cu13/include
