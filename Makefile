@@ -33,7 +33,7 @@ test-ecosystem: .venv-ecosystem/ready
 # With PINNED=1, "newest" is what requirements-newest.txt lists; without, what there is today.
 NEWEST := $(if $(PINNED),.venv-newest,.venv-today)
 CORE := tests/contract tests/adaptors tests/checkpoints tests/devices tests/loaders tests/training
-test-versions: export TEST_REQUIRE = numpy@cpu torch@cpu jax@cpu jax@xla:1 mlx@cpu pyopencl@opencl:0
+test-versions: export TEST_REQUIRE = numpy@cpu torch@cpu jax@cpu jax@xla:1 pyopencl@opencl:0
 test-versions: $(NEWEST)/ready .venv-oldest/ready
 	$(NEWEST)/bin/pytest -q -n 2 -m "not slow" $(CORE) $(ARGS)
 	TEST_SECOND_TORCH=1 $(NEWEST)/bin/pytest -q -n 2 tests/sim $(ARGS)
@@ -105,6 +105,7 @@ define conda-env
 rm -rf $(1)
 micromamba create -q -y -p $(CURDIR)/$(1) -c conda-forge uv $(2)
 $(3) | $(1)/bin/uv pip install -q --python $(1)/bin/python -r -
+$(1)/bin/uv pip uninstall -q --python $(1)/bin/python triton # Its LLVM crashes beside PoCL's.
 $(call add-pocl,$(1))
 touch $(1)/ready
 endef

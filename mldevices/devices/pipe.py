@@ -11,11 +11,12 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from mldevices import extensions
 from mldevices.catalog import PACKAGES, Package
 from mldevices.devices.imports import when_imported
+from mldevices.errors import DeviceError
 
 _started: dict[None, object] = {}
 
@@ -26,6 +27,10 @@ class _Destination:
     # These make NumPy and pandas leave `x | dev` to `__ror__`.
     __array_ufunc__ = None
     __pandas_priority__ = 10_000
+
+    def __mlx_array__(self) -> NoReturn:
+        """MLX asks this of the other side of `|`. From Python 3.15, its class can't be wrapped."""
+        raise DeviceError("On this Python, an MLX array can't be piped on its own. Write dev(x).")
 
 
 def make_way() -> None:

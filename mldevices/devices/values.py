@@ -178,8 +178,10 @@ class Device(_Base):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Without this, `tensor | dev` reaches `__ror__` through a slow TypeError.
-        if func.__name__ in ("__or__", "__ior__", "bitwise_or") and isinstance(args[1], Device):
-            return call.apply(args[1], args[0])
+        if func.__name__ in ("__or__", "__ior__", "bitwise_or"):
+            # The compiler of torch 2.16 puts the device first.
+            dev, x = args[:2] if isinstance(args[0], Device) else (args[1], args[0])
+            return call.apply(dev, x)
         return call.interop().call_torch(func, args, kwargs or {})
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import dis
 from collections.abc import Iterator, Mapping, Sequence, Set
+from types import CodeType
 from typing import Any
 
 from mldevices.adaptors.walk.containers import Structure
@@ -51,12 +52,27 @@ def only_unpacks(obj: Any) -> bool:
     if code is None or hasattr(type(obj), "__next__"):
         return False
     state = getattr(obj, "__dict__", {})
-    names = set(code.co_names) - {"iter", "list", "tuple", "values"}
+    steps = list(_outside_comprehensions(code))
+    used = {step.argval for step in steps if step.opcode in dis.hasname}
+    names = used - {"iter", "list", "tuple", "values"}
     fields = set(state) if names and names <= {"vars", "__dict__"} else names
-    has_loop = any(step.opname == "FOR_ITER" for step in dis.get_instructions(code))
+    has_loop = any(step.opname == "FOR_ITER" for step in steps)
     if has_loop or len(fields) < 2 or not fields <= set(state):
         return False
     return any(hasattr(state[name], "dtype") for name in fields)
+
+
+def _outside_comprehensions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Before Python 3.12, a comprehension was a function of its own. Leave out the same on each."""
+    is_starting, end = False, 0
+    for step in dis.get_instructions(code):
+        if step.offset < end:
+            continue
+        is_starting = is_starting or step.opname == "LOAD_FAST_AND_CLEAR"
+        if is_starting and step.opname == "FOR_ITER":
+            is_starting, end = False, step.argval
+        else:
+            yield step
 
 
 def only_returns_itself(obj: Any) -> bool:

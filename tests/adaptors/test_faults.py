@@ -137,7 +137,7 @@ def test_bfloat16_without_ml_dtypes():
         with pytest.raises(md.DeviceError, match="pip install ml_dtypes"):
             x | md.cpu_device(library="numpy")
         assert (x | md.cpu_device(library="numpy", dtype="float32")).tolist() == [1.5]
-        back = x | md.cpu_device(library="mlx") | md.cpu_device(library="torch")
+        back = md.cpu_device(library="torch")(x | md.cpu_device(library="mlx"))
         assert back.dtype == torch.bfloat16 and back.tolist() == [1.5]
     """)
 

@@ -176,3 +176,15 @@ def test_one_odd_array_among_many_is_noticed(second, odd):
         assert_same(sum(moved), 20 * A)
         assert {x.sharding for x in moved} == {xs[0].sharding}
     assert moved[10].dtype == "float32"
+
+
+def test_a_named_sharding_that_only_means_one_device_is_no_mesh(second, monkeypatch):
+    def successor(device, *, memory_kind=None):
+        return jax.NamedSharding(
+            jax.sharding.Mesh(np.array(device), ()), jax.P(), memory_kind=memory_kind
+        )
+
+    monkeypatch.setattr(jax.sharding, "make_single_device_sharding", successor, raising=False)
+    x = A | second
+    assert isinstance(x.sharding, jax.NamedSharding) and (x | second) is x
+    assert md.like(x).native() == md.xla_device(x.sharding).native() == second.native("jax")

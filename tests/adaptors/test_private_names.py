@@ -8,7 +8,7 @@ import types
 
 import numpy as np
 import pytest
-from support import HOME, ROOT, assert_same, device_or_skip, need
+from support import HOME, ROOT, assert_same, device_or_skip, need, script
 from support.private import NAMES, hidden
 
 import mldevices as md
@@ -33,7 +33,7 @@ def test_torch(name):
     optimizer = torch.optim.SGD(model[0].parameters(), 1)
     leaf = torch.ones(2, 2, requires_grad=True)
     twice = torch.sparse_coo_tensor([[0, 0], [1, 1]], [1.0, 2], (2, 2), check_invariants=True)
-    batches, scripted = iter(torch.utils.data.DataLoader(A)), torch.jit.script(nn.Linear(2, 2))
+    batches, scripted = iter(torch.utils.data.DataLoader(A)), script(nn.Linear(2, 2))
     double = md.cpu_device(dtype="float64")
     with hidden("torch", name):
         assert (A | HALF).dtype == "float16" and md.get_device([leaf]) == HALF == md.like(leaf)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, need, python
+from support import ROOT, need, needs_the_old_format, python, torch_version
 
 import mldevices as md
 
@@ -250,6 +250,7 @@ def test_float8_without_torch():
 @pytest.mark.parametrize("allowed", [[], [np.dtype], [np.ndarray], [np.empty(0).__reduce__()[0]]])
 @pytest.mark.parametrize("is_zip", [True, False])
 def test_numpys_values_in_a_torch_file(allowed, is_zip):
+    is_zip or needs_the_old_format()
     old, new = np.random.RandomState(1), np.random.default_rng(2)
     values = [np.float64(0.5), np.int32(3), np.bool_(True), np.str_("é"), np.dtype("int8")]
     arrays = [np.arange(3, dtype=">i4"), np.eye(2, 3, order="F"), np.array(["a", "bc"])]
@@ -280,7 +281,7 @@ def test_numpy_is_allowed_no_python_objects():
 
 @pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 def test_pickle_protocols():
-    for is_zip in (True, False):
+    for is_zip in (True, False) if torch_version() < (2, 16) else [True]:
         for protocol in (3, 4):
             options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": is_zip}
             torch.save(torch.ones(1), f"{protocol}.pt", **options)

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from support import assert_same, computing_on, dtype_of, library_of, need, read
+from support import (
+    assert_same,
+    computing_on,
+    dtype_of,
+    library_of,
+    need,
+    needs_the_old_format,
+    read,
+)
 
 import mldevices as md
 
@@ -25,7 +33,7 @@ def spoil(x):
         x.fill(-1).finish()
     elif library_of(x) in ("numpy", "torch", "mlx", "cupy"):
         with computing_on(x):
-            x[...] = (A * 0 - 1) | md.like(x)
+            x[:] = (A * 0 - 1) | md.like(x)
 
 
 def test_a_copy_shares_nothing_and_keeps_its_ties(source, dev):
@@ -71,6 +79,8 @@ def save(name, arrays):
 @pytest.mark.parametrize("name", ["a.npz", "a.safetensors", "a.pt", "old.bin", "a.npy"])
 @pytest.mark.parametrize("dtype", [None, "float16"])
 def test_a_file_loads_and_is_then_not_needed(dev, name, dtype):
+    if name == "old.bin":
+        needs_the_old_format()
     arrays = {"w": A, "ids": np.int32([7]), "kept": A + 1}
     np.save(name, A) if name == "a.npy" else save(name, arrays)
     out = md.load(name, dev.with_options(dtype=lambda path, x: None if "kept" in path else dtype))

@@ -6,7 +6,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import TARGETS, need, oclgrind_python, python
+from support import MLX_PIPES, TARGETS, need, oclgrind_python, python
 
 import mldevices as md
 from mldevices.devices import free
@@ -41,7 +41,8 @@ def test_no_accelerator_gives_the_cpu_and_one_warning():
     assert {repr(dev) for dev in devices} == {"CPUDevice('cpu', dtype='float16')"}
     (warning,) = caught
     _, reasons, advice = str(warning.message).splitlines()
-    assert "torch: this is a CPU-only build" in reasons and "not installed" not in reasons
+    why = "no GPU or no driver found" if need("torch").version.cuda else "this is a CPU-only build"
+    assert f"torch: {why}" in reasons and "not installed" not in reasons
     assert "`mldevices`" in advice and "MLDEVICES_BACKEND=cpu" in advice
     with pytest.raises(md.DeviceError, match="No accelerator works"):
         md.gpu_device(force=True)
@@ -156,10 +157,10 @@ def test_mlx_on_metal(monkeypatch):
     dev = md.gpu_device(library="mlx")
     assert (dev, dev.native()) == (md.MetalDevice(), mx.Device(mx.gpu))
     x = mx.ones(2)
-    assert md.get_device(x | dev) == dev
-    assert md.get_device(x) == md.get_device(x | dev | md.cpu_device()) == md.cpu_device()
+    assert md.get_device(dev(x)) == dev
+    assert md.get_device(x) == md.get_device([x] | dev | md.cpu_device()) == md.cpu_device()
     with pytest.raises(md.DeviceError, match="preserve"):
-        x.astype(mx.float64) | dev.with_options(dtype="preserve")
+        dev(x.astype(mx.float64), dtype="preserve")
 
 
 def test_detection_is_cached_until_reset(gpus, monkeypatch):
@@ -273,7 +274,7 @@ def test_a_first_move_imports_no_slow_module_of_its_own_accord():
 def test_importing_changes_nothing_in_the_process():
     need("scipy")
     python("""
-        import atexit, os, sys, warnings, numpy, scipy.sparse
+        import atexit, logging, os, sys, warnings, numpy, scipy.sparse
         os.register_at_fork = lambda **hooks: forks.append(sys._getframe(1).f_globals["__name__"])
         def state():
             pipe = scipy.sparse.dok_array.__or__
@@ -306,7 +307,7 @@ def test_mlx_on_cuda_is_called_cuda(monkeypatch):
     monkeypatch.setattr(mx.cuda, "is_available", lambda: True)
     monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
     assert str(md.get_device(x)) == "cuda:0"
-    assert str(md.get_device(x | md.cpu_device())) == "cpu"
+    assert str(md.get_device(md.cpu_device()(x))) == "cpu"
     with pytest.raises(md.DeviceError, match="MLX's GPU is a CUDA one"):
         md.as_device(mx.gpu)
 
@@ -321,3 +322,11 @@ def test_hips_mask_counts_within_rocrs(monkeypatch, rocr, hip, keys):
     monkeypatch.setattr(md.ROCmDevice, "memory_info", lambda dev: (None, None))
     found = free.survey([md.ROCmDevice(0), md.ROCmDevice(1)])
     assert [candidate.key for candidate in found] == [f"rocm-{key}" for key in keys.split()]
+
+
+@pytest.mark.skipif(MLX_PIPES, reason="the pipe works here")
+def test_an_mlx_array_that_cannot_be_piped_says_what_to_write():
+    x, half = need("mlx.core").ones(1), md.cpu_device(dtype="float16")
+    with pytest.raises(md.DeviceError, match=r"Write dev\(x\)"):
+        x | half
+    assert half(x).itemsize == ([x] | half)[0].itemsize == 2

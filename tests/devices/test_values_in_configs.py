@@ -120,7 +120,7 @@ def test_errors_are_short_and_have_a_way_out():
     faults = [
         lambda: md.get_device([np.ones(2, "float32") | rows, np.ones(2)]),
         lambda: np.ones(2) | rows.with_options(dtype="preserve"),
-        lambda: need("torch").ones(2, device=rows),
+        lambda: rows.native("pyopencl"),
     ]
     for fault in faults:
         with pytest.raises(md.DeviceError, match=r"xla:P\(d\)/2"):

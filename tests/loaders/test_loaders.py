@@ -243,7 +243,16 @@ def test_a_batch_that_can_be_unpacked_is_data():
         def __iter__(self):
             yield from vars(self).values()
 
-    for cls in (Listing, Yielding):
+    class Comprehending(Listing):
+        def __iter__(self):
+            return iter([np.asarray(part) for part in (self.x, self.y)])
+
+    class Slicing(Listing):
+        def __iter__(self):
+            return iter([(x, y) for x, y in zip(self.x[None], self.y[None])])
+
+    assert [x.dtype for x, _ in Slicing() | HALF] == ["float16"]
+    for cls in (Listing, Yielding, Comprehending):
         out = cls() | HALF
         assert (type(out), out.x.dtype) == (cls, "float16")
 

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ SECOND_TORCH = bool(os.environ.get("TEST_SECOND_TORCH"))
 CUDA_STANDIN = bool(os.environ.get("TEST_CUDA_STANDIN"))
 # Whether the tests were started by `mldevices sim`.
 SIMULATED_CUDA = "_MLDEVICES_SIM" in os.environ
+MLX_PIPES = sys.version_info < (3, 15)
 PLUGIN_TARGETS = os.environ.get("TEST_PLUGIN", "").split()
 PLUGINS = [target.partition("@")[0] for target in PLUGIN_TARGETS]
 HOME = md.cpu_device(library="numpy")
@@ -47,6 +49,8 @@ def missing(what, reason):
 @functools.cache
 def _device(target):
     library, spec = target.split("@")
+    if library == "mlx" and not MLX_PIPES:
+        return md.DeviceError("on this Python, its arrays can't be piped on their own")
     try:
         return md.as_device(spec, library=library)
     except md.DeviceError as error:
@@ -69,6 +73,7 @@ elif PLUGIN_TARGETS:
 else:
     GPU_TARGETS = [t for t in _HARDWARE if t in REQUIRED or isinstance(_device(t), md.Device)]
     TARGETS = (["numpy@cpu", "torch@cpu"] if CUDA_STANDIN else _STAND_INS.split()) + GPU_TARGETS
+md.reset_gpu_device()  # torch may have been imported to look for GPUs. It is the tests' own too.
 TORCH_TARGETS = [target for target in TARGETS if target.startswith("torch")]
 
 
@@ -77,6 +82,25 @@ def need(module):
         return importlib.import_module(module)
     except ImportError as error:
         return missing("packages", error)
+
+
+def torch_version():
+    return tuple(map(int, need("torch").__version__.split(".")[:2]))
+
+
+def script(module, *example):
+    """Return `module` in TorchScript, by tracing if there is an example. torch 2.16 has neither."""
+    jit = need("torch").jit
+    if not hasattr(jit, "script"):
+        return module
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return jit.trace(module, example) if example else jit.script(module)
+
+
+def needs_the_old_format():
+    if torch_version() >= (2, 16):
+        pytest.skip("this torch's safe reader refuses the format from before 1.6")
 
 
 def library_of(x):

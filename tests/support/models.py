@@ -2,11 +2,10 @@
 
 import os
 import random
-import warnings
 import zlib
 
 import mldevices as md
-from support import need
+from support import need, script
 
 torch = need("torch")
 nn = torch.nn
@@ -95,19 +94,13 @@ class Both(ToOwnFirst, ApplyOwn):
 OVERRIDING = [ToSuper, ToOwnFirst, ToOwnLast, ToChildren, ApplySuper, ApplyOwn, Both]
 
 
-def _scripted():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        return torch.jit.script(nn.Linear(3, 3))
-
-
 LEAVES = {
     "linear": lambda: nn.Linear(3, 3),
     "norm": lambda: nn.BatchNorm1d(3),
     "lazy": lambda: nn.LazyBatchNorm1d(),
     "parametrized": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)),
     "fx": lambda: torch.fx.symbolic_trace(nn.Sequential(nn.Linear(3, 3), nn.Tanh())),
-    "scripted": _scripted,
+    "scripted": lambda: script(nn.Linear(3, 3)),
 }
 TIES = ("object", "data", "buffer", "attribute", "view")
 

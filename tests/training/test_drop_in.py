@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support import device_or_skip, need, python
+from support import device_or_skip, need, python, torch_version
 
 import mldevices as md
 
@@ -76,6 +76,7 @@ def test_torch_takes_it_for_the_place_alone(place):
         dev(x, x)
 
 
+@pytest.mark.skipif(torch_version() < (2, 13), reason="torch gives its own TypeError")
 def test_a_place_that_torch_cannot_reach(opencl):
     with pytest.raises(md.DeviceError, match="torch cannot reach opencl:0"):
         torch.zeros(1, device=opencl)
@@ -111,6 +112,7 @@ def taper(signal):
 
 @pytest.mark.parametrize("dtype", ["float16", "complex64", "int64"])
 @pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.skipif(torch_version() < (2, 13), reason="its compiler can't pipe NumPy's arrays")
 def test_like_compiles_whole(dtype, device):
     torch.compiler.reset()
     signal = torch.ones(5, dtype=getattr(torch, dtype), device=device)

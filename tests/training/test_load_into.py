@@ -7,7 +7,7 @@ import os
 
 import numpy as np
 import pytest
-from support import models, need
+from support import models, need, needs_the_old_format
 from support.models import SEEDS, looks, step
 
 import mldevices as md
@@ -72,6 +72,8 @@ SAVERS = {
 
 @pytest.mark.parametrize("saver", SAVERS)
 def test_a_model_is_filled(wide, building, saver):
+    if saver == "old torch":
+        needs_the_old_format()
     source = trained()
     SAVERS[saver](source)
     with building():

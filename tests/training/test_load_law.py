@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import models, need
+from support import models, need, needs_the_old_format
 from support.models import SEEDS
 
 import mldevices as md
@@ -90,6 +90,8 @@ def looks(x):
 
 def save(format_, rng):
     """Write a file, and return what the format's own library reads from it."""
+    if format_ == "old torch":
+        needs_the_old_format()
     flat = {name: rng.choice(LEAVES[:3])(0) for name in "abc"}
     if format_ == "safetensors":
         safetensors.save_file(flat, "file")

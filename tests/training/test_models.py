@@ -7,7 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support import need
+from support import need, script
 
 import mldevices as md
 
@@ -200,7 +200,7 @@ def test_unusual_modules():
     lazy, recurrent, scripted = [
         nn.LazyLinear(2),
         nn.GRU(2, 2),
-        torch.jit.script(nn.Linear(2, 2)),
+        script(nn.Linear(2, 2)),
     ] | double
     assert lazy(x).dtype == recurrent(x)[0].dtype == scripted(x).dtype == torch.float64
     sparse = nn.ParameterList([torch.eye(2).to_sparse()])

@@ -7,7 +7,7 @@ import types
 
 import numpy as np
 import pytest
-from support import need
+from support import need, script
 
 import mldevices as md
 from mldevices.adaptors.move import history
@@ -230,7 +230,7 @@ def test_strict_asks_a_dtype_function_about_a_hidden_array():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_copy_of_a_scripted_or_compiled_module_has_its_own_weights(place):
-    for wrap in (torch.jit.script, lambda module: torch.compile(module, backend="eager")):
+    for wrap in (script, lambda module: torch.compile(module, backend="eager")):
         source = wrap(nn.Sequential(nn.Linear(2, 1)))
         twin = md.cpu_device(copy=True)(source)
         twin(torch.ones(2)).backward()

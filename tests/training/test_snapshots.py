@@ -3,7 +3,7 @@
 import copy
 
 import pytest
-from support import need
+from support import need, script
 
 import mldevices as md
 
@@ -68,7 +68,7 @@ def test_a_teacher_with_its_own_way_or_a_script(place):
         def _apply(self, fn, recurse=True):
             return super()._apply(fn, recurse)
 
-    for student in (Own(2, 2), torch.jit.trace(nn.Sequential(nn.Linear(2, 2)), torch.ones(2))):
+    for student in (Own(2, 2), script(nn.Sequential(nn.Linear(2, 2)), torch.ones(2))):
         x, weights = torch.ones(2), copy.deepcopy(student.state_dict())
         for dtype in (None, "float16"):
             teacher = place(student, copy=True, dtype=dtype)

@@ -1,6 +1,9 @@
 """``copy=True`` and ``share=False``: results with containers and memory of their own."""
 
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 from mldevices.adaptors.arrays.kinds import Array, dense_parts
@@ -41,9 +44,19 @@ def clone(x: Any) -> Any:
         try:
             if branch not in whole:
                 kind.fill_copy(made[branch], branch.obj, memo)
+                _renew_functions(vars(made[branch]), memo)
         except Exception as error:
             raise branch.fault(f"cannot be copied: {summarize(error)}.", error)
     return root
+
+
+def _renew_functions(attributes: dict[str, Any], memo: dict[int, Any]) -> None:
+    """From Python 3.14, `deepcopy` doesn't look for a function or a weak reference in `memo`."""
+    hooks = [value for value in attributes.values() if type(value) is OrderedDict]
+    for table in (attributes, *hooks):
+        for key, value in table.items():
+            if type(value) in (FunctionType, weakref.ref):
+                table[key] = memo.get(id(value), value)
 
 
 def _data(graph: Graph) -> Iterator[Visit]:

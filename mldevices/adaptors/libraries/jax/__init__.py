@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mldevices import interrupts
 from mldevices.adaptors.arrays.kinds import Dense
 from mldevices.adaptors.libraries.jax import uploads
 from mldevices.adaptors.libraries.jax.abstract import Struct, as_sharding, fitted, for_rank
@@ -26,7 +27,7 @@ from mldevices.adaptors.transfer.mover import (
 )
 from mldevices.adaptors.walk.kinds import A_DEVICE, A_SHARDING
 from mldevices.devices.hardware.places import NOWHERE, UNCOMMITTED, Place, Placement, Target
-from mldevices.devices.libraries.jax import DRIVER, private
+from mldevices.devices.libraries.jax import DRIVER, private, shardings
 from mldevices.errors import LeafError
 
 Tracer = jax.core.Tracer
@@ -84,7 +85,7 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
         sharding = _sharding(x)
         if sharding is None:
             return NOWHERE, None, None
-        if isinstance(sharding, jax.sharding.NamedSharding):
+        if shardings.has_mesh(sharding):
             whole = jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
             return _place_of(whole), whole, None
         committed = (x.to_concrete_value() if isinstance(x, Tracer) else x).committed
@@ -116,6 +117,7 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
         advice = 'For 64-bit types, call jax.config.update("jax_enable_x64", True).'
         return advice if dtype in _WIDE else ""
 
+    @interrupts.held()  # As in an upload.
     def to(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any] | None:
         native = self.native(target)
         DRIVER.check_threads()
@@ -127,7 +129,7 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
             if not (self.resides(xs, target) or any(isinstance(x, Tracer) for x in xs)):
                 return None  # Only an upload makes an uncommitted array.
         if dtype is not None:
-            xs = [x.astype(dtype) for x in xs]
+            xs = _cast(xs, dtype)
         if native is None or self.resides(xs, target):
             return xs
         source = _sharding(xs[0])
@@ -135,7 +137,7 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
             # A bare device can't take an array out of pinned_host.
             kind = native.default_memory().kind
             if source.memory_kind != kind:
-                native = jax.sharding.SingleDeviceSharding(native, memory_kind=kind)
+                native = shardings.on_device(native, kind)
         ends = [fitted(native, x.shape) for x in xs]
         moved = list(jax.device_put(xs, ends))
         # Where both have a device, they may share its buffer, and donating one deletes both.
@@ -222,6 +224,15 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
     def prefetching(self, target: Target) -> AbstractContextManager[Any]:
         # `with jax.enable_x64()` reaches only the thread that entered it.
         return jax.enable_x64(jax.config.jax_enable_x64)  # type: ignore[no-any-return]
+
+
+def _cast(xs: list[Any], dtype: str) -> list[Any]:
+    """The arrays have one sharding. JAX 0.12 can't compute on those in the host's memory."""
+    source = _sharding(xs[0])
+    if source is None or source.memory_kind != "pinned_host":
+        return [x.astype(dtype) for x in xs]
+    usable = source.with_memory_kind("device")
+    return [jax.device_put(jax.device_put(x, usable).astype(dtype), source) for x in xs]
 
 
 def _from_local_part(part: Any, native: Any) -> Any:

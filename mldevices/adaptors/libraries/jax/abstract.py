@@ -11,14 +11,14 @@ from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.host import Shape
 from mldevices.adaptors.transfer.policy import cast_dtype
 from mldevices.devices.hardware import detection
-from mldevices.devices.libraries.jax import DRIVER
+from mldevices.devices.libraries.jax import DRIVER, shardings
 from mldevices.errors import LeafError
 
 NamedSharding = jax.sharding.NamedSharding
 
 
 def as_sharding(native: Any) -> Any:
-    return jax.sharding.SingleDeviceSharding(native) if isinstance(native, jax.Device) else native
+    return shardings.on_device(native) if isinstance(native, jax.Device) else native
 
 
 def for_rank(native: Any, ndim: int) -> Any:

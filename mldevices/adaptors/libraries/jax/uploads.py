@@ -10,8 +10,9 @@ from typing import Any
 
 import jax
 
+from mldevices import interrupts
 from mldevices.adaptors.transfer import host
-from mldevices.devices.libraries.jax import DRIVER
+from mldevices.devices.libraries.jax import DRIVER, shardings
 
 _COUNT = range(16, 2049)
 _MAX_BYTES = 64 << 20
@@ -28,18 +29,20 @@ def upload(hosts: list[Any], dtype: Any, sharding: Any) -> list[Any]:
     forked = DRIVER.has_lost_its_threads()
     if forked and any(x.size * dtype.itemsize >= _INLINE_BYTES for x in hosts):
         DRIVER.check_threads()
-    if not forked and (identity := _identity_for(hosts, dtype, sharding)):
-        results = identity(*[host.densify(x, dtype) for x in hosts])
-    else:
-        # On the CPU, `device_put` keeps using NumPy's memory, even with `may_alias=False`.
-        shares = sharding is None or next(iter(sharding.device_set)).platform == "cpu"
-        results = jax.device_put([host.densify(x, dtype, copy=shares) for x in hosts], sharding)
+    identity = None if forked else _identity_for(hosts, dtype, sharding)
+    # On the CPU, `device_put` keeps using NumPy's memory, even with `may_alias=False`.
+    shares = not identity and (
+        sharding is None or next(iter(sharding.device_set)).platform == "cpu"
+    )
+    dense = [host.densify(x, dtype, copy=shares) for x in hosts]
+    with interrupts.held():  # JAX 0.12 drops a Ctrl-C in its caches, or makes it a ValueError.
+        results = identity(*dense) if identity else jax.device_put(dense, sharding)
     # Until the transfer ends, a write to the source could still reach the result.
     return list(jax.block_until_ready(results))
 
 
 def _identity_for(hosts: list[Any], dtype: Any, sharding: Any) -> Any:
-    if len(hosts) not in _COUNT or not isinstance(sharding, jax.sharding.SingleDeviceSharding):
+    if len(hosts) not in _COUNT or sharding is None or not shardings.is_one_device(sharding):
         return None
     key = (sharding, dtype, *[x.shape for x in hosts])
     identity = _compiled.get(key)

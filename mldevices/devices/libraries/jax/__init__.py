@@ -83,8 +83,7 @@ class JAXDriver(Driver):
                 return Place("xla", 0, shardings.to_text(native)), native
             (device,) = native.device_set
             # A mesh of one device is kept, so that code written for a cluster runs on a laptop.
-            meshed = isinstance(native, jax.sharding.NamedSharding)
-            return self._xla_name(device), native if meshed else device
+            return self._xla_name(device), native if shardings.has_mesh(native) else device
         return (self._xla_name(native), native) if isinstance(native, jax.Device) else None
 
     def identify(self, named: Place, handle: Any) -> Place:

@@ -29,6 +29,24 @@ def of(target: Any) -> Any:
         raise DeviceError(f"{target} does not fit the current mesh: {summarize(error)}") from error
 
 
+def on_device(device: Any, memory_kind: str | None = None) -> Any:
+    """Return the sharding that JAX gives an array which is simply on `device`."""
+    import jax
+
+    make = getattr(jax.sharding, "make_single_device_sharding", None)  # Older versions lack it.
+    return (make or jax.sharding.SingleDeviceSharding)(device, memory_kind=memory_kind)
+
+
+def has_mesh(sharding: Any) -> bool:
+    """JAX has said that `on_device` will give a `NamedSharding`. That is no mesh of the user's."""
+    import jax
+
+    if not isinstance(sharding, jax.sharding.NamedSharding):
+        return False
+    device, *others = sharding.device_set
+    return bool(others) or sharding != on_device(device, sharding.memory_kind)
+
+
 def is_one_device(sharding: Any) -> bool:
     """Return whether a sharding says no more than its single device does."""
     if len(sharding.device_set) != 1:
