@@ -139,6 +139,24 @@ class Trainable(_Special):
         return None
 
 
+class ViewOfBase:
+    """Where a view lies in its base, noted before that is edited."""
+
+    def __init__(self, view: Any) -> None:
+        self.view, self.base = view, private.base_of(view)
+        self._address, self._strides = self.base.data_ptr(), self.base.stride()
+        self._offset = view.storage_offset() - self.base.storage_offset()
+
+    def can_remake(self) -> bool:
+        """Return whether the base has new memory, in the same layout."""
+        return bool(self.base.data_ptr() != self._address and self.base.stride() == self._strides)
+
+    def remake(self) -> Any:
+        offset = self.base.storage_offset() + self._offset
+        with torch.enable_grad():
+            return self.base.as_strided(self.view.shape, self.view.stride(), offset)
+
+
 class ViewOfTrainable(_Special):
     """A view of a parameter, such as its transpose. It is made anew if the parameter is edited."""
 
@@ -150,19 +168,14 @@ class ViewOfTrainable(_Special):
 
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
         moved = plan.add_dense(MOVER, x, request)
-        base = private.base_of(x)
-        address, strides = base.data_ptr(), base.stride()
-        offset = x.storage_offset() - base.storage_offset()
+        old = ViewOfBase(x)
 
         def follow() -> None:
             result: Any = moved and moved()
-            edited = base.data_ptr() != address and base.stride() == strides
-            if not edited or type(result) is not torch.Tensor:
+            if not old.can_remake() or type(result) is not torch.Tensor:
                 return
-            if (base.dtype, base.device) == (result.dtype, result.device):
-                with torch.enable_grad():
-                    view = base.as_strided(x.shape, x.stride(), base.storage_offset() + offset)
-                private.swap(result, view)
+            if (old.base.dtype, old.base.device) == (result.dtype, result.device):
+                private.swap(result, old.remake())
 
         plan.last_edits.append(Edit(follow, lambda: None, plan.visit))
         return moved

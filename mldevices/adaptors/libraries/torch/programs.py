@@ -79,9 +79,8 @@ class ScriptNode(ModuleNode):
         return new
 
     def warning_on_leaving(self, obj: Any) -> str:
-        graph = getattr(obj, "inlined_graph", None)
-        constants = graph.findAllNodes("prim::Constant") if graph else ()
-        return _NAMES_A_DEVICE if any(str(c.output().type()) == "Device" for c in constants) else ""
+        types = {str(node.output().type()) for node in _constants(obj)}
+        return _NAMES_A_DEVICE if "Device" in types else ""
 
     def why_immovable(self, obj: Any) -> str:
         if not private.LISTS_SCRIPT_ATTRIBUTES:
@@ -89,16 +88,19 @@ class ScriptNode(ModuleNode):
                 f"is a scripted module, whose tensors mldevices can't all find with torch "
                 f"{torch.__version__}. Call its .to, or upgrade mldevices."
             )
-        graph = getattr(obj, "inlined_graph", None)  # It has none without a `forward`.
-        if graph is None:
-            return ""
-        for node in graph.findAllNodes("prim::Constant"):
+        for node in _constants(obj):
             if node.hasAttribute("value") and node.kindOf("value") == "t" and node.t("value").dim():
                 return (
                     "has a tensor as a constant in its graph, which would be left behind. Trace it "
                     "on the new device, or open its file with torch.jit.load(map_location=)."
                 )
         return ""
+
+
+def _constants(module: Any) -> Iterator[Any]:
+    graph = getattr(module, "inlined_graph", None)  # It has none without a `forward`.
+    if graph is not None:
+        yield from graph.findAllNodes("prim::Constant")  # They live only as long as `graph`.
 
 
 def _tensors(program: Any) -> list[Any]:

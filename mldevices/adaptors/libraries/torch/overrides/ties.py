@@ -9,7 +9,6 @@ from mldevices.adaptors.libraries.torch.overrides import undo
 from mldevices.adaptors.libraries.torch.overrides.converter import arrival
 from mldevices.adaptors.libraries.torch.tensors import MOVER
 from mldevices.adaptors.move.overrides import OverrideRun
-from mldevices.devices.libraries.torch import private
 
 
 class Ties:
@@ -17,8 +16,7 @@ class Ties:
 
     def __init__(self, run: OverrideRun) -> None:
         self._run = run
-        # Each view of a trainable tensor, with that one, its address and strides, and the offset.
-        self._views: list[tuple[Any, Any, int, tuple[int, ...], int]] = []
+        self._views: list[parameters.ViewOfBase] = []
         by_memory: dict[Any, list[Any]] = {}
         for visit in run.graph.leaves:
             x = visit.obj
@@ -28,9 +26,7 @@ class Ties:
                 type(x) is torch.Tensor
                 and parameters.DENSE.refine(x) is parameters.VIEW_OF_TRAINABLE
             ):
-                base = private.base_of(x)
-                offset = x.storage_offset() - base.storage_offset()
-                self._views.append((x, base, base.data_ptr(), base.stride(), offset))
+                self._views.append(parameters.ViewOfBase(x))
                 run.defer(x)
         by_memory.pop(None, None)
         self.groups = {id(x): xs for xs in by_memory.values() if len(xs) > 1 for x in xs}
@@ -43,11 +39,7 @@ class Ties:
                 undo.keep_parameter(p, run)
                 parameters.assign(p, new, None if p.grad is None else p.grad.to(new))
                 del run.converted[key]
-        for view, base, address, strides, offset in self._views:
-            if base.data_ptr() != address and base.stride() == strides:
-                if arrival(view, run.request(view)) == (base.device, base.dtype):
-                    with torch.enable_grad():
-                        new = base.as_strided(
-                            view.shape, view.stride(), base.storage_offset() + offset
-                        )
-                    run.stand_ins[id(view)] = view, new
+        for old in self._views:
+            view, base = old.view, old.base
+            if old.can_remake() and arrival(view, run.request(view)) == (base.device, base.dtype):
+                run.stand_ins[id(view)] = view, old.remake()
