@@ -20,20 +20,28 @@ plugins:
             filters: ["!^_"]
 nav:
   - Quick start: index.md
-  - Choosing a device: devices.md
-  - What moves: what-moves.md
-  - Other packages: packages.md
-  - Dtypes and libraries: dtypes.md
-  - Training: training.md
-  - Big models and checkpoints: checkpoints.md
-  - Loaders: loaders.md
-  - The simulated GPU: simulator.md
-  - CUDA and ROCm: cuda.md
-  - Many devices: many-devices.md
-  - For library authors: library-authors.md
-  - Coming from other tools: migrating.md
-  - Upgrading: upgrading.md
-  - Troubleshooting: troubleshooting.md
-  - Support: support.md
-  - Benchmarks: benchmarks.md
-  - API reference: api.md
+  - Jobs:
+      - Train in torch: train.md
+      - Fine-tune and serve a Hugging Face model: hugging-face.md
+      - Shard in JAX: jax.md
+      - Write a function for any array library: any-library.md
+      - Test GPU code with no GPU: simulator.md
+  - Reference:
+      - Choosing a device: devices.md
+      - What moves: what-moves.md
+      - Other packages: packages.md
+      - Dtypes and libraries: dtypes.md
+      - Models and optimizers: training.md
+      - Big models and checkpoints: checkpoints.md
+      - Loaders: loaders.md
+      - CUDA and ROCm: cuda.md
+      - Many devices: many-devices.md
+      - Your own types and libraries: library-authors.md
+      - What changes in your process: process.md
+      - API: api.md
+  - Help:
+      - Coming from other tools: migrating.md
+      - Upgrading: upgrading.md
+      - Troubleshooting: troubleshooting.md
+      - Support: support.md
+      - Benchmarks: benchmarks.md

@@ -6,7 +6,7 @@ import re
 import sys
 
 import pytest
-from support import ROOT, SECOND_TORCH, TARGETS, device_or_skip, need, succeed
+from support import ROOT, SECOND_TORCH, TARGETS, device_or_skip, missing, need, succeed
 
 from benchmarks import report
 
@@ -21,6 +21,11 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 )
 def test_the_code_on_a_page_runs(page, fresh):
     need("torch"), need("jax"), need("scipy"), device_or_skip("pyopencl@opencl:1")
+    for name in re.findall(r'from_pretrained\("(\S+/\S+)"', page.read_text()):
+        try:
+            need("transformers").AutoConfig.from_pretrained(name)
+        except OSError as error:
+            missing("models", f"{name} could not be downloaded: {error}")
     if '"sim"' in page.read_text() and not SECOND_TORCH:  # It would stay in this process.
         test = f"{__file__}::test_the_code_on_a_page_runs[{page.name}]"
         assert "1 passed" in succeed(
