@@ -112,6 +112,8 @@ def test_an_awkward_array_is_left_whole():
     assert "ragged" in md.describe(ragged).left_alone[0].why
 
 
+# When pyarrow refuses to export text, NumPy asks again in the old way, and pyarrow warns of that.
+@pytest.mark.filterwarnings("ignore:Exporting an unversioned DLPack capsule")
 def test_a_pyarrow_array_of_numbers_is_an_array(either_path):
     pa = need("pyarrow")
     batch = {"x": pa.array([1.5, 2]), "names": pa.array(["a"]), "table": pa.table({"a": [1]})}
