@@ -154,6 +154,7 @@ def test_other_structures_compile_with_a_graph_break(wide):
 def test_all_of_this_on_a_second_torch_device(names):
     suites = [ROOT / "tests" / name for name in names.split()]
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not model", "-p", "no:cacheprovider"]
+    command += ["-n", "2"]  # Or one core would idle while this, the longest test, ends.
     assert " passed" in succeed(*command, *suites, env={"TEST_SECOND_TORCH": "1"}, timeout=1800)
 
 
