@@ -2,7 +2,9 @@
 
 import shutil
 import sys
+import zipfile
 from pathlib import Path
+from urllib.parse import unquote, urlparse
 
 import pytest
 from support import ROOT, need, succeed
@@ -53,6 +55,13 @@ def sources(tmp_path_factory):
         "sdist": next(folder.glob("dist/*.tar.gz")).as_uri(),
         "git": f"git+file://localhost{folder}",
     }
+
+
+@pytest.mark.slow
+def test_the_wheel_has_every_file_of_the_package(sources):
+    files = (p for p in (ROOT / "mldevices").rglob("*.*") if "__pycache__" not in p.parts)
+    with zipfile.ZipFile(unquote(urlparse(sources["wheel"]).path)) as wheel:
+        assert {p.relative_to(ROOT).as_posix() for p in files} - set(wheel.namelist()) == set()
 
 
 @pytest.mark.slow

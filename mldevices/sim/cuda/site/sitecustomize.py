@@ -1,0 +1,51 @@
+"""Python runs this at the start of each process under ``mldevices sim``.
+
+It imports nothing until torch is looked for, and it runs the `sitecustomize` that it hides.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from typing import Any
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+def _run(spec: Any) -> None:
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+def _start() -> Any:
+    if "mldevices" not in sys.modules and not importlib.util.find_spec("mldevices"):
+        # The command has an environment of its own.
+        home = os.path.normpath(os.path.join(_HERE, *[os.pardir] * 4))
+        _run(importlib.machinery.PathFinder.find_spec("mldevices", [home]))
+    return importlib.import_module("mldevices.sim.cuda.start")
+
+
+class _Finder:
+    """It finds nothing itself."""
+
+    has_seen_torch = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name == "torch" and not self.has_seen_torch:
+            self.has_seen_torch = True
+            _start().follow_the_import()
+            return importlib.util.find_spec(name)
+        if name == "torch._C":
+            _start().load_runtime(path[0])
+        return None
+
+
+if __name__ == "sitecustomize":
+    if "_MLDEVICES_SIM" in os.environ:
+        sys.meta_path.insert(0, _Finder())
+    _others = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
+    _hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", _others)
+    if _hidden:
+        _run(_hidden)
