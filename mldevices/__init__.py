@@ -114,7 +114,7 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("plugins", "testing"):
+        if name in ("dispatch", "plugins", "testing"):
             return __import__(f"{__name__}.{name}", fromlist=["__all__"])
         for home, names in _HOMES.items():
             if name in names.split():

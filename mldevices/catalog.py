@@ -39,8 +39,6 @@ class Package(NamedTuple):
     open_files: tuple[tuple[str, str], ...] = ()
     # Our module whose `node_for` reads the package's registry of container types.
     pytrees: str = ""
-    # For a key that shows a plain dict to be the package's: our module with its `dict_constraints`.
-    dict_keys: Mapping[str, str] = _NONE
     # Whether the fields of its named tuples are trees like a model's, as Adam's moments are.
     states_mirror_models: bool = False
     # For a module: its classes whose own `|` neither understands a device nor gives way to it.
@@ -88,7 +86,6 @@ PACKAGES = [
         kinds={"torch": "libraries.torch"},
         left_alone={"torch.distributed": "the state of distributed training"},
         pytrees="libraries.torch.containers",
-        dict_keys={"param_groups": "libraries.torch.optimizers"},
         pipes={"torch.nn.modules.container": ("ParameterDict",)},
     ),
     Package(
@@ -190,6 +187,10 @@ class Simulator(NamedTuple):
 SIMULATOR = Simulator(
     "sim", "mldevices.sim", "mldevices_sim", "mldevices.sim.numpy", "_MLDEVICES_SIM"
 )
+# A plain dict with this key may be an optimizer's state, if that package is imported. The module
+# of ours has its `dict_constraints`.
+OPTIMIZER_KEY = "param_groups"
+OPTIMIZER_PACKAGE, OPTIMIZER_MODULE = "torch", "libraries.torch.optimizers"
 LIBRARIES = {package.name: package for package in PACKAGES if package.backends}
 
 

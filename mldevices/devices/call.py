@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import mldevices
+
 if TYPE_CHECKING:
+    import mldevices.dispatch
     from mldevices.loaders.iterator import DeviceIterator as DeviceIterator
 
 
 def apply(dev: Any, x: Any) -> Any:
-    import mldevices.dispatch
-
-    return mldevices.dispatch.apply(dev, x)
+    return mldevices.dispatch.apply(dev, x)  # The package imports it on first use.
 
 
 def apply_policy(adaptor: Any, x: Any) -> Any:
-    from mldevices import dispatch
-
-    return dispatch.apply_policy(adaptor, x)
+    return mldevices.dispatch.apply_policy(adaptor, x)
 
 
 def supports(dev: Any, dtype: Any) -> bool:

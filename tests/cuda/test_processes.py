@@ -35,6 +35,25 @@ def test_finding_a_gpu_leaves_cuda_usable_in_a_forked_child():
     """)
 
 
+def test_a_forked_child_of_a_process_that_uses_cuda_is_told_to_spawn():
+    printed = script("""
+        import os, torch, mldevices as md
+        dev, home = md.as_device("cuda:0"), md.cpu_device()
+        there = torch.ones(1) | dev
+        if os.fork():
+            os.wait()
+        else:
+            eager, half = dev.with_options(non_blocking=True), dev.with_options(dtype="float16")
+            for x, to in [(torch.ones(1), to) for to in (dev, eager, half)] + [(there, home)]:
+                try:
+                    x | to
+                except md.DeviceError as error:
+                    print(error, flush=True)
+            os._exit(0)
+    """)
+    assert printed.count("'spawn'") == 4
+
+
 @pytest.mark.parametrize("library", ["torch", "cupy", None])
 def test_rank_1_keeps_to_its_own_gpu(library):
     script(

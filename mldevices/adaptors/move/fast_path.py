@@ -11,11 +11,11 @@ from typing import Any
 
 from mldevices.adaptors.arrays.kinds import Dense
 from mldevices.adaptors.transfer import host, views
-from mldevices.adaptors.transfer.gpu import pending
-from mldevices.adaptors.transfer.mover import Mover, mover_for
+from mldevices.adaptors.transfer.gpu import packing, pending
+from mldevices.adaptors.transfer.mover import Carrier, Mover, mover_for
 from mldevices.adaptors.transfer.routes import Route, find_route
 from mldevices.adaptors.walk import plain
-from mldevices.adaptors.walk.kinds import InPlace
+from mldevices.adaptors.walk.kinds import InPlace, Kind
 from mldevices.adaptors.walk.registry import kind_of
 from mldevices.catalog import LIBRARIES
 from mldevices.devices.options import options_of
@@ -27,8 +27,11 @@ OPTIONS = frozenset(("dtype", "library", "non_blocking"))
 
 # By mover, key of `Mover.groups`, and whether to copy.
 Routes = dict[tuple[Mover, Hashable, bool], Route]
-# By the id of each live device: the routes found so far, or None if it is not accepted.
-_devices: dict[int, tuple[weakref.ref[Device], Routes | None]] = {}
+Carriers = dict[Kind, Carrier | None]
+# What has been found for a device so far. One that is not accepted has None for its routes.
+Known = tuple[weakref.ref[Device], Routes | None, Carriers]
+# By the id of each live device.
+_devices: dict[int, Known] = {}
 
 
 def accepts(dev: Device) -> bool:
@@ -39,7 +42,7 @@ def accepts(dev: Device) -> bool:
 
 def try_move(root: Any, dev: Device, snapshot: bool = False) -> Any:
     """Return `root` on `dev`, or `DECLINED`."""
-    _, routes = _devices.get(id(dev)) or _remember(dev)
+    _, routes, carriers = _devices.get(id(dev)) or _remember(dev)
     if routes is None:
         return DECLINED
     tree = plain.gather(root)
@@ -52,6 +55,10 @@ def try_move(root: Any, dev: Device, snapshot: bool = False) -> Any:
     try:
         for cls, xs in tree.arrays.items():
             kind = tree.kinds[cls]
+            if len(xs) < packing.FEWEST and not snapshot:
+                carry = carriers[kind] if kind in carriers else _find_carrier(kind, dev, carriers)
+                if carry and not plain.needs_general_move(tree) and carry(xs, moved):
+                    continue
             if not (
                 isinstance(kind, Dense) and _transfer(kind, xs, tree, dev, routes, snapshot, moved)
             ):
@@ -67,10 +74,19 @@ def try_move(root: Any, dev: Device, snapshot: bool = False) -> Any:
         raise
 
 
-def _remember(dev: Device) -> tuple[weakref.ref[Device], Routes | None]:
+def _remember(dev: Device) -> Known:
     usable = accepts(dev) and not dev._target.asks_for_layout
-    _devices[id(dev)] = weakref.ref(dev, partial(_devices.pop, id(dev))), {} if usable else None
+    reference = weakref.ref(dev, partial(_devices.pop, id(dev)))
+    _devices[id(dev)] = reference, {} if usable else None, {}
     return _devices[id(dev)]
+
+
+def _find_carrier(kind: Kind, dev: Device, carriers: Carriers) -> Carrier | None:
+    if not isinstance(kind, Dense):
+        return None
+    only_place = not dev.adaptor.dtype and dev.adaptor.library in (None, kind.mover.name)
+    carriers[kind] = kind.mover.carrier(dev._target) if only_place else None
+    return carriers[kind]
 
 
 def _is_model_there(root: Any, dev: Device) -> bool:
@@ -102,10 +118,6 @@ def _transfer(
         return True
     if plain.needs_general_move(tree) or not kind.are_plain(xs):
         return False
-    carried = mover.carry(xs, target) if only_place else None
-    if carried:
-        moved.update(zip(map(id, xs), carried))
-        return True
 
     work = []
     for key, group in mover.groups(xs).items():

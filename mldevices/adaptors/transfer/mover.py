@@ -14,6 +14,9 @@ from mldevices.devices.hardware.places import Place, Placement, Target
 
 # DLPack's device type for CUDA's managed memory, which not every library takes.
 MANAGED_MEMORY = 13
+# Moves a few arrays of one type and any dtypes, and notes each result by the id of its source.
+# It returns False, with nothing done, to have them sorted into routes.
+Carrier = Callable[[list[Any], dict[int, Any]], bool]
 
 
 class Mover:
@@ -62,8 +65,8 @@ class Mover:
         """Move and cast within the library. Return None to go by way of the host."""
         return None
 
-    def carry(self, xs: list[Any], target: Target) -> list[Any] | None:
-        """Move a few arrays of any dtypes as they are. Return None to have them sorted first."""
+    def carrier(self, target: Target) -> Carrier | None:
+        """Return what takes a batch to `target` with no cast. It is kept with the device."""
         return None
 
     def download(self, xs: list[Any], dtype: str | None) -> list[Any] | None:

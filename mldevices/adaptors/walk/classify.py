@@ -77,6 +77,11 @@ def package_module(cls: type) -> Any:
     return adaptor(_KNOWN[module]) if module else None
 
 
+def is_listed(cls: type) -> bool:
+    """Return whether our module about its package holds `cls` itself."""
+    return cls in getattr(package_module(cls), "KINDS", ())
+
+
 def _cataloged(base: type, cls: type) -> Kind | None:
     if (_module_of(base), base.__name__) in _LOADERS:
         return LOADER

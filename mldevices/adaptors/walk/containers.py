@@ -14,19 +14,10 @@ from typing import Any, NamedTuple
 from mldevices.adaptors.walk.builtin_nodes import has_finalizer
 from mldevices.adaptors.walk.kinds import FINALIZED, Attribute, Constraint, Inert, Parts, Rebuilt
 from mldevices.adaptors.walk.paths import NO_STEP, Attr, Exposed, Hidden
-from mldevices.catalog import PACKAGES, adaptor
+from mldevices.catalog import OPTIMIZER_KEY, OPTIMIZER_MODULE, OPTIMIZER_PACKAGE, adaptor
 
 MUTABLE = frozenset((dict, list, set))
 Items = tuple[Sequence[Any], Sequence[Any]]
-_DICT_KEYS = {key: entry for entry in PACKAGES for key in entry.dict_keys}
-
-
-def special_key(x: dict[Any, Any]) -> str | None:
-    """Return the key which shows that a dict may be special, such as an optimizer's state."""
-    for key in _DICT_KEYS:
-        if key in x:
-            return key
-    return None
 
 
 class Base(NamedTuple):
@@ -238,9 +229,8 @@ class Structure(Rebuilt):
         )
 
     def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
-        key = special_key(obj) if type(obj) is dict else None
-        if key and sys.modules.get(_DICT_KEYS[key].module):
-            yield from adaptor(_DICT_KEYS[key].dict_keys[key]).dict_constraints(obj)
+        if type(obj) is dict and OPTIMIZER_KEY in obj and sys.modules.get(OPTIMIZER_PACKAGE):
+            yield from adaptor(OPTIMIZER_MODULE).dict_constraints(obj)
 
     def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
         if self.copies_itself and type(new := obj.__copy__()) is type(obj) and new is not obj:

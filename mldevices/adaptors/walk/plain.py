@@ -5,16 +5,17 @@ It takes dicts, lists and tuples, and the classes whose kind is exactly `PlainOb
 """
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from gc import is_tracked
 from itertools import chain, combinations
 from typing import Any
 from weakref import getweakrefcount
 
-from mldevices.adaptors.walk.containers import MUTABLE, PlainObject, Structure, special_key
-from mldevices.adaptors.walk.kinds import A_DEVICE, ATOMS, Inert, Leaf
-from mldevices.adaptors.walk.registry import Kinds
+from mldevices.adaptors.walk import registry
+from mldevices.adaptors.walk.containers import MUTABLE, PlainObject, Structure
+from mldevices.adaptors.walk.kinds import A_DEVICE, ATOMS, Inert, Kind, Leaf
+from mldevices.catalog import OPTIMIZER_KEY
 
 _MAX_DEPTH = 64
 _new_object, _set_attribute = object.__new__, object.__setattr__
@@ -35,7 +36,8 @@ class Tree:
     has_shared: bool
     # The same for the lists in `flat`.
     shares_list: bool
-    kinds: Kinds
+    # Of all the types that aren't built in.
+    kinds: dict[type, Kind]
 
 
 def gather(root: Any) -> Tree | None:
@@ -43,7 +45,8 @@ def gather(root: Any) -> Tree | None:
     arrays: dict[type, list[Any]] = {}
     containers: dict[int, Any] = {}
     flat: dict[int, Any] = {}
-    kinds, has_shared, shares_list = Kinds(), False, False
+    kinds: dict[type, Kind] = {}
+    own_arrays, has_shared, shares_list = registry.own_arrays, False, False
     # Types come in runs. These are the latest array's, the latest object's, and that array's list.
     array_type: type | None = None
     object_type: type | None = None
@@ -59,18 +62,33 @@ def gather(root: Any) -> Tree | None:
             if cls is object_type and not getweakrefcount(x):
                 children = x.__dict__.values()
             elif cls is dict:
-                if special_key(x):
+                if OPTIMIZER_KEY in x:
                     return None
                 children = x.values()
             elif cls is list or cls is tuple:
-                if not x or (type(x[0]) in ATOMS and (id(x) in flat or _is_flat(x))):
-                    shares_list = shares_list or (cls is list and id(x) in flat)
-                    flat[id(x)] = x
-                    continue
+                if not x or type(x[0]) in ATOMS:
+                    key = id(x)
+                    if key in flat:
+                        shares_list = shares_list or cls is list
+                        continue
+                    if ATOMS.issuperset(map(type, x)):
+                        flat[key] = x
+                        continue
                 children = x
+            elif cls in own_arrays:
+                if cls not in arrays:
+                    arrays[cls], kinds[cls] = [], own_arrays[cls]
+                array_type, alike = cls, arrays[cls]
+                alike.append(x)
+                continue
             elif cls in ATOMS:
                 continue
             else:
+                if cls not in kinds:
+                    verdict = registry.verdict_on(cls)
+                    if any(verdict.fields):
+                        return None
+                    kinds[cls] = verdict.kind
                 kind = kinds[cls]
                 if type(kind) is PlainObject:
                     object_type, children = cls, x.__dict__.values()
@@ -97,11 +115,7 @@ def gather(root: Any) -> Tree | None:
         level, depth = below, depth + 1
         if depth > _MAX_DEPTH:
             return None
-    return None if kinds.fields else Tree(arrays, containers, flat, has_shared, shares_list, kinds)
-
-
-def _is_flat(items: Iterable[Any]) -> bool:
-    return ATOMS.issuperset(map(type, items))
+    return Tree(arrays, containers, flat, has_shared, shares_list, kinds)
 
 
 def _children(x: Any, kind: Structure) -> Collection[Any]:
@@ -114,7 +128,7 @@ def _is_state_dict(x: Any) -> bool:
         return False
     try:
         rows = chain.from_iterable(map(dict.values, vars(x).values()))
-        return _is_flat(chain.from_iterable(map(dict.values, rows)))
+        return ATOMS.issuperset(map(type, chain.from_iterable(map(dict.values, rows))))
     except TypeError:  # Something in them is no dict.
         return False
 
@@ -164,7 +178,8 @@ def rebuild(root: Any, tree: Tree, made: dict[int, Any], copy_all: bool) -> Any:
         for slot, child in items:
             result = made.get(id(child), child)
             if result is not child:
-                new[slot], changed = result, True
+                new[slot] = result
+                changed = True
         if not changed:
             continue
         if kind is None:

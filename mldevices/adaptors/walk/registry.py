@@ -6,21 +6,35 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-from mldevices.adaptors.walk.classify import Verdict, classify, declared, fields_of
-from mldevices.adaptors.walk.kinds import NO_FIELDS, Custom, Fields, Inert, Kind, Parts, Rebuilt
+from mldevices.adaptors.walk.classify import Verdict, classify, declared, fields_of, is_listed
+from mldevices.adaptors.walk.kinds import (
+    NO_FIELDS,
+    Custom,
+    Fields,
+    Inert,
+    Kind,
+    Leaf,
+    Parts,
+    Rebuilt,
+)
 from mldevices.errors import DeviceError, quote
 
 REGISTERED: dict[type, Kind] = {}
 _FIELDS: dict[type, Fields] = {}
 # By the id of each live class. A `WeakKeyDictionary` is several times slower to read.
 _verdicts: dict[int, tuple[weakref.ref[type], Verdict]] = {}
+# Of those, the libraries' own array classes that have no fields. They live for ever anyway.
+own_arrays: dict[type, Leaf] = {}
 
 
 def verdict_on(cls: type) -> Verdict:
-    verdicts, key = _verdicts, id(cls)  # Another thread may register a type, and start anew.
+    # Another thread may register a type, and start these anew.
+    verdicts, arrays, key = _verdicts, own_arrays, id(cls)
     if key not in verdicts:
         verdict = classify(cls, REGISTERED)._replace(fields=fields_of(cls, _FIELDS))
         verdicts[key] = weakref.ref(cls, partial(verdicts.pop, key)), verdict
+        if isinstance(verdict.kind, Leaf) and is_listed(cls) and not any(verdict.fields):
+            arrays[cls] = verdict.kind
     reference, verdict = verdicts[key]
     kind = declared(cls, verdict.builtin) if verdict.tentative else None
     if kind:
@@ -34,8 +48,8 @@ def kind_of(cls: type) -> Kind:
 
 
 def forget() -> None:
-    global _verdicts
-    _verdicts = {}
+    global _verdicts, own_arrays
+    _verdicts, own_arrays = {}, {}
 
 
 class Kinds(dict[type, Kind]):

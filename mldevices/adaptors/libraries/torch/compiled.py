@@ -18,10 +18,11 @@ from mldevices.adaptors.libraries.torch.parameters import DENSE
 from mldevices.adaptors.libraries.torch.tensors import DTYPES, MOVER
 from mldevices.adaptors.move import fast_path
 from mldevices.adaptors.transfer.policy import cast_dtype
-from mldevices.adaptors.walk.containers import PlainObject, Structure, special_key
+from mldevices.adaptors.walk.containers import PlainObject, Structure
 from mldevices.adaptors.walk.kinds import A_DEVICE, Inert
 from mldevices.adaptors.walk.plain import DEVICE_ATTRIBUTES
 from mldevices.adaptors.walk.registry import verdict_on
+from mldevices.catalog import OPTIMIZER_KEY
 from mldevices.devices.hardware.places import NOWHERE, ON_META, Place
 from mldevices.devices.libraries.torch import DRIVER, private
 from mldevices.devices.named import device_like
@@ -64,7 +65,7 @@ def _children(x: Any) -> list[Any] | None:
     if form == "object":
         return list(x.__dict__.values())
     if type(x) is dict:
-        return None if special_key(x) else list(x.values())
+        return None if OPTIMIZER_KEY in x else list(x.values())
     return list(x) if form == "items" else None
 
 

@@ -18,7 +18,7 @@ from mldevices.devices.libraries.torch import private
 
 Tensor = torch.Tensor
 _CPU = torch.device("cpu")
-_SHAPE = attrgetter("shape")
+_DEVICE, _SHAPE = attrgetter("device"), attrgetter("shape")
 _has_names = getattr(Tensor, "has_names", None)  # Newer versions have no named tensors.
 
 
@@ -134,20 +134,23 @@ def on_stream(stream: Any) -> Iterator[None]:
         yield
 
 
-def carry(xs: list[Any], gpu: int, non_blocking: bool) -> list[Any] | None:
-    """Start to move a few tensors of any dtypes between the host and a GPU, or return None."""
-    if private.is_traced() or not _are_plain(xs):
-        return None
-    return _by_link(xs, gpu, None, non_blocking)
+def carry(xs: list[Any], gpu: int, non_blocking: bool, moved: dict[int, Any]) -> bool:
+    """Start to move a few tensors of any dtypes between the host and a GPU, if they are plain."""
+    if private.is_traced() or len(set(map(_DEVICE, xs))) > 1 or not _are_plain(xs):
+        return False
+    moved.update(zip(map(id, xs), _by_link(xs, gpu, None, non_blocking)))
+    return True
 
 
 def send(xs: list[Any], device: Any, dtype: Any, non_blocking: bool) -> list[Any]:
     """Start to move tensors to another place, where both places are the host or a GPU."""
-    source = xs[0].device
-    between_gpus = source.type == device.type  # torch then orders both GPUs' current streams.
-    if private.is_traced() or (between_gpus and _need_not_wait(non_blocking)):
+    if private.is_traced():
         return [x.to(device, dtype) for x in xs]
-    if between_gpus:
+    torch.cuda.init()  # In a forked process this says what is wrong, and a stream's calls don't.
+    source = xs[0].device
+    if source.type == device.type:  # torch orders both GPUs' current streams.
+        if _need_not_wait(non_blocking):
+            return [x.to(device, dtype) for x in xs]
         return Link.run(device.index, lambda _: [x.to(device, dtype) for x in xs])
     gpu = device.index if source.type == "cpu" else source.index
     if _are_plain(xs):

@@ -1,6 +1,7 @@
 """Small moves between the host and a CUDA or ROCm GPU: a plain `to` for each tensor."""
 
-from functools import cache, lru_cache
+from collections import defaultdict
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,20 +19,29 @@ class Queue:
 
     def __init__(self, gpu: int) -> None:
         self.stream = torch.cuda.current_stream(gpu)
+        self._is_default = not self.stream.cuda_stream  # That one can't be captured.
+
+    def is_free(self) -> bool:
+        """Return whether a move may copy on it and wait: it holds no work but this move's."""
+        if not self._is_default and is_capturing():
+            return False
+        # The base class's query skips a layer of Python, and keeps the GIL.
+        return torch.Stream.query(self.stream) or self in pending.thread.started
 
     def finish(self) -> None:
         self.stream.synchronize()
 
 
-@lru_cache(64)
-def _queue_with(gpu: int, key: Any) -> Queue:
-    return Queue(gpu)
+# By GPU, and then by handle.
+_queues: dict[int, dict[int, Queue]] = defaultdict(dict)
 
 
 def current_queue(gpu: int) -> Queue:
-    if private.current_stream_key is None or not torch.cuda.is_initialized():
-        return Queue(gpu)
-    return _queue_with(gpu, private.current_stream_key(gpu))
+    queues = _queues[gpu]
+    if not queues:
+        torch.cuda.init()  # Asking for a handle would start the driver without torch's settings.
+    handle = private.current_stream_handle(gpu)
+    return queues.get(handle) or queues.setdefault(handle, Queue(gpu))
 
 
 @cache
@@ -45,15 +55,13 @@ def upload(xs: list[Any], gpu: int, dtype: Any, non_blocking: bool) -> list[Any]
         return None
     if non_blocking:
         return _send(xs, gpu, dtype, pin=True)
-    if is_capturing() or private.is_traced():
-        return None
-    queue, started = current_queue(gpu), pending.thread.started
-    if queue not in started and not queue.stream.query():  # They must overtake its work.
+    queue = current_queue(gpu)
+    if not queue.is_free():
         return None
     try:
         return _send(xs, gpu, dtype, pin=False)
     finally:
-        started[queue] = queue
+        pending.thread.started[queue] = queue
 
 
 def _send(xs: list[Any], gpu: int, dtype: Any, pin: bool) -> list[Any]:
@@ -62,13 +70,14 @@ def _send(xs: list[Any], gpu: int, dtype: Any, pin: bool) -> list[Any]:
     for x in xs:
         if dtype and not x.is_pinned():  # A pinned one is cast on the GPU.
             x = x.to(dtype)
-        if pin and x.nbytes > staging.ASYNC and not (x.is_pinned() and x.is_contiguous()):
-            x = _pinned(x)
-        sent.append(x.cuda(device, True))
+        sent.append((for_async(x) if pin else x).cuda(device, True))
     return [x.to(dtype) for x in sent] if dtype else sent
 
 
-def _pinned(x: Any) -> Any:
+def for_async(x: Any) -> Any:
+    """Return `x`, or a pinned copy if the driver might wait for the stream to upload it."""
+    if x.nbytes <= staging.ASYNC or (x.is_pinned() and x.is_contiguous()) or not x.is_cpu:
+        return x
     if is_capturing():
         _check_capturable(x)
     elif not (x.is_quantized or x.is_nested or private.is_traced()):

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from mldevices.adaptors.libraries.torch import cuda, cuda_small, layouts, undo
+from mldevices.adaptors.libraries.torch import carriers, cuda, layouts, undo
 from mldevices.adaptors.libraries.torch.sampler import TorchSampler
 from mldevices.adaptors.transfer import host
-from mldevices.adaptors.transfer.gpu import packing, pending, staging
+from mldevices.adaptors.transfer.gpu import pending
 from mldevices.adaptors.transfer.host import Layout, Shape
 from mldevices.adaptors.transfer.mover import (
+    Carrier,
     Lending,
     Mover,
     Random,
@@ -35,7 +36,7 @@ DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 _HOLLOW = {f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)}
 _BITS = {1: "uint8", 2: "int16", 4: "int32"}
 _IS_CPU, _DEVICE, _DTYPE = attrgetter("is_cpu"), attrgetter("device"), attrgetter("dtype")
-_IS_CUDA, _SIGNATURE = attrgetter("is_cuda"), attrgetter("dtype", "device")
+_SIGNATURE = attrgetter("dtype", "device")
 _CPU = torch.device("cpu")
 # These skip the argument parsing of `Tensor.to`, which costs as much as a small cast.
 _CASTS = {
@@ -121,20 +122,10 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
         device = first.device if place == NOWHERE else self.native(target)
         return _send(xs, device, DTYPES[dtype] if dtype else first.dtype, target.non_blocking)
 
-    def carry(self, xs: list[Any], target: Target) -> list[Any] | None:
-        first, (backend, gpu, _) = xs[0], target.place
-        if len(xs) >= packing.FEWEST or type(first) is not Tensor:
-            return None
-        if backend == "cuda" or backend == "rocm":
-            if all(map(_IS_CPU, xs)) and not self.may_overlap(xs):
-                sent = cuda_small.upload(xs, gpu, None, target.non_blocking)
-                return sent or cuda.carry(xs, gpu, target.non_blocking)
-        elif backend == "cpu" and first.is_cuda and not self.may_overlap(xs):
-            if staging.is_small(xs) and all(map(_IS_CUDA, xs)):
-                return list(map(Tensor.cpu, xs))
-            if len(set(map(_DEVICE, xs))) == 1:
-                return cuda.carry(xs, first.get_device(), False)
-        return None
+    def carrier(self, target: Target) -> Carrier | None:
+        if target.place.backend in ("cuda", "rocm"):
+            return carriers.to_gpu(target.place.index, target.non_blocking)
+        return carriers.to_host if target.place == HOST else None
 
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:
         name = self.dtype(xs[0])

@@ -23,20 +23,21 @@ def may_break_graph() -> bool:
 
 
 _functorch_is_active = find("torch", "_C._are_functorch_transforms_active")
-_count_dispatch_modes = find("torch", "_C._len_torch_dispatch_stack")
+_count_dispatch_modes = find("torch", "_C._len_torch_dispatch_stack") or (lambda: 1)
+_is_jit_tracing = find("torch", "_C._is_tracing") or (lambda: True)
 _has_dual_level = find("torch", "autograd.forward_ad._current_level") is not None
+
+
+def is_recorded() -> bool:
+    """Return whether torch's calls may be going into a graph, which would lack our waits."""
+    return _count_dispatch_modes() > 0 or _is_jit_tracing()
 
 
 def is_traced() -> bool:
     """Return whether something may be watching torch's calls, and so must see a plain `to`."""
-    if not (_functorch_is_active and _count_dispatch_modes and _has_dual_level):
+    if not (_functorch_is_active and _has_dual_level):
         return True
-    return bool(
-        _functorch_is_active()
-        or _count_dispatch_modes()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch.jit.is_tracing()
-    )
+    return is_recorded() or _functorch_is_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 # Tensors.
@@ -142,8 +143,10 @@ LOADER_ITERATOR = "torch._BaseDataLoaderIter"
 
 # CUDA. A CPU build has none of these.
 
-# Gives a key for a GPU's current stream, much sooner than torch makes an object for it.
-current_stream_key = find("torch", "_C._cuda_getCurrentStream")
+# Gives the handle of a GPU's current stream, much sooner than torch makes an object for it.
+current_stream_handle = find("torch", "_C._cuda_getCurrentRawStream") or (
+    lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
 _get_device = find("torch", "_C._cuda_getDevice")
 _restore_device = find("torch", "_C._cuda_maybeExchangeDevice")
 _set_stream = find("torch", "_C._cuda_setStream")
