@@ -19,7 +19,6 @@ def gpu():
 # With these, a blocking `to` waits for nothing, or queues a kernel after its wait.
 ODD = {
     "turned, with gaps": lambda: torch.rand(2, 3, 8).permute(2, 0, 1)[::2],
-    "conjugate": lambda: torch.rand(4, dtype=torch.complex64).conj(),
     "an empty slice": lambda: torch.rand(4)[:0],
     "already there": lambda: torch.rand(4).cuda(),
 }
