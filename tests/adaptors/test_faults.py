@@ -196,6 +196,20 @@ def test_caches_keep_no_array_and_no_passing_class(dev):
     assert [ref() for ref in refs] == [None] * 3
 
 
+@pytest.mark.parametrize(
+    "registration", ["register_leaf(np.ndarray)", "register_leaf(np.ndarray, lambda x, dev: x)"]
+)
+def test_an_array_class_can_be_registered_after_it_has_moved(registration):
+    printed = python(f"""
+        import numpy as np, mldevices as md
+        half = md.cpu_device(dtype="float16")
+        print(([np.ones(1)] | half)[0].dtype)
+        md.{registration}
+        print(([np.ones(1)] | half)[0].dtype)
+    """)
+    assert printed.split() == ["float16", "float64"]
+
+
 def test_the_cache_of_types_is_bounded():
     gc.collect()
     before = len(registry._verdicts)

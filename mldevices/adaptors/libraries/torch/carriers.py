@@ -30,7 +30,7 @@ def to_gpu(gpu: int, non_blocking: bool) -> Carrier:
                 try:
                     for x in xs:
                         moved[id(x)] = x.cuda(device, True)
-                finally:
+                finally:  # A blocking last copy won't do: it may be empty, or end with a kernel.
                     queue.stream.synchronize()
                 return True
         return cuda.carry(xs, gpu, non_blocking, moved)

@@ -25,8 +25,7 @@ class Queue:
         """Return whether a move may copy on it and wait: it holds no work but this move's."""
         if not self._is_default and is_capturing():
             return False
-        # The base class's query skips a layer of Python, and keeps the GIL.
-        return torch.Stream.query(self.stream) or self in pending.thread.started
+        return self.stream.query() or self in pending.thread.started
 
     def finish(self) -> None:
         self.stream.synchronize()
@@ -68,10 +67,12 @@ def _send(xs: list[Any], gpu: int, dtype: Any, pin: bool) -> list[Any]:
     """With `pin`, leave the driver no reason to wait for the stream."""
     device, sent = device_of(gpu), []
     for x in xs:
-        if dtype and not x.is_pinned():  # A pinned one is cast on the GPU.
-            x = x.to(dtype)
-        sent.append((for_async(x) if pin else x).cuda(device, True))
-    return [x.to(dtype) for x in sent] if dtype else sent
+        wanted = dtype or x.dtype
+        if x.dtype is not wanted and not x.is_pinned():  # A pinned one is cast on the GPU.
+            x = x.to(wanted)
+        x = (for_async(x) if pin else x).cuda(device, True)
+        sent.append(x if x.dtype is wanted else x.to(wanted))
+    return sent
 
 
 def for_async(x: Any) -> Any:
