@@ -96,8 +96,10 @@ def test_any_steps_with_workers(name, prefetch, steps):
     assert_agree(WORKERS[name], device_or_skip("pyopencl@opencl:0"), prefetch, steps)
 
 
-def test_the_loader_runs_on_the_callers_thread_when_asked(opencl):
-    rows, asked = sqlite3.connect(":memory:").execute("values (1), (2), (3)"), []
+def test_the_loader_runs_on_the_callers_thread_when_asked(opencl, request):
+    database = sqlite3.connect(":memory:")
+    request.addfinalizer(database.close)
+    rows, asked = database.execute("values (1), (2), (3)"), []
 
     def batches():
         for row in rows:
