@@ -84,9 +84,13 @@ def _remember(dev: Device) -> Known:
 def _find_carrier(kind: Kind, dev: Device, carriers: Carriers) -> Carrier | None:
     if not isinstance(kind, Dense):
         return None
-    only_place = not dev.adaptor.dtype and dev.adaptor.library in (None, kind.mover.name)
-    carriers[kind] = kind.mover.carrier(dev._target) if only_place else None
+    mover = kind.mover
+    carriers[kind] = mover.carrier(dev._target) if _changes_only_place(dev, mover) else None
     return carriers[kind]
+
+
+def _changes_only_place(dev: Device, mover: Mover) -> bool:
+    return not dev.adaptor.dtype and dev.adaptor.library in (None, mover.name)
 
 
 def _is_model_there(root: Any, dev: Device) -> bool:
@@ -113,8 +117,7 @@ def _transfer(
     """Add the results for arrays of one type to `moved`. Return False to decline."""
     mover, target = kind.mover, dev._target
     copy = copy and not mover.immutable
-    only_place = not (copy or dev.adaptor.dtype) and target.library in (None, mover.name)
-    if only_place and mover.resides(xs, target):
+    if not copy and _changes_only_place(dev, mover) and mover.resides(xs, target):
         return True
     if plain.needs_general_move(tree) or not kind.are_plain(xs):
         return False

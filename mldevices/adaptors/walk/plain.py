@@ -45,7 +45,7 @@ def gather(root: Any) -> Tree | None:
     arrays: dict[type, list[Any]] = {}
     containers: dict[int, Any] = {}
     flat: dict[int, Any] = {}
-    kinds: dict[type, Kind] = {}
+    kinds: dict[type, Kind] = {}  # To make a `registry.Kinds` would slow a small batch.
     own_arrays, has_shared, shares_list = registry.own_arrays, False, False
     # Types come in runs. These are the latest array's, the latest object's, and that array's list.
     array_type: type | None = None

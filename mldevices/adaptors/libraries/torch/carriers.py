@@ -50,7 +50,10 @@ def to_host(xs: list[Any], moved: dict[int, Any]) -> bool:
 
 
 def _size(xs: list[Any]) -> int:
-    """Return the bytes of `xs`, or 0 if one is special or shares its memory."""
+    """Return the bytes of `xs`, or 0 if one is special or shares its memory.
+
+    This is `TorchMover.may_overlap` and the sum of `staging.is_small` in one pass, for speed.
+    """
     if type(xs[0]) is not Tensor:
         return 0
     size, addresses = 0, {0}  # Memory that is empty or was freed is at 0.
