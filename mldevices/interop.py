@@ -1,14 +1,19 @@
 """A device as an argument to other packages: torch's functions, and pydantic's models."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from mldevices.adaptors.libraries import compiler
+from mldevices.devices import patterns
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.driver import driver_for
 from mldevices.devices.hardware.places import NOWHERE
+from mldevices.devices.options import options_of
 from mldevices.devices.selection import as_device
-from mldevices.devices.values import Device, warn_if_options_are_lost
-from mldevices.errors import DeviceError
+from mldevices.devices.values import Device
+from mldevices.errors import DeviceError, quote
+
+_NUMBERS = {cls.__name__: cls for cls in (bool, int, float, complex)}
 
 
 def call_torch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -45,24 +50,44 @@ def restore_storage(dev: Device, storage: Any, saved_at: Any) -> Any:
 
 
 def pydantic_schema(cls: type[Device]) -> dict[str, Any]:
-    def read(spec: Any) -> Device:
-        dev = as_device(spec)
+    """A device is written as its spec; or, if it has options, as a table of those and the spec."""
+
+    def read(stored: Any) -> Device:
+        dev = _from_table(stored) if isinstance(stored, Mapping) else as_device(stored)
         if not isinstance(dev, cls):
             raise ValueError(f"{dev} is not a {cls.__name__}")
         return dev
 
-    def write(dev: Device) -> str:
-        warn_if_options_are_lost(dev, "pydantic", "Give them fields of their own.")
-        return str(dev)
+    def write(dev: Device) -> str | dict[str, Any]:
+        options = {name: _as_json(name, value) for name, value in options_of(dev.adaptor).items()}
+        return {"spec": dev._spec, **options} if options else dev._spec
 
-    text = {"type": "str"}
+    stored = {"type": "union", "choices": [{"type": "str"}, {"type": "dict"}]}
     return {
         "type": "function-plain",
         "function": {"type": "no-info", "function": read},
-        "json_schema_input_schema": text,
-        "serialization": {
-            "type": "function-plain",
-            "function": write,
-            "return_schema": text,
-        },
+        "json_schema_input_schema": stored,
+        "serialization": {"type": "function-plain", "function": write, "return_schema": stored},
     }
+
+
+def _as_json(name: str, option: Any) -> Any:
+    option = patterns.plain(option)
+    if isinstance(option, tuple) and all(cls in _NUMBERS.values() for cls in option):
+        return [cls.__name__ for cls in option]
+    if callable(option) or isinstance(option, tuple):
+        raise DeviceError(
+            f"{name}={quote(option)} can't be written as JSON. Use patterns or Python's own number "
+            "types, or set that option in code with dev.with_options."
+        )
+    return option
+
+
+def _from_table(table: Mapping[str, Any]) -> Device:
+    options = dict(table)
+    if "spec" not in options:
+        raise ValueError(f'{quote(table)} names no device. Add one, as in "spec": "cuda:0".')
+    if isinstance(options.get("scalars"), list):
+        options["scalars"] = tuple(_NUMBERS.get(str(name), name) for name in options["scalars"])
+    dev: Device = as_device(options.pop("spec"), **options)
+    return dev

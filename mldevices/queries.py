@@ -65,7 +65,9 @@ def _get_device_type(x: Any) -> type[Device] | None:
 
 @lru_cache(maxsize=128)
 def _device(place: Place, library: str | None, handle: Any) -> Device:
-    return device_at(place, {"library": library}, _default_library=library, _handle=handle)
+    return device_at(
+        place, {"library": library}, _default_library=library, _handle=handle, _is_answer=True
+    )
 
 
 def _locate_quickly(x: Any) -> Device | None:

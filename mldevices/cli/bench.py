@@ -34,7 +34,7 @@ def gather(args: Namespace) -> dict[str, Any]:
     home = cpu_device(library="numpy")
     sizes, rows = sorted({4 << 10, 1 << 20, args.mib << 20}), []
     with tqdm(
-        total=len(sizes) * (args.repeats + 1), unit="trip", leave=False, desc=str(dev)
+        total=len(sizes) * (args.repeats + 1), unit="trip", leave=False, desc=dev._spec
     ) as bar:
         for size in sizes:
             data = np.random.default_rng(0).random(size // 4, "float32")
@@ -50,7 +50,7 @@ def gather(args: Namespace) -> dict[str, Any]:
             rows.append({"bytes": size, "to_device": size / up, "to_host": size / down})
     shared = bool(np.shares_memory(back, data))
     library = default_library(dev._target)
-    return {"device": str(dev), "library": library, "shared": shared, "rates": rows}
+    return {"device": dev._spec, "library": library, "shared": shared, "rates": rows}
 
 
 def render(found: dict[str, Any]) -> str:

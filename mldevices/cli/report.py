@@ -22,7 +22,7 @@ def gather(args: Namespace) -> dict[str, Any]:
     try:
         choice = selection.choose(None, None, False, {}, claim=False)
         found["chosen"] = {
-            "device": str(choice.device),
+            "device": choice.device._spec,
             "options": options_of(choice.device.adaptor),
             "why": choice.why,
             "warning": choice.warning or None,
@@ -60,7 +60,7 @@ def _survey(backend: str, library: str) -> dict[str, Any]:
         driver = driver_for("numpy" if backend == "cpu" else library)
         for dev, key, memory in free.survey(found):
             name, live = driver.model(dev._place, dev._handle), claims.look(key).live
-            devices.append({"spec": str(dev), "name": name, **memory._asdict(), "claims": live})
+            devices.append({"spec": dev._spec, "name": name, **memory._asdict(), "claims": live})
     except Exception as error:
         problem = summarize(error)
     return _entry(backend, library, devices, problem)

@@ -7,7 +7,9 @@ from typing import Any, Unpack
 
 from mldevices.devices import selection
 from mldevices.devices.config.writer import store
-from mldevices.devices.values import Device, warn_if_options_are_lost
+from mldevices.devices.options import options_of
+from mldevices.devices.values import Device
+from mldevices.errors import DeviceError, quote
 
 
 def _default(source: str, spec: Any, options: Mapping[str, Any]) -> selection.Default:
@@ -52,6 +54,13 @@ def set_gpu_backend(name: str | Device | None) -> Path:
     ``name`` is any spec, and ``None`` removes the preference. It applies at once, in this
     process and in later ones, unless the environment or a project's file names a backend.
     """
-    if isinstance(name, Device):
-        warn_if_options_are_lost(name, "set_gpu_backend", "Store them with `mldevices config set`.")
-    return store("backend", str(name) if isinstance(name, Device) else name)
+    if not isinstance(name, Device):
+        return store("backend", name)
+    # `library` doesn't count, since we often set it ourselves.
+    lost = [option for option in options_of(name.adaptor) if option != "library"]
+    if lost:
+        raise DeviceError(
+            f"set_gpu_backend stores only a place, so {quote(name)} would lose {', '.join(lost)}. "
+            f"Pass {name._spec!r}, and store options with `mldevices config set`."
+        )
+    return store("backend", name._spec)

@@ -60,7 +60,7 @@ def _key(dev: Device) -> str:
         listed = next(filter(None, map(os.environ.get, variables)), "").split(",")
         if name.isdecimal() and int(name) < len(listed):
             name = listed[int(name)].strip() or name
-    return f"{str(dev).partition(':')[0]}-{name}"
+    return f"{dev._spec.partition(':')[0]}-{name}"
 
 
 def choose(dev: Device, indices: Sequence[int], min_memory: Any, claim: bool) -> Device:

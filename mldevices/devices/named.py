@@ -137,6 +137,7 @@ def device_like(
         _handle=handle,
         _placement=placement,
         _narrows=True,
+        _is_answer=True,
     )
 
 

@@ -149,8 +149,18 @@ class Adaptor(_Destination):
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._device is not None:
-            return getattr, (self._device, "adaptor")
+            return getattr, (Whole(self._device), "adaptor")
         return Adaptor, tuple(patterns.plain(getattr(self, name)) for name in OPTIONS)
+
+
+class Whole:
+    """It is unpickled as its device, where `torch.save` would store a `torch.device`."""
+
+    def __init__(self, dev: Any) -> None:
+        self._dev = dev
+
+    def __reduce__(self) -> Any:
+        return self._dev.__reduce__()
 
 
 def options_of(adaptor: Adaptor) -> dict[str, Any]:

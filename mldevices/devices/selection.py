@@ -172,6 +172,9 @@ def resolve(spec: Any, options: Mapping[str, Any], *, ambient: bool) -> Device:
     if place.backend == "auto":
         index = {ANY_INDEX: None, FREE: "free"}.get(place.index, place.index)
         return announce(choose(index, None, False, options, ambient=ambient))
+    # `str(dev)` gives torch's name, which for a ROCm GPU is "cuda".
+    if place.backend == "cuda" and not indices_of("cuda", None) and indices_of("rocm", None):
+        place = place._replace(backend="rocm")
     if place.index != FREE:
         return named_device(place, options, handle, library)
     rest = {key: value for key, value in options.items() if key != "min_memory"}
@@ -234,7 +237,9 @@ def choose(
     choice = choice or _automatic(None if index == "free" else index, force, options, library)
     if index == "free":
         choice = choice._replace(device=_freest(choice.device, choice.indices, min_memory, claim))
-    warning = f"{failure}\nUsing {choice.device}. {automatic.ADVICE}" if failure else choice.warning
+    warning = choice.warning
+    if failure:
+        warning = f"{failure}\nUsing {choice.device._spec}. {automatic.ADVICE}"
     return choice._replace(warning="" if quiet else warning, quiet=quiet)
 
 

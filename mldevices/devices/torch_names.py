@@ -8,8 +8,6 @@ from mldevices.devices.hardware.places import TORCH_TYPES, Place
 # torch's numbers for its types of device, from which it makes their hashes.
 _NUMBERS = {"cpu": 0, "cuda": 1, "xpu": 12, "mps": 13, "meta": 14}
 _PLUGIN = 20
-# A priority among torch's ways to restore a storage. No two may be equal.
-_BEFORE_TORCHS_OWN = -4093
 
 
 def key_of(place: Place) -> tuple[str, int | None] | None:
@@ -39,16 +37,17 @@ def is_torch_device(x: object) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "device", ()))
 
 
-def teach_torch_load(device_type: type, restore_device: Any) -> None:
-    """Let `torch.load` read a stored device, and take one as `map_location`."""
-    serialization: Any = getattr(sys.modules["torch"], "serialization", None)
-
-    def restore_storage(storage: Any, location: Any) -> Any:
-        # torch's own way for the CPU asks for `location == "cpu"`, and a device equals no text.
-        if isinstance(location, device_type) and isinstance(location, str):
-            return serialization.default_restore_location(storage, str.__str__(location))
+def reduce(place: Place) -> tuple[Any, ...] | None:
+    """Return how the `torch.device` of a place is pickled, if the program has one."""
+    torch = sys.modules.get("torch")
+    try:
+        return torch.device(name_of(place)).__reduce__() if torch else None
+    except RuntimeError:  # It is another library's plug-in.
         return None
 
+
+def teach_torch_load(restore_device: Any) -> None:
+    """Let `torch.load` read a stored device that has options."""
+    serialization: Any = getattr(sys.modules["torch"], "serialization", None)
     if hasattr(serialization, "add_safe_globals"):
         serialization.add_safe_globals([restore_device])
-        serialization.register_package(_BEFORE_TORCHS_OWN, lambda _: None, restore_storage)

@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar, Unpack, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Protocol,
+    Self,
+    SupportsIndex,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from mldevices.devices import call, patterns, torch_names
 from mldevices.devices.hardware import detection
@@ -29,7 +39,7 @@ from mldevices.devices.options import (
     parse_library,
 )
 from mldevices.devices.pipe import _Destination
-from mldevices.errors import DeviceError, quote, warn
+from mldevices.errors import DeviceError, quote
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -91,15 +101,16 @@ else:
 class Device(_Base):
     """A place for arrays, with a policy for moving them there.
 
-    ``x | dev`` and ``dev(x)`` move ``x``. ``==`` and ``hash`` compare the place alone. Where torch
-    has such a place, the device is accepted as its name, and equals the ``torch.device``.
+    ``x | dev`` and ``dev(x)`` move ``x``. ``==`` compares the place, ``dtype``, ``skip`` and
+    ``scalars``; `get_device`'s answer equals any device in its place. Where torch has such a place,
+    the device is accepted as its name, and equals that text and the ``torch.device``.
 
     >>> from mldevices import as_device, cpu_device
     >>> dev = cpu_device(dtype="float16")
     >>> dev
     CPUDevice('cpu', dtype='float16')
-    >>> dev == cpu_device() == as_device(str(dev))
-    True
+    >>> dev == "cpu", dev == cpu_device(), as_device(str(dev)) == cpu_device()
+    (True, False, True)
     """
 
     backend: ClassVar[str] = "unknown"
@@ -116,6 +127,8 @@ class Device(_Base):
     # What `like` has found. See `Target`.
     _placement: Placement | None = None
     _narrows: bool = False
+    # Whether it says where some data is, as the answers of `get_device` and `like` do.
+    _is_answer: bool = False
     _target: Target = field(init=False)
     _torch_key: tuple[str, int | None] | None = field(init=False)
     _hash: int = field(init=False)
@@ -190,10 +203,20 @@ class Device(_Base):
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Device):
-            return self._place == other._place
+            return self._place == other._place and self._casts_like(other)
         if torch_names.is_torch_device(other):
             return self._torch_key == (other.type, other.index)  # type: ignore[attr-defined]
-        return False if isinstance(other, str) else NotImplemented
+        if isinstance(other, str):
+            names = str(self), self._spec
+            return other in names or any(other == name.partition(":")[0] for name in names)
+        return NotImplemented
+
+    def _casts_like(self, other: Device) -> bool:
+        """`jax.jit` keeps one trace for static arguments that are equal, whatever their hashes."""
+        a, b = self.adaptor, other.adaptor
+        if self._is_answer or other._is_answer:
+            return None in (a.dtype, b.dtype) or bool(a.dtype == b.dtype)
+        return (a.dtype, a.skip, a.scalars) == (b.dtype, b.skip, b.scalars)
 
     def __ne__(self, other: object) -> bool:
         equal = self.__eq__(other)
@@ -203,10 +226,12 @@ class Device(_Base):
         return self._hash
 
     def __str__(self) -> str:
-        return self._spec
+        # Packages hand this text to torch, whose names for these backends are not ours.
+        is_renamed = self.backend in TORCH_TYPES
+        return torch_names.name_of(self._place) if is_renamed else self._spec
 
     def __format__(self, spec: str) -> str:
-        return format(self._spec, spec)
+        return format(str(self), spec)
 
     def __repr__(self) -> str:
         options = "".join(f", {k}={v!r}" for k, v in options_of(self.adaptor).items())
@@ -217,6 +242,14 @@ class Device(_Base):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        # `torch.save` uses protocol 2, and copies and workers a later one. A checkpoint must open
+        # where mldevices isn't installed, as it did when its script had a `torch.device`.
+        is_torchs = isinstance(self, str) and self._spec != "unknown"
+        if protocol == 2 and is_torchs and not options_of(self.adaptor):
+            return torch_names.reduce(self._place) or self.__reduce__()
+        return self.__reduce__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {
@@ -413,14 +446,7 @@ def device_at(place: Place, options: Mapping[str, Any], **private: Any) -> Devic
 
 
 def _teach_torch_load() -> None:
-    torch_names.teach_torch_load(Device, restore_device)
-
-
-def warn_if_options_are_lost(dev: Device, writer: str, advice: str) -> None:
-    """A spec has only the place. `library` doesn't count, since we often set it ourselves."""
-    lost = [name for name in options_of(dev.adaptor) if name != "library"]
-    if lost:
-        warn(f"{writer} writes only the place of {quote(dev)}, without {', '.join(lost)}. {advice}")
+    torch_names.teach_torch_load(restore_device)
 
 
 def check_index(index: Any) -> int:

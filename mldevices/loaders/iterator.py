@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
+from mldevices.devices.options import Whole
 from mldevices.devices.selection import as_device
 from mldevices.errors import DeviceError, quote, warn
 from mldevices.loaders import distributed, loop, methods
@@ -100,7 +101,7 @@ class DeviceIterator(Generic[T]):
                 f"The loader is {count} prefetched batches ahead of you, and a copy of it lacks "
                 "them. Save its state_dict(), or pass prefetch=0."
             )
-        return DeviceIterator, (self._dev, self._iterable, self._prefetch)
+        return DeviceIterator, (Whole(self._dev), self._iterable, self._prefetch)
 
     def __repr__(self) -> str:
         return f"DeviceIterator({self._dev!r}, {quote(self._iterable)}, prefetch={self._prefetch})"

@@ -31,7 +31,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             n for n in detection.libraries_for("cpu") if n != "numpy" and detection.is_users(n)
         ]
         specs = [
-            str(dev)
+            dev._spec
             for dev in available_devices()
             if dev._place != PLACE and not any(detection.why_not(n, dev._place) for n in users)
         ]

@@ -58,6 +58,7 @@ def test_cuda_and_rocm_builds_of_torch(gpus):
         gpus(2, hip)
         assert repr(md.gpu_device(1)) == repr(md.as_device(torch.device("cuda:1"))) == repr(cls(1))
         assert md.gpu_device().native("torch") == torch.device("cuda:0")
+        assert torch.device(f"{cls(1)}") == md.as_device(str(cls(1))) == cls(1)
         assert md.available_devices()[:2] == [cls(0), cls(1)]
         assert (md.functional("cuda"), md.functional("hip")) == (not hip, bool(hip))
         with pytest.raises(md.DeviceError, match="out of range"):
@@ -108,9 +109,9 @@ def test_jax_calls_every_makers_gpu_a_gpu(monkeypatch, backend):
     monkeypatch.setattr(jax, "Device", Gpu)
     monkeypatch.setattr(jax, "local_devices", lambda backend: found.get(backend, []))
     assert md.xla_device(gpus[1]) == md.as_device(f"{backend}:1", library="jax")
-    assert str(md.gpu_device(library="jax")) == f"{backend}:0"
+    assert md.gpu_device(library="jax") == f"{backend}:0"
     monkeypatch.setattr(type(jax.config), "jax_default_device", gpus[1])
-    assert str(md.gpu_device(library="jax")) == f"{backend}:1"
+    assert md.gpu_device(library="jax") == f"{backend}:1"
 
 
 def test_a_tpu_is_listed_and_chosen(monkeypatch):

@@ -16,8 +16,9 @@ from mldevices.devices.hardware.specs import parse_spec
 
 def test_a_device_is_a_frozen_value(dev):
     tuned = dev.with_options(dtype="bf16", scalars=(float,))
-    assert (tuned, hash(tuned), type(tuned)) == (dev, hash(dev), type(dev))
-    assert md.as_device(str(dev)) == dev != str(dev)
+    assert (tuned != dev, hash(tuned), type(tuned)) == (True, hash(dev), type(dev))
+    assert md.get_device(np.int32([1]) | dev) == tuned
+    assert md.as_device(str(dev)) == dev == str(dev) == dev.with_options(non_blocking=True)
     for twin in (pickle.loads(pickle.dumps(tuned)), copy.deepcopy(tuned)):
         assert (twin, twin.adaptor, repr(twin)) == (tuned, tuned.adaptor, repr(tuned))
     assert md.get_device(pickle.loads(pickle.dumps(dev.adaptor))(np.int32([1]))) == dev
@@ -35,7 +36,7 @@ def test_places_differ():
         md.UnknownDevice(),
     ]
     assert len(set(devices)) == 5
-    assert list(map(str, devices)) == ["cpu", "cuda:0", "cuda:1", "rocm:0", "unknown"]
+    assert list(map(str, devices)) == ["cpu", "cuda:0", "cuda:1", "cuda:0", "unknown"]
 
 
 @pytest.mark.parametrize(

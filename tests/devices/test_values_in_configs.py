@@ -1,7 +1,9 @@
 """A device in other tools' hands: configs, command lines and type checkers."""
 
 import argparse
+import copy
 import dataclasses
+import functools
 import json
 import pickle
 import re
@@ -10,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, need, run
+from support import ROOT, need, python, run
 
 import mldevices as md
 
@@ -44,10 +46,10 @@ def test_a_pydantic_field_reads_and_writes_a_spec(dev):
         host: md.CPUDevice | None = None
 
     assert Settings(device=dev).device is dev
-    assert Settings(device=str(dev)).model_dump() == {"device": str(dev), "host": None}
+    assert Settings(device="cpu").model_dump() == {"device": "cpu", "host": None}
     again = Settings.model_validate_json(Settings(device=dev, host="cpu").model_dump_json())
     assert (again.device, again.host) == (dev, md.cpu_device())
-    assert Settings.model_json_schema()["properties"]["device"]["type"] == "string"
+    assert {"type": "string"} in Settings.model_json_schema()["properties"]["device"]["anyOf"]
     with pytest.raises(pydantic.ValidationError, match="Did you mean 'cuda'"):
         Settings(device="cdua")
     with pytest.raises(pydantic.ValidationError, match="not a CPUDevice"):
@@ -98,12 +100,91 @@ dev.with_options(strict="yes")
     assert {int(line.split(":")[1]) for line in lines if ": error:" in line} == {8, 9, 10, 11}
 
 
-def test_a_file_that_keeps_only_the_place_says_so(fresh):
-    half = md.cpu_device(dtype="half")
-    with pytest.warns(md.DeviceWarning, match="only the place .* without dtype"):
-        md.set_gpu_backend(half)
-    with pytest.warns(md.DeviceWarning, match="pydantic writes only the place"):
-        assert need("pydantic").TypeAdapter(md.Device).dump_json(half) == b'"cpu"'
+def test_a_file_that_keeps_only_the_place_refuses_options(fresh):
+    path = md.set_gpu_backend("auto")
+    with pytest.raises(md.DeviceError, match=r"only a place.* would lose dtype"):
+        md.set_gpu_backend(md.cpu_device(dtype="half"))
+    assert "auto" in path.read_text()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "half"},
+        {"dtype": {"*norm*": None, "*": "bfloat16"}, "skip": ["a", "b.*"]},
+        {"scalars": (float, int), "strict": True, "share": False},
+        {"library": "numpy", "memory_format": "channels_last", "non_blocking": True},
+    ],
+)
+def test_options_survive_pydantics_json(options):
+    adapter, dev = need("pydantic").TypeAdapter(md.Device), md.cpu_device(**options)
+    assert repr(adapter.validate_json(adapter.dump_json(dev))) == repr(dev)
+    assert repr(adapter.validate_python(adapter.dump_python(dev))) == repr(dev)
+
+
+def test_what_json_cannot_hold_is_refused():
+    adapter = need("pydantic").TypeAdapter(md.Device)
+    with pytest.raises(ValueError, match=r"skip=.* can't be written as JSON"):
+        adapter.dump_json(md.cpu_device(skip=lambda path, leaf: True))
+    with pytest.raises(ValueError, match="names no device"):
+        adapter.validate_python({"dtype": "half"})
+
+
+def test_a_saved_config_opens_without_mldevices():
+    torch = need("torch")
+    devices = [md.cpu_device(), md.CUDADevice(1), md.ROCmDevice(0), md.MetalDevice()]
+    torch.save({"config": {"devices": devices}}, "run.pt")
+    printed = python("""
+        import sys, torch
+        sys.modules["mldevices"] = None
+        print(*map(repr, torch.load("run.pt")["config"]["devices"]))
+    """)
+    expected = map(torch.device, ["cpu", "cuda:1", "cuda:0", "mps:0"])
+    assert printed.split() == " ".join(map(repr, expected)).split()
+
+
+def test_what_is_more_than_a_torch_device_is_saved_whole():
+    torch, plain = need("torch"), md.cpu_device()
+    ours = [md.cpu_device(dtype="half"), md.OpenCLDevice(1), md.UnknownDevice()]
+    torch.save(ours, "run.pt")
+    assert repr(torch.load("run.pt")) == repr(ours)
+    torch.save([plain.adaptor, iter([np.ones(1)]) | plain], "run.pt")
+    adaptor, loader = torch.load("run.pt", weights_only=False)
+    assert adaptor(next(loader)) == 1
+    for twin in (copy.deepcopy(plain), pickle.loads(pickle.dumps(plain))):
+        assert type(twin) is md.CPUDevice
+
+
+@pytest.mark.parametrize(
+    ("dev", "names"),
+    [
+        (md.CPUDevice(), "cpu"),
+        (md.CUDADevice(1), "cuda:1 cuda"),
+        (md.ROCmDevice(0), "cuda:0 cuda rocm:0 rocm"),
+        (md.MetalDevice(), "mps:0 mps metal:0 metal"),
+        (md.OneAPIDevice(1), "xpu:1 xpu oneapi:1 oneapi"),
+        (md.OpenCLDevice(1), "opencl:1 opencl"),
+    ],
+    ids=repr,
+)
+def test_a_device_equals_the_texts_that_name_it(dev, names):
+    names = names.split()
+    assert str(dev) == f"{dev}" == f"{dev!s}" == names[0]
+    for text in {*names, "cpu", "cuda", "cuda:0", "cuda:1", "mps", "xpu:0", "", "gpu", "cud"}:
+        assert (dev == text, text == dev, dev in (text,)) == (text in names,) * 3
+        assert (dev != text, text != dev) == (text not in names,) * 2
+
+
+def test_each_dtype_gets_its_own_trace():
+    jax = need("jax")
+    cast = jax.jit(lambda x, dev: x | dev, static_argnums=1)
+    inside = jax.jit(lambda x, config: x | config[0], static_argnums=1)
+    cached, x = functools.cache(lambda dev: x | dev), jax.numpy.ones(1)
+    for dtype in ("bfloat16", None, "float16", "float32", "bfloat16"):
+        dev = md.xla_device(dtype=dtype)
+        results = cast(x, dev), inside(x, (dev, 1)), cached(dev)
+        assert {result.dtype.name for result in results} == {dtype or "float32"}
+        assert md.get_device(x | dev) == dev
 
 
 def test_a_name_for_the_log(dev):

@@ -169,7 +169,7 @@ def test_like_in_jax():
 def test_it_equals_torchs_device(place):
     there = torch.ones(1, device=place).device
     assert there == place == there and (there != place) is False and len({there, place}) == 1
-    assert place != torch.device("meta") and place != str.__str__(place)
+    assert place != torch.device("meta") and place == str.__str__(place)
     assert torch.get_device_module(place) is torch.get_device_module(there)
     compiled = torch.compile(lambda x: x + (x.device == place), fullgraph=True, backend="eager")
     assert compiled(torch.ones(1, device=place)).item() == 2
@@ -187,7 +187,7 @@ def test_it_equals_torchs_device(place):
 def test_its_text_is_torchs_name(dev, name):
     assert torch.device(dev(1)) == torch.device(name) == dev(1) != torch.device(name[:-1] + "0")
     assert hash(dev(1)) == hash(torch.device(name))
-    assert f"{dev(1)}|{dev(1):>9}" == f"{dev.backend}:1|{dev.backend + ':1':>9}"
+    assert f"{dev(1)}|{dev(1):>9}" == f"{name}|{name:>9}"
 
 
 def test_it_is_never_taken_for_letters():

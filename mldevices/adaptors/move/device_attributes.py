@@ -147,7 +147,10 @@ def _place_of(value: Any) -> Place | None:
 
 def _new_place(value: Any, changes: list[Change]) -> Any:
     place = _place_of(value)
-    ends = {c.target.place: c for c in changes if c.place == place != c.target.place}
+    places: tuple[Place | None, ...] = (place,)
+    if isinstance(value, str) and place and place.backend == "cuda":
+        places = place, place._replace(backend="rocm")  # torch's text is "cuda" for both.
+    ends = {c.target.place: c for c in changes if c.place in places and c.place != c.target.place}
     if len(ends) != 1:
         return None
     (change,) = ends.values()

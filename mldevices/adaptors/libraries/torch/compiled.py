@@ -215,7 +215,8 @@ def trace_move(x: Any, dev: Device, walk: Callable[[Device, Any], Any], may_be_l
 def _name_device(device: Any) -> str:
     name = f"{device.type}{device.index}"
     if not hasattr(_Devices, name):
-        dev = device_at(DRIVER.place_of(device), {"library": "torch"}, _default_library="torch")
+        place = DRIVER.place_of(device)
+        dev = device_at(place, {"library": "torch"}, _default_library="torch", _is_answer=True)
         setattr(_Devices, name, dev)
     return name
 
