@@ -144,13 +144,19 @@ def loop_races(dev: Device, library: str = "torch") -> Iterator[Race]:
         train = partial(_train, model.to(gpu), torch.optim.SGD(model.parameters(), lr=0))
         batches = [(torch.rand(shape), torch.randint(10, shape[:1])) for _ in range(steps)]
         pinned = [(x.pin_memory(), y.pin_memory()) for x, y in batches if gpu.type == "cuda"]
-        for memory, data in (("pageable", batches), ("pinned", pinned or batches)):
+        for memory, data in (("pageable", batches), ("pinned", _Pinned(pinned) or batches)):
             work, is_small = f"{library}: {name} loop, {memory}", name == "MLP"
             if library == "torch":
                 yield from _loop_races(dev, work, train, data, partial(_to, gpu), is_small)
             else:
-                arrays = [(x.numpy(), y.numpy()) for x, y in data]
+                arrays = type(data)((x.numpy(), y.numpy()) for x, y in data)
                 yield from _loop_races(dev, work, partial(_lent, train), arrays, _asarray, is_small)
+
+
+class _Pinned(list[Any]):
+    """Batches as a `DataLoader` with ``pin_memory=True`` gives them."""
+
+    pin_memory = True
 
 
 def _to(gpu: Any, x: Any, non_blocking: bool) -> Any:

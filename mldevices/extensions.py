@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from mldevices.catalog import LIBRARIES, PACKAGES, SIMULATOR
-from mldevices.errors import DeviceError, quote, summarize, warn
+from mldevices.errors import DeviceError, quote, summarize
 from mldevices.interrupts import raise_if_interrupt
 
 PROTOCOLS = ("__array_namespace__", "__dlpack__")
@@ -102,7 +102,9 @@ def plugin_for(cls: type) -> Extension | None:
     name = package_of(cls)
     found = _load(name)
     if name in BROKEN and not (found and found.plugin):
-        warn(f"{name}'s arrays may not move as they should, as {BROKEN[name]}")
+        raise DeviceError(
+            f"{name}'s arrays can't be moved, as {BROKEN[name]}. Update or remove its package."
+        )
     return found if found and found.plugin and found.plugin.array is cls else None
 
 

@@ -5,11 +5,14 @@ import operator
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
-from mldevices.adaptors.transfer.mover import Random, mover_for
+from mldevices.adaptors.transfer.mover import Random, Sampler, mover_for
+from mldevices.catalog import LIBRARIES
 from mldevices.devices.dtypes import FLOATS
 from mldevices.devices.hardware import detection
+from mldevices.devices.hardware.driver import driver_for
 from mldevices.devices.hardware.places import Target
 from mldevices.devices.selection import as_device
 from mldevices.devices.values import device_at
@@ -29,12 +32,24 @@ def _shape(shape: Any) -> tuple[int, ...]:
     return tuple(_whole("A size in the shape", size, 0, 2**63 - 1) for size in sizes)
 
 
+@dataclass
+class _Stream:
+    """What a generator shares with those that were moved from it."""
+
+    seed: int
+    draws: int = 0
+
+    def next_seed(self) -> int:
+        history = hashlib.blake2b(f"{self.seed} {self.draws}".encode(), digest_size=8)
+        return int.from_bytes(history.digest()) if self.draws else self.seed
+
+
 class DeviceRNG:
     """A stream of random arrays on one device, as `default_device_rng` returns it.
 
     Floats have the device's ``dtype``, or else ``float32``. Integers are ``int64``, or ``int32``
-    where the library has no more. A move gives a generator on the new device, whose seed follows
-    from this one's seed and the number of its draws.
+    where the library has no more. A move gives a generator on the new device that goes on with
+    the same stream, so neither repeats what the other has drawn.
     """
 
     def __init__(self, dev: Any, seed: int | None = None) -> None:
@@ -54,41 +69,60 @@ class DeviceRNG:
             )
         self._bits = 64 if mover.holds("int64", dev._place) else 32
         seed = int.from_bytes(os.urandom(8)) if seed is None else seed
-        self._seed, self._draws = _whole("The seed", seed, 0, 2**64 - 1), 0
+        self._stream = _Stream(_whole("The seed", seed, 0, 2**64 - 1))
         self._target = dev._target._replace(library=library)
-        self._sampler = mover.sampler(dev._target, self._seed)
+        # The sampler, and how far the stream had come when that was last used.
+        self._sampler, self._position = mover.sampler(self._target, self._stream.seed), 0
 
-    def _moved(self, target: Target, floats: str) -> "DeviceRNG":
+    def _moved(self, target: Target, floats: str, copy: bool) -> "DeviceRNG":
         options = {"library": target.library, "dtype": floats}
         dev = device_at(
             target.place, options, _default_library=target.library, _handle=target.handle
         )
-        history = hashlib.blake2b(f"{self._seed} {self._draws}".encode(), digest_size=8)
-        return DeviceRNG(dev, int.from_bytes(history.digest()) if self._draws else self._seed)
+        moved = DeviceRNG(dev, self._stream.next_seed())
+        moved._stream = replace(self._stream) if copy else self._stream
+        moved._position = self._stream.draws
+        return moved
 
-    def _drawn(self, array: Any) -> Any:
-        self._draws += 1
-        return array
+    def _advance(self) -> Sampler:
+        """Count a draw, and return what makes it."""
+        stream = self._stream
+        if self._position != stream.draws:  # Another has drawn, perhaps from this very seed.
+            mover = cast(Random, mover_for(str(self._target.library)))
+            self._sampler = mover.sampler(self._target, stream.next_seed())
+        self._position = stream.draws = stream.draws + 1
+        return self._sampler
+
+    def _for_a_draw(self) -> Sampler:
+        for name in filter(detection.is_imported, LIBRARIES):
+            if driver_for(name).is_compiling():
+                raise DeviceError(
+                    f"A DeviceRNG can't draw while {name} compiles a function, as each call would "
+                    "get the same numbers. Draw outside it, and pass the array in."
+                )
+        return self._advance()
 
     @property
     def native(self) -> Any:
         """The library's own generator, or its current key."""
-        return self._sampler.native
+        return self._advance().native  # The caller may draw from it.
 
     def uniform(self, shape: int | Sequence[int] = ()) -> Any:
         """Draw floats from 0 up to, but not including, 1."""
-        return self._drawn(self._sampler.uniform(_shape(shape), self._floats))
+        sizes = _shape(shape)
+        return self._for_a_draw().uniform(sizes, self._floats)
 
     def normal(self, shape: int | Sequence[int] = ()) -> Any:
         """Draw floats with mean 0 and variance 1."""
-        return self._drawn(self._sampler.normal(_shape(shape), self._floats))
+        sizes = _shape(shape)
+        return self._for_a_draw().normal(sizes, self._floats)
 
     def integers(self, low: int, high: int, shape: int | Sequence[int] = ()) -> Any:
         """Draw integers from ``low`` up to, but not including, ``high``."""
-        most = 2 ** (self._bits - 1) - 1
+        most, sizes = 2 ** (self._bits - 1) - 1, _shape(shape)
         low = _whole("low", low, -most - 1, most - 1)
         high = _whole("high", high, low + 1, most)
-        return self._drawn(self._sampler.integers(low, high, _shape(shape), f"int{self._bits}"))
+        return self._for_a_draw().integers(low, high, sizes, f"int{self._bits}")
 
 
 def default_device_rng(dev: Any, seed: int | None = None) -> DeviceRNG:

@@ -1,5 +1,6 @@
 """``load(path, dev, into=model)``: choosing what in a file is the model's."""
 
+import re
 import sys
 from typing import Any
 
@@ -35,11 +36,26 @@ def load_into(model: Any, source: Source, dev: Device, progress: Progress) -> An
                 f"has no values for {listed(unfilled)}, which the model has on the meta device "
                 f"and never saves. {_BUILD_IT}",
             )
-        used = set(match.keys.values())
-        unused = [key for key in match.state if key not in used]
-        if unused:
-            warn(str(refusal(source.path, f"has entries that the model lacks: {listed(unused)}")))
+        _check_unused(source.path, model, match)
         return filling.fill(match.keys, match.state, progress)
+
+
+def _check_unused(path: str, model: Any, match: Match) -> None:
+    """Refuse a file of a larger model. A head that `from_pretrained` drops is only warned of."""
+    used, prefix = set(match.keys.values()), match.prefixes[1]
+    unused = [key for key in match.state if key not in used]
+    wrong = [key for key in unused if str(key).startswith(prefix)]
+    if hasattr(model, "from_pretrained"):
+        layers = {re.sub(r"\d+", "", key) for key in used}
+        wrong = [key for key in wrong if re.sub(r"\d+", "", str(key)) in layers]
+    if wrong:
+        raise refusal(
+            path,
+            f"has entries that the model lacks: {listed(wrong)}. Build the model that it was saved "
+            "from, or take what you need from load(path, dev)",
+        )
+    if unused:
+        warn(str(refusal(path, f"has entries that the model lacks: {listed(unused)}")))
 
 
 def _choose(path: str, filling: Any, data: Any) -> Match:

@@ -17,7 +17,7 @@ from mldevices.checkpoints.source import (
     reading,
     refusal,
 )
-from mldevices.errors import quote, summarize, warn
+from mldevices.errors import quote, summarize
 
 MAGIC = np.lib.format.MAGIC_PREFIX
 # How NumPy says that there are fewer bytes than the header promises.
@@ -69,7 +69,7 @@ class Npy(Source):
         head = file.read(len(MAGIC))
         file.seek(at)
         if head and head != MAGIC:
-            warn(str(refusal(self.path, f"ends in {self.size - at} bytes that are no array")))
+            raise damaged(self.path, f"it ends in {self.size - at} bytes that are no array")
         return head == MAGIC
 
     def join(self, pieces: dict[Any, Any]) -> Any:

@@ -11,7 +11,7 @@ from mldevices.checkpoints import numpy_files, torch_files
 from mldevices.checkpoints.safetensors_files import Safetensors
 from mldevices.checkpoints.shards import Shards
 from mldevices.checkpoints.source import Source, reading, refusal
-from mldevices.errors import DeviceError, quote, warn
+from mldevices.errors import DeviceError, quote
 
 _MAX_INDEX = 100 << 20
 # The weights in a folder of transformers, diffusers and PEFT, each in the order that it looks.
@@ -61,11 +61,7 @@ def _weights_in(folder: str) -> list[str]:
 def _in_folder(folder: str) -> str:
     found = _weights_in(folder)
     if len(found) > 1:
-        several = f"has several checkpoints: {', '.join(found)}"
-        if not found[0].startswith("model.safetensors"):
-            raise refusal(folder, f"{several}. Name the one to load")
-        # Programs rely on this one being taken.
-        warn(str(refusal(folder, f"{several}. The first is loaded; name the file to choose")))
+        raise refusal(folder, f"has several checkpoints: {', '.join(found)}. Name the one to load")
     if found:
         return os.path.join(folder, found[0])
     with reading(folder):

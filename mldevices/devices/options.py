@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, TypedDict, TypeVar
+from typing import Any, SupportsIndex, TypedDict, TypeVar
 
 from mldevices import extensions
 from mldevices.catalog import LIBRARIES
@@ -14,6 +14,8 @@ from mldevices.devices.pipe import _Destination, make_way
 from mldevices.errors import DeviceError, quote, unknown
 
 T = TypeVar("T")
+# The pickle protocol of `torch.save`. Copies and workers use a later one.
+TORCH_SAVE = 2
 Library = str | ModuleType
 # In the order of `Adaptor`'s fields, which stored pickles rely on.
 OPTIONS = (
@@ -147,15 +149,18 @@ class Adaptor(_Destination):
 
     __ror__ = __call__
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         if self._device is not None:
-            return getattr, (Whole(self._device), "adaptor")
+            return getattr, (whole(self._device, protocol), "adaptor")
         return Adaptor, tuple(patterns.plain(getattr(self, name)) for name in OPTIONS)
 
 
-class Whole:
-    """It is unpickled as its device, where `torch.save` would store a `torch.device`."""
+def whole(dev: Any, protocol: SupportsIndex) -> Any:
+    """Return what is unpickled as `dev`, even where a `torch.device` would be stored for it."""
+    return _Whole(dev) if protocol == TORCH_SAVE else dev
 
+
+class _Whole:
     def __init__(self, dev: Any) -> None:
         self._dev = dev
 

@@ -1,8 +1,9 @@
 """The patterns of ``skip=`` and ``dtype=``. Each is called with a leaf's names, as a function is
 with its path."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
+from fnmatch import translate
 from typing import Any
 
 from mldevices.devices.dtypes import parse_dtype
@@ -14,11 +15,20 @@ class Patterns:
 
     def __init__(self, plain: list[str] | dict[str, str | None]) -> None:
         self.plain = plain
+        # A pattern that names a layer covers all that is under it.
+        self._matchers = {
+            pattern: re.compile(f"{translate(pattern)}|{translate(pattern + '.*')}").match
+            for pattern in plain
+        }
+
+    @property
+    def needs_names(self) -> bool:
+        return any(pattern != "*" for pattern in self.plain)
 
     def first_match(self, names: Sequence[str]) -> str | None:
         """A tied leaf has several names, and any of them counts."""
-        for pattern in self.plain:
-            if any(fnmatchcase(name, pattern) for name in names):
+        for pattern, matches in self._matchers.items():
+            if pattern == "*" or any(map(matches, names)):
                 return pattern
         return None
 

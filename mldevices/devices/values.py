@@ -30,6 +30,7 @@ from mldevices.devices.hardware.places import (
 )
 from mldevices.devices.imports import when_imported
 from mldevices.devices.options import (
+    TORCH_SAVE,
     Adaptor,
     Library,
     Options,
@@ -244,10 +245,9 @@ class Device(_Base):
         return self
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        # `torch.save` uses protocol 2, and copies and workers a later one. A checkpoint must open
-        # where mldevices isn't installed, as it did when its script had a `torch.device`.
+        # A checkpoint must open without mldevices, as it did when its script had a `torch.device`.
         is_torchs = isinstance(self, str) and self._spec != "unknown"
-        if protocol == 2 and is_torchs and not options_of(self.adaptor):
+        if protocol == TORCH_SAVE and is_torchs and not options_of(self.adaptor):
             return torch_names.reduce(self._place) or self.__reduce__()
         return self.__reduce__()
 

@@ -7,12 +7,13 @@ neither between giving up a batch and returning it.
 import os
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from mldevices.adaptors.move import move
+from mldevices.adaptors.transfer.gpu import staging
 from mldevices.adaptors.transfer.mover import Threaded
 from mldevices.devices.values import Device
 from mldevices.errors import DeviceError
@@ -20,6 +21,7 @@ from mldevices.interrupts import raise_if_interrupt
 from mldevices.loaders import positions
 from mldevices.loaders.positions import Positions
 from mldevices.loaders.prefetch import Bell, Worker, arrays_in
+from mldevices.loaders.restarts import Beginning
 
 
 @dataclass
@@ -32,6 +34,10 @@ class Work:
     depth: int
     # Whether the loader keeps the iterator, and so may give it to a later loop.
     kept: bool
+    # Whether the loader may refill a batch that the caller still has, even with no thread.
+    snapshot: bool = False
+    # Whether the loader pins its batches, as a `DataLoader` can.
+    pins: bool = False
 
 
 @dataclass
@@ -66,6 +72,9 @@ class Feed:
         # After prefetched batches were dropped: the position before them, and their number.
         self.stopped_at: Positions | None = None
         self.abandoned = 0
+        # How its loop began, if the loader makes a new iterator for each; and whether it has.
+        self.beginning: Beginning | None = None
+        self._has_begun = False
         # The loader's counters before its first batch, which show whether it has since restarted.
         self.start: dict[Any, Any] | None = None
         # Of an iterator that a later loop may get: its counters before the thread's first batch,
@@ -99,13 +108,20 @@ class Feed:
                 box.extend(map(next, [work.source]))  # No interrupt can land between these two.
             if not box:
                 raise StopIteration
-            return _move(box[0], work.dev)
+            if self.beginning:
+                self._note(work, box[0])
+            return (_move_pinned if work.pins else _move)(box[0], work.dev, work.snapshot)
         except BaseException as error:
             self._interrupted = box
             if box and isinstance(error, Exception):
                 raise_if_interrupt(error)
                 self._interrupted = []
             raise
+
+    def _note(self, work: Work, batch: Any) -> None:
+        if self.beginning and not self._has_begun:
+            self._has_begun = True
+            self.beginning.note_first(work.loader, batch)
 
     def _wait_for_slot(self, work: Work) -> _Slot | None:
         worker = self._worker
@@ -157,7 +173,7 @@ class Feed:
                 with self._noting:
                     slot = _Slot(positions.save(savers))
                     self._ahead.append(slot)
-                _fill(slot, work.source, work.dev)
+                _fill(slot, work.source, work.dev, partial(self._note, work))
                 self._marks = positions.marks_of(work.source) if work.kept else None
                 if slot.dev is None:
                     worker.stop()
@@ -172,6 +188,10 @@ class Feed:
     def waiting(self) -> int:
         """Return how many batches the loader has given, or is making, that the caller has not."""
         return len(self._interrupted) + sum(slot.error is None for slot in list(self._ahead))
+
+    def count_left(self) -> int:
+        """Return how many batches the loader has given that the caller may never get."""
+        return self.abandoned + self.waiting()
 
     def is_prefetching(self) -> bool:
         return self._worker is not None
@@ -228,9 +248,10 @@ class Feed:
         self.stopped_at, self.abandoned, self._marks = None, 0, None
 
 
-def _fill(slot: _Slot, source: Iterator[Any], dev: Device) -> None:
+def _fill(slot: _Slot, source: Iterator[Any], dev: Device, note: Callable[[Any], None]) -> None:
     try:
         slot.batch = next(source)
+        note(slot.batch)
     except BaseException as error:
         slot.error = error
         return
@@ -250,3 +271,11 @@ def _move(batch: Any, dev: Device, snapshot: bool = False) -> Any:
         return move(batch, dev, snapshot)
     except StopIteration as error:  # From a function of the user's. It would end the loop.
         raise RuntimeError("StopIteration was raised while a batch was moved") from error
+
+
+def _move_pinned(batch: Any, dev: Device, snapshot: bool) -> Any:
+    try:
+        staging.thread.has_pinned_batch = True
+        return _move(batch, dev, snapshot)
+    finally:
+        staging.thread.has_pinned_batch = False

@@ -2,19 +2,20 @@
 
 import weakref
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, SupportsIndex, TypeVar
 
-from mldevices.devices.options import Whole
+from mldevices.devices.options import whole
 from mldevices.devices.selection import as_device
-from mldevices.errors import DeviceError, quote, warn
-from mldevices.loaders import distributed, loop, methods
+from mldevices.errors import DeviceError, quote
+from mldevices.loaders import loop, methods, trainers
 from mldevices.loaders.feed import Feed
-from mldevices.loaders.prefetch import allows_threads
+from mldevices.loaders.trainers import _Piped
 
 T = TypeVar("T")
+_STATE = ("state_dict", "load_state_dict")
 
 
-class DeviceIterator(Generic[T]):
+class DeviceIterator(_Piped, Generic[T]):
     """A loader whose batches are on ``dev``. It is what ``loader | dev`` gives.
 
     The loader runs on your thread, when a batch is asked for. With ``prefetch``, another thread
@@ -40,21 +41,26 @@ class DeviceIterator(Generic[T]):
         # The last loop's iterator, if a later loop may get the same one, and its feed.
         self._last: tuple[Any, Feed] | None = None
         self._cursor: loop.Loop | None = None
+        if type(self) is DeviceIterator and all(hasattr(iterable, name) for name in _STATE):
+            self.__class__ = _Stateful
+        trainers.teach()
+
+    def _around(self, loader: Any) -> Any:
+        return DeviceIterator(self._dev, loader, self._prefetch)
 
     @property
     def prefetch(self) -> int:
         """How many batches are kept ready."""
-        return self._prefetch if self._prefetch and allows_threads(self._dev) else 0
+        return loop.depth_of(self._dev, self._iterable, self._prefetch)
 
     def __iter__(self) -> Iterator[T]:
-        if self._last is None:
-            distributed.warn_if_unprepared(self._iterable)
-        return self._note(loop.begin(self._dev, self._iterable, self.prefetch, self._last))
+        trainers.check(self._iterable)
+        return self._note(loop.begin(self._dev, self._iterable, self._prefetch, self._last))
 
     def __next__(self) -> T:
         if self._cursor is None:
             start = loop.join if isinstance(self._iterable, Iterator) else loop.begin
-            self._cursor = self._note(start(self._dev, self._iterable, self.prefetch, self._last))
+            self._cursor = self._note(start(self._dev, self._iterable, self._prefetch, self._last))
             try:
                 return self._cursor.__next__()  # type: ignore[no-any-return]
             except AttributeError as error:  # Some iterators are set up by their `__iter__`.
@@ -73,7 +79,7 @@ class DeviceIterator(Generic[T]):
         return self._last[1] if self._last else loop.feed_of(self._iterable)
 
     def __len__(self) -> int:
-        return len(self._iterable)  # type: ignore[arg-type]
+        return len(self._iterable)
 
     def __bool__(self) -> bool:
         return True
@@ -95,13 +101,13 @@ class DeviceIterator(Generic[T]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         if self._last and self._last[0] is not None and (count := self._last[1].waiting()):
-            warn(
-                f"The loader is {count} prefetched batches ahead of you, and a copy of it lacks "
-                "them. Save its state_dict(), or pass prefetch=0."
+            raise DeviceError(
+                f"The loader is {count} prefetched batches ahead of you, and a copy of it would "
+                "lack them. Save its state_dict(), or pass prefetch=0."
             )
-        return DeviceIterator, (Whole(self._dev), self._iterable, self._prefetch)
+        return DeviceIterator, (whole(self._dev, protocol), self._iterable, self._prefetch)
 
     def __repr__(self) -> str:
         return f"DeviceIterator({self._dev!r}, {quote(self._iterable)}, prefetch={self._prefetch})"
@@ -115,8 +121,19 @@ class DeviceIterator(Generic[T]):
         feed = self._feed()
         if feed:
             feed.abandon()
+            feed.beginning = None  # The caller means them to go.
         self._cursor = None
         if isinstance(self._iterable, Generator) and not getattr(
             self._iterable, "gi_running", True
         ):
             self._iterable.close()
+
+
+class _Stateful(DeviceIterator[T]):
+    """From Python 3.12 a `Protocol` doesn't ask `__getattr__`, and Lightning finds these by one."""
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__getattr__("state_dict")(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__getattr__("load_state_dict")(*args, **kwargs)

@@ -7,18 +7,16 @@ from functools import partial
 from typing import Any, Self
 
 from mldevices import interrupts
-from mldevices.catalog import PACKAGES
 from mldevices.devices.values import Device
-from mldevices.errors import quote, warn
-from mldevices.loaders import methods, positions
+from mldevices.loaders import methods, positions, restarts, trainers
 from mldevices.loaders.feed import Feed, Work
-from mldevices.loaders.prefetch import wait_until_free
+from mldevices.loaders.prefetch import allows_threads, wait_until_free
 from mldevices.loaders.recognise import only_returns_itself
 
-# The modules whose loaders are known to start afresh in each loop.
-_RESTARTING = {module for package in PACKAGES for module in package.loaders}
 # By an iterator's id, while it lives: its feed, in case it is piped anew.
 _feeds: dict[int, tuple[weakref.ref[Any], Feed]] = {}
+# The same for a loader that makes a new iterator for each loop, and the feed of the last.
+_earlier: dict[int, tuple[weakref.ref[Any], Feed]] = {}
 
 
 class Loop:
@@ -59,12 +57,20 @@ def feed_of(source: Any) -> Feed | None:
     return feed if ref and ref() is source else None
 
 
-def join(dev: Device, iterator: Any, depth: int, last: tuple[Any, Feed] | None) -> Loop:
+def depth_of(dev: Device, loader: Any, prefetch: int) -> int:
+    """Return how many batches a thread keeps ready, if `prefetch` are asked for."""
+    has_thread = prefetch and allows_threads(dev) and not trainers.must_keep_step(loader)
+    return prefetch if has_thread else 0
+
+
+def join(dev: Device, iterator: Any, prefetch: int, last: tuple[Any, Feed] | None) -> Loop:
     """Return a loop that goes on with `iterator` from where it is."""
-    return _loop(Work(dev, iterator, iterator, depth, kept=True), _known(iterator, last))
+    depth = depth_of(dev, iterator, prefetch)
+    work = Work(dev, iterator, iterator, depth, kept=True, snapshot=prefetch > 0)
+    return _loop(work, _known(iterator, last))
 
 
-def begin(dev: Device, loader: Any, depth: int, last: tuple[Any, Feed] | None) -> Loop:
+def begin(dev: Device, loader: Any, prefetch: int, last: tuple[Any, Feed] | None) -> Loop:
     """Call `iter(loader)`. `last` is the feed of the loop before, with its iterator if kept."""
     if not only_returns_itself(loader):
         wait_until_free(loader)
@@ -73,15 +79,20 @@ def begin(dev: Device, loader: Any, depth: int, last: tuple[Any, Feed] | None) -
     for x, earlier in behind:
         earlier.restart_if_reset(x)
     before = {id(x): positions.marks_of(x) for x, _ in behind}
+    depth = depth_of(dev, loader, prefetch)
+    beginning = _beginning(loader, last and last[1], depth)
     source = iter(loader)
     kept = source is loader or any(x is source for _, x in positions.attributes(loader))
     feed = _known(source, last) if kept else None
     if feed and feed.start is not None and id(source) in before:
         if positions.went_back(feed.start, before[id(source)], positions.marks_of(source)):
             feed.restart()
-    elif last and last[1].abandoned and not hasattr(loader, "__len__"):
-        _warn_if_lost(loader, last[1])
-    new = _loop(Work(dev, loader, source, depth, kept), feed)
+    pins = getattr(loader, "pin_memory", None) is True
+    new = _loop(Work(dev, loader, source, depth, kept, prefetch > 0, pins), feed)
+    if beginning and not kept:
+        new._feed.beginning = beginning
+        with suppress(TypeError):
+            _earlier[id(loader)] = weakref.ref(loader, partial(_earlier.pop, id(loader))), new._feed
     if last and depth and inspect.isgeneratorfunction(getattr(loader, "__iter__", None)):
         new._feed.stopped_at = last[1].stopped_at  # None of the loader's code has run yet.
     return new
@@ -103,12 +114,11 @@ def _loop(work: Work, feed: Feed | None) -> Loop:
     return Loop(work, feed)
 
 
-def _warn_if_lost(loader: Any, feed: Feed) -> None:
-    if getattr(getattr(loader, "__iter__", None), "__module__", "") in _RESTARTING:
-        return
-    if positions.went_on(feed.start or {}, positions.marks_of(loader)):
-        warn(
-            f"{feed.abandoned} prefetched batches of {quote(loader)} were dropped, as each loop "
-            "over it is a new epoch. If it goes on where it stopped, they are lost: give "
-            "DeviceIterator iter(loader) instead, or prefetch=0."
-        )
+def _beginning(loader: Any, before: Feed | None, depth: int) -> restarts.Beginning | None:
+    """Return what compares a loop's first batch with that of the loop before, by any pipe."""
+    ref, by_any_pipe = _earlier.get(id(loader), (None, None))
+    before = by_any_pipe if ref and ref() is loader else before
+    earlier = before.beginning if before else None
+    if not ((depth or earlier) and restarts.may_go_on(loader)):
+        return None
+    return restarts.Beginning(loader, earlier, before.count_left if before else int)

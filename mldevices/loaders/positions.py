@@ -93,6 +93,11 @@ def went_back(start: dict[Path, Any], before: Marks, after: Marks) -> bool:
     )
 
 
-def went_on(start: dict[Path, Any], now: Marks) -> bool:
-    """Return whether an object may have a position of its own, which is past its start."""
-    return bool(now.iterators) or any(start.get(path, 0) != n for path, n in now.counts.items())
+def went_on(first: Marks, last: Marks, now: Marks) -> bool:
+    """Return whether an object has kept a position of its own from one loop to the next.
+
+    The marks are from after one loop's first batch, after its last, and after the next's first.
+    """
+    keeps_iterator = any(now.iterators.get(path) is old for path, old in last.iterators.items())
+    has_moved = any(last.counts.get(path, n) != n for path, n in first.counts.items())
+    return keeps_iterator or (has_moved and not went_back(first.counts, last, now))

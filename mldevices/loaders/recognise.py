@@ -1,15 +1,12 @@
 """Telling a source of batches from a batch that happens to be iterable."""
 
 import dis
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from mldevices.adaptors.walk.containers import Structure
-from mldevices.adaptors.walk.kinds import BUILT_ON_RUNTIME, FINALIZED, LOADER, OPAQUE, Leaf
-from mldevices.adaptors.walk.registry import kind_of
-
-_OURS = "mldevices.loaders."
+from mldevices.adaptors.walk.classify import may_be_iterated
+from mldevices.adaptors.walk.registry import verdict_on
 
 
 def is_loader(x: Any) -> bool:
@@ -18,25 +15,11 @@ def is_loader(x: Any) -> bool:
 
 
 def may_be_loader(cls: type) -> bool:
-    kind = kind_of(cls)
-    if isinstance(kind, Leaf):
-        return False
-    if kind is OPAQUE:
-        return issubclass(cls, Iterator) or cls.__name__.endswith("Loader")
-    # Users build loaders on threads and queues.
-    if kind in (BUILT_ON_RUNTIME, FINALIZED) or (isinstance(kind, Structure) and kind.is_guess):
-        return hasattr(cls, "__iter__") and _looks_like_loader(cls)
-    return kind is LOADER or any(str(base.__module__).startswith(_OURS) for base in cls.__mro__)
-
-
-def _looks_like_loader(cls: type) -> bool:
-    names = {name for base in cls.__mro__ for name in vars(base)}
-    if "__iter__" not in names or issubclass(cls, Mapping | Sequence | Set):
-        return False
-    if "__next__" in names or cls.__name__.endswith(("Loader", "Generator", "Stream")):
-        return True
+    verdict = verdict_on(cls)
+    if verdict.is_loader or not may_be_iterated(cls, verdict.kind):
+        return verdict.is_loader
     record = {"__getitem__", "__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields_set__"}
-    return not names & record
+    return all(record.isdisjoint(vars(base)) for base in cls.__mro__)
 
 
 def _code(obj: Any) -> Any:

@@ -71,12 +71,12 @@ def test_what_a_move_would_do(opencl):
     found = md.describe(data, dev)
     assert found.steps == (
         ("x['w']", "move to opencl:0, convert to pyopencl, cast to float32", 24),
-        ("x['t']", "move to opencl:0, convert to pyopencl, cast to float32", 0),
+        ("x['t']", "move to opencl:0, convert to pyopencl, cast to float32", 24),
         ("x['ids']", "move to opencl:0, convert to pyopencl", 4),
         ("x['skipped']", "skipped", 0),
         ("x['there']", "nothing", 0),
     )
-    assert found.needed == 28
+    assert found.needed == 52
     assert "bytes needed" in str(found)
 
 

@@ -64,9 +64,15 @@ def test_a_conversion_that_would_cut_the_trace_is_refused():
         jax.grad(lambda x: ([x] | HOME)[0].sum())(jnp.ones(2))
 
 
-def test_a_draw_is_a_constant_and_leaks_no_tracer(second):
+def test_a_draw_is_a_constant_to_grad_and_is_refused_under_jit(second):
     rng = md.default_device_rng(second, 0)
-    gradient = jax.jit(jax.grad(lambda x: (x * rng.normal(3)).sum()))(np.ones(3, "float32"))
+    on_host, x = md.default_device_rng("cpu", 0), np.ones(3, "float32")
+    for noisy in (lambda x: x * rng.normal(3), lambda x: x * on_host.uniform(3)):
+        with pytest.raises(md.DeviceError, match="each call would get the same numbers"):
+            jax.jit(noisy)(x)
+    with pytest.raises(md.DeviceError, match="same numbers"):
+        jax.lax.fori_loop(0, 2, lambda i, x: x + rng.integers(0, 9), x)
+    gradient = jax.grad(lambda x: (x * rng.normal(3)).sum())(x)
     np.testing.assert_allclose(gradient, md.default_device_rng(second, 0).normal(3), rtol=1e-6)
     assert not np.allclose(rng.normal(3), gradient)
 
@@ -93,9 +99,10 @@ def test_a_sharding(source, devices):
 
 def test_a_sharded_device_is_a_value():
     dev = md.xla_device(sharding("data"), dtype="float16")
-    assert dev == md.xla_device(sharding("data", None)) != md.xla_device(sharding())
+    bare = dev.with_options(dtype=None)
+    assert bare == md.xla_device(sharding("data", None)) != md.xla_device(sharding())
     assert md.get_device(A | dev).sharding == sharding("data")
-    for copy in (pickle.loads(pickle.dumps(dev)), md.as_device(str(dev))):
+    for copy in (pickle.loads(pickle.dumps(dev)), md.as_device(str(dev), dtype="float16")):
         assert copy == dev
         assert (A | copy).sharding == sharding("data")
     assert md.default_device_rng(dev).normal((4, 2)).sharding == sharding("data")

@@ -19,7 +19,7 @@ def test_views_of_a_mapped_file_are_one_array(opencl):
     a, b = (m, m.T) | HALF
     a[0, 1] = 7
     assert (b[1, 0], m[0, 1], type(b)) == (7, 0, type(m.T.astype("float16")))
-    a, b = (m, m.T) | opencl
+    a, b = (m, m[0]) | opencl
     assert a.base_data is b.base_data
     a, b = (m, m.T) | md.cpu_device(library=need("torch"), dtype="float16")
     assert a.data_ptr() == b.data_ptr()

@@ -163,3 +163,12 @@ def test_a_released_buffer_of_the_pool_is_not_read(opencl):
     del gone
     assert not (other | HOME).any()
     assert (np.ones(1 << 20, "float32") | opencl | HOME).all()
+
+
+@pytest.mark.parametrize("size", [3, 600])
+@pytest.mark.parametrize("options", [{}, {"dtype": "float64"}])
+def test_a_matrix_and_its_transpose_add_up(opencl, size, options):
+    a = np.arange(size * size, dtype="float32").reshape(size, size)
+    for pair in ((a, a.T), (a.T, a), (a, np.asfortranarray(a.T))):
+        x, y = opencl(pair, **options)
+        assert np.array_equal((x + y).get(), a + a.T)

@@ -174,3 +174,25 @@ def test_a_users_own_package_called_datasets():
     batch = type("Batch", (), {"__module__": "datasets.coco"})()
     batch.x = np.ones(1)
     assert (batch | HALF).x.dtype == "float16"
+
+
+@pytest.mark.parametrize("transform", ["grad", "vmap", "compile"])
+def test_mlx_arrays_do_not_leave_a_transformation(transform):
+    mx, home = need("mlx.core"), md.cpu_device(library="numpy")
+    constant, back = mx.ones(2), md.cpu_device(library="mlx")
+    with pytest.raises(md.DeviceError, match="is being traced by MLX"):
+        getattr(mx, transform)(lambda x: back(home(x)).sum())(mx.ones(2))
+    half = md.cpu_device(dtype="float16")
+    gradient = mx.grad(lambda x: (half(x) * back(home(constant))).sum())(mx.ones(2))
+    assert gradient.tolist() == [1, 1]
+
+
+def test_other_libraries_adam_is_not_ruined_either():
+    mx, optimizers, optax, jnp = map(need, ("mlx.core", "mlx.optimizers", "optax", "jax.numpy"))
+    adam, half = optax.adam(0.1), md.cpu_device(dtype="float16")
+    fresh, theirs = adam.init(jnp.ones(2)), optimizers.Adam(0.1)
+    theirs.apply_gradients({"w": mx.full(2, 1e-4)}, {"w": mx.ones(2)})
+    for state in (adam.update(jnp.full(2, 1e-4), fresh)[1], theirs):
+        with pytest.raises(md.DeviceError, match="divide by 0"):
+            state | half
+    assert (fresh | half)[0].nu.dtype == "float16"

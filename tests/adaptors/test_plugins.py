@@ -105,7 +105,7 @@ def test_a_broken_plugin_is_a_reason():
         assert md.as_device("npu:1") in md.available_devices()
         with pytest.raises(md.DeviceError, match="damaged:Plugin is broken"):
             md.cpu_device(library="damaged")
-        with pytest.warns(md.DeviceWarning, match="damaged:Plugin is broken"):
+        with pytest.raises(md.DeviceError, match="damaged:Plugin is broken"):
             md.get_device(damaged.Array())
     """)
 

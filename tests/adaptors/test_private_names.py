@@ -36,7 +36,7 @@ def test_torch(name):
     batches, scripted = iter(torch.utils.data.DataLoader(A)), script(nn.Linear(2, 2))
     double = md.cpu_device(dtype="float64")
     with hidden("torch", name):
-        assert (A | HALF).dtype == "float16" and md.get_device([leaf]) == HALF == md.like(leaf)
+        assert (A | HALF).dtype == "float16" and md.get_device([leaf]) == md.like(leaf) == "cpu"
         assert next(batches | HALF).dtype == torch.float16
         assert (twice | HOME).toarray().tolist() == [[0, 3], [0, 0]]
         sum(x.sum() for x in [leaf, leaf[0]] | double).backward()

@@ -153,8 +153,8 @@ def test_npy_records_in_a_row():
         md.load("net.eqx", CPU)
     with open("a.npy", "wb") as file:
         np.save(file, np.ones(2)), file.write(b"tail")
-    with pytest.warns(md.DeviceWarning, match="4 bytes that are no array"):
-        assert md.load("a.npy", CPU).tolist() == [1, 1]
+    with pytest.raises(md.DeviceError, match=r"cut short.* 4 bytes that are no array"):
+        md.load("a.npy", CPU)
 
 
 def test_metadata_invents_no_tensor():
@@ -230,8 +230,8 @@ def test_other_packages_folders():
     with pytest.raises(md.DeviceError, match="Name one of '0', '1', '2'"):
         md.load("pipeline", CPU)
     safetensors.save_file({"base": torch.ones(1)}, "all/model.safetensors")
-    with pytest.warns(md.DeviceWarning, match="several checkpoints"):
-        assert list(md.load("all", CPU)) == ["base"]
+    with pytest.raises(md.DeviceError, match=r"several checkpoints: model\.safetensors"):
+        md.load("all", CPU)
 
 
 def test_float8_without_torch():

@@ -109,3 +109,16 @@ def test_safetensors_with_one_dtype_for_all_is_then_not_needed(dev, dtype, step,
     assert list(out) == list(arrays) and md.get_device(out) == dev
     for key, x in arrays.items():
         assert_same(out[key], x.astype(dtype) if dtype and key != "ids" else x)
+
+
+def test_memory_that_two_libraries_share_is_unshared():
+    torch, unshare = need("torch"), md.Adaptor(share=False)
+    a = np.zeros(4, "float32")
+    for pair in ((a, torch.from_numpy(a)), (torch.from_numpy(a[:3]), torch.from_numpy(a[1:]))):
+        first, second = pair | unshare
+        assert not np.shares_memory(np.asarray(first), np.asarray(second))
+    apart = (a[:2], torch.from_numpy(a[2:]))
+    assert (apart | unshare) is apart
+    x = need("jax").device_put(a, md.cpu_device().native("jax"))
+    first, second = (x, np.asarray(x)) | unshare
+    assert first.unsafe_buffer_pointer() != second.ctypes.data

@@ -115,3 +115,18 @@ def test_an_adaptor_casts_where_each_array_is(dev):
             dev,
             [1, 2],
         )
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+@pytest.mark.parametrize(
+    "big", [np.array([1, -1e300]), np.array([1e300j])], ids=["real", "complex"]
+)
+def test_floats_never_become_infinite_unasked(dev, big):
+    batch = {"fine": np.array([np.inf, np.nan, 1e38], big.dtype), "big": big}
+    if holds(dev, big.dtype):
+        assert_same((batch | dev)["big"], big)
+        return
+    for target in (dev, md.like(np.int32([1]) | dev)):
+        with pytest.raises(md.DeviceError, match=r"x\['big'\] .* 1e\+300 does not fit"):
+            batch | target
+    assert np.isinf(read(big | dev.with_options(dtype="float32"))).any()

@@ -61,6 +61,6 @@ def test_a_generator_follows_a_move(source, dev):
         first, second = ({"rng": rng} | dev)["rng"], rng | dev
         draws = first.normal(4)
         assert md.get_device(first) == md.get_device(draws) == dev
-        assert (read(draws) == read(second.normal(4))).all() and (read(draws) != fresh).any()
+        assert (read(draws) != read(second.normal(4))).any() and (read(draws) != fresh).any()
     assert md.describe(rng, HOME.with_options(dtype="float64")).steps[0].action == "make anew"
     assert dtype_of(HOME(rng, dtype="float64").uniform(1)) == "float64"

@@ -71,3 +71,18 @@ def test_bad_arguments(dev):
     ):
         with pytest.raises(md.DeviceError, match="whole number"):
             call()
+
+
+def test_a_generator_that_is_moved_in_each_step_gives_new_numbers(source, dev):
+    def steps():
+        rng = md.default_device_rng(source, 0)
+        drawn = [(rng | dev).normal(4), (rng | dev).normal(4), rng.normal(4)]
+        return [tuple(read(x)) for x in (*drawn, (rng | dev | source).normal(4))]
+
+    assert steps() == steps() and len(set(steps())) == 4
+
+
+def test_a_copy_of_a_generator_leaves_its_source_alone(dev):
+    rng = md.default_device_rng(dev, 0)
+    dev(rng, copy=True).normal(4)
+    assert np.array_equal(read(rng.normal(4)), read(md.default_device_rng(dev, 0).normal(4)))

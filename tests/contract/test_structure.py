@@ -214,7 +214,8 @@ def test_runtime_objects_are_never_entered(half, t):
     module.x = logger.x = file.x = t
     waiting.put(t)
     things = [Colour.RED, Holder, module, waiting, thread, logger, file, threading.Lock()]
-    things += [pathlib.Path("a"), b"b", random.Random(0), np.random.default_rng(0), iter([t]), half]
+    things += [pathlib.Path("a"), b"b", random.Random(0), np.random.default_rng(0), half]
+    things += [types.SimpleNamespace(batches=iter([t]))]
     assert (things | half) is things
     assert (file | half) is file
     assert md.get_device(things) is None

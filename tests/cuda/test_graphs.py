@@ -28,13 +28,14 @@ def test_a_pinned_upload_is_captured(either_path, non_blocking, dtype, length, l
 
 @pytest.mark.parametrize("way", ["up", "down"])
 @pytest.mark.parametrize("length", [4, 1 << 19])
-def test_what_cannot_be_captured_is_refused_and_spoils_nothing(way, length):
+@pytest.mark.parametrize("options", [{}, {"non_blocking": True}, {"dtype": "float32"}])
+def test_what_cannot_be_captured_is_refused_and_spoils_nothing(either_path, way, length, options):
     dev = md.as_device("cuda:0")
     x, to = (torch.ones(length), dev) if way == "up" else (torch.ones(length) | dev, "cpu")
     pinned, graph = torch.full((2,), 3.0).pin_memory(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        with pytest.raises(md.DeviceError, match=r"x\['a'\] .*graph is captured"):
-            {"a": x} | md.as_device(to)
+        with pytest.raises(md.DeviceError, match=r"x\['a'\] can't .*graph is captured"):
+            {"a": x} | md.as_device(to, **options)
         there = pinned | dev
     graph.replay()
     assert there.cpu().tolist() == [3, 3]

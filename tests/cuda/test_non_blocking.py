@@ -1,6 +1,7 @@
 """``non_blocking=True``: the caller's stream waits for an upload, and the host doesn't."""
 
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -125,3 +126,29 @@ def test_a_prefetched_loader_may_refill_a_pinned_buffer(gpu):
     gpu.queue_compute()
     out = list(md.DeviceIterator(gpu.dev.with_options(non_blocking=True), batches(), prefetch=2))
     assert [gpu.read(x)[0] for x in out] == list(range(8))
+
+
+@pytest.mark.skipif("cupy@cuda:0" not in GPU_TARGETS, reason="it needs CuPy")
+@pytest.mark.parametrize("dtype", [None, "float32"])
+@pytest.mark.parametrize("wrap", [torch.Tensor.detach, torch.Tensor.requires_grad_])
+def test_a_dropped_tensor_over_such_memory_is_kept_too(either_path, arrays, dtype, wrap):
+    dev = md.as_device("cuda:0", non_blocking=True, dtype=dtype)
+    with CuPy("cuda:0") as cupy:
+        cupy.queue_compute()
+        out = [wrap(torch.from_numpy(cupy.host(a, pinned=True))) for a in arrays] | dev
+        gc.collect(0)
+        reused = [cupy.host(a * 0, pinned=True) for a in arrays]
+    for x, a, _ in zip(out, arrays, reused, strict=True):
+        assert_same(x, a)
+
+
+def test_small_sources_are_not_kept_for_long():
+    dev, sources = md.as_device("cuda:0", non_blocking=True), []
+    for _ in range(200):
+        x = torch.ones(4).pin_memory()
+        sources.append(weakref.ref(x.untyped_storage()))
+        (x | dev).cpu()
+    del x
+    assert sum(source() is not None for source in sources) <= 64
+    dev.synchronize(), dev.empty_cache(), dev.synchronize(), dev.empty_cache()
+    assert not any(source() is not None for source in sources)

@@ -73,13 +73,25 @@ def test_every_dtype_passes_in_bulk(gpu):
 
 def test_an_upload_overtakes_queued_compute(gpu):
     a = np.arange(2**20, dtype="float32")
-    hosts = [gpu.host(a[:100]), gpu.host(a), gpu.host(a, pinned=True)]
+    hosts = [gpu.host(a[:100]), gpu.host(a)]
     for _ in range(2):  # The first time, pinning and loading kernels may wait.
         gpu.dev.synchronize()
         gpu.queue_compute()
         out = hosts | gpu.dev
     assert gpu.is_busy()
     assert np.array_equal(gpu.read_elsewhere(out[1]), a)
+
+
+@pytest.mark.parametrize("non_blocking", [False, True])
+@pytest.mark.parametrize(("length", "leaves"), [(8, 1), (8, 20), (1 << 19, 1)])
+def test_an_upload_follows_a_download_that_still_writes_its_source(non_blocking, length, leaves):
+    torch = need("torch")
+    with Torch("cuda:0") as gpu:
+        values = np.random.default_rng(length + leaves + non_blocking).random(length, "float32")
+        there = gpu.put(values)
+        gpu.queue_compute()
+        hosts = [*(torch.ones(8) for _ in range(leaves - 1)), there.to("cpu", non_blocking=True)]
+        assert_same(gpu.dev(hosts, non_blocking=non_blocking)[-1], values)
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])

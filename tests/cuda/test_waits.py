@@ -21,7 +21,9 @@ def six(length=600):
 @pytest.mark.parametrize("busy", [False, True])
 @pytest.mark.parametrize("pinned", [False, True])
 @pytest.mark.parametrize(("length", "dtype"), [(600, None), (600, "float64"), (600_000, None)])
-def test_an_upload_waits_once_and_never_for_compute(gpu, either_path, busy, pinned, length, dtype):
+def test_an_upload_waits_once_and_for_compute_only_if_pinned(
+    gpu, either_path, busy, pinned, length, dtype
+):
     arrays = six(length)
     hosts = [gpu.host(a, pinned) for a in arrays]
     if busy:
@@ -29,7 +31,7 @@ def test_an_upload_waits_once_and_never_for_compute(gpu, either_path, busy, pinn
     with logged() as log:
         out = hosts | gpu.dev.with_options(dtype=dtype)
     assert count(log, "wait") == 1
-    assert gpu.is_busy() == busy
+    assert gpu.is_busy() == (busy and not pinned)
     assert all(map(np.array_equal, map(gpu.read_elsewhere, out), arrays))
 
 
@@ -56,7 +58,10 @@ def test_a_small_move_stages_nothing(gpu, either_path, dtype):
 @pytest.mark.parametrize("prefetch", [None, 2])
 @pytest.mark.parametrize("pinned", [False, True])
 def test_a_loaders_batch_is_an_upload(gpu, prefetch, pinned):
-    batches = [[gpu.host(a + i, pinned) for a in six()] for i in range(5)]
+    class Loader(list):
+        pin_memory = pinned
+
+    batches = Loader([gpu.host(a + i, pinned) for a in six()] for i in range(5))
     with logged() as log:
         for i, batch in enumerate(md.DeviceIterator(gpu.dev, batches, prefetch)):
             assert gpu.is_busy() or not i

@@ -168,7 +168,7 @@ def test_detection_is_cached_until_reset(gpus, monkeypatch):
     gpus(1)
     assert md.gpu_device() == md.CUDADevice()
     monkeypatch.setattr(need("torch").cuda, "device_count", lambda: 0)
-    assert md.gpu_device(dtype="float16") == md.CUDADevice()
+    assert md.gpu_device(dtype="float16") == "cuda:0"
     md.reset_gpu_device()
     assert md.gpu_device(quiet=True) == md.cpu_device()
 
@@ -185,8 +185,8 @@ def test_local_device(gpus, monkeypatch, variable, count, index):
     shared = pytest.warns(md.DeviceWarning, match="rank 3 shares cuda:1 .* only 2 devices")
     with shared if count == 2 else contextlib.nullcontext():
         dev = md.local_device(dtype="float16")
-    assert (dev, dev.adaptor.dtype, current) == (md.CUDADevice(index), "float16", [index])
-    assert md.local_device(quiet=True) == dev
+    assert (dev, dev.adaptor.dtype, current) == (f"cuda:{index}", "float16", [index])
+    assert md.local_device(quiet=True) == str(dev)
     monkeypatch.setenv(variable, "three")
     with pytest.raises(md.DeviceError, match=variable):
         md.local_device()

@@ -151,6 +151,7 @@ def test_what_is_more_than_a_torch_device_is_saved_whole():
     torch.save([plain.adaptor, iter([np.ones(1)]) | plain], "run.pt")
     adaptor, loader = torch.load("run.pt", weights_only=False)
     assert adaptor(next(loader)) == 1
+    assert copy.copy(plain.adaptor) == plain.adaptor
     for twin in (copy.deepcopy(plain), pickle.loads(pickle.dumps(plain))):
         assert type(twin) is md.CPUDevice
 

@@ -167,3 +167,65 @@ def test_a_diffusers_folder_fills_an_empty_model():
     torch.testing.assert_close(
         md.load("vae", dev, into=model)(x | dev).sample.cpu(), source(x).sample
     )
+
+
+def t5():
+    config = transformers.T5Config(vocab_size=16, d_model=8, d_kv=4, d_ff=8, num_layers=1)
+    return transformers.T5ForConditionalGeneration(config).eval()
+
+
+def mamba():
+    return transformers.MambaForCausalLM(transformers.MambaConfig(**SIZES, state_size=2)).eval()
+
+
+def gemma():
+    config = transformers.GemmaConfig(**SIZES, intermediate_size=16, num_key_value_heads=2)
+    return transformers.GemmaForCausalLM(config).eval()
+
+
+def all_of(model):
+    return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers()])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("make", [llama, t5, mamba, gemma])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_cast_gives_what_from_pretrained_gives(make, dtype, nested):
+    model = make()
+    model.save_pretrained("saved")
+    expected = all_of(type(model).from_pretrained("saved", dtype=dtype))
+    state = torch.get_rng_state()
+    (torch.nn.Sequential(model) if nested else model) | md.cpu_device(dtype=dtype)
+    torch.testing.assert_close(all_of(model), expected, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.get_default_dtype() == torch.float32
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_an_optimizers_state_stays_in_float32_with_its_layer(together):
+    model, half = t5(), md.cpu_device(dtype="float16")
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.5)
+    model(IDS, decoder_input_ids=IDS, labels=IDS).loss.backward(), optimizer.step()
+    (model, optimizer) | half if together else (model | half, optimizer | half)
+    pairs = {(p.dtype, s["momentum_buffer"].dtype) for p, s in optimizer.state.items()}
+    assert pairs == {(torch.float16,) * 2, (torch.float32,) * 2}
+
+
+def test_a_cast_keeps_the_layers_that_diffusers_keeps():
+    cls = need("diffusers").WanTransformer3DModel
+    sizes = {"attention_head_dim": 12, "text_dim": 4, "freq_dim": 4, "ffn_dim": 4}
+    model = cls(num_attention_heads=1, num_layers=1, **sizes)
+    model.save_pretrained("saved")
+    expected = all_of(cls.from_pretrained("saved", torch_dtype=torch.bfloat16))
+    got = all_of(model | md.cpu_device(dtype="bfloat16"))
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def test_a_head_that_the_model_lacks_is_dropped_but_no_layer_is():
+    model = llama()
+    model.save_pretrained("saved")
+    with pytest.warns(md.DeviceWarning, match="lacks: 'lm_head.weight'"):
+        md.load("saved", "cpu", into=transformers.LlamaModel(model.config))
+    model.config.num_hidden_layers = 1
+    with pytest.raises(md.DeviceError, match=r"lacks: 'model\.layers\.1\."):
+        md.load("saved", "cpu", into=type(model)(model.config))

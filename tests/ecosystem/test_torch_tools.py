@@ -92,14 +92,8 @@ def test_fsdp2(used):
 
 
 @pytest.mark.usefixtures("group")
-def test_ddp_runs_and_says_that_it_must_be_wrapped_again(way):
-    def make():
-        return nn.parallel.DistributedDataParallel(net())
-
-    with pytest.warns(md.DeviceWarning, match="wrap its .module again"):
-        agree(make, lambda model: model(way(X)), way)
-    model = make()
-    assert (model | md.cpu_device()) is model
+def test_ddp_runs(way):
+    agree(lambda: nn.parallel.DistributedDataParallel(net()), lambda model: model(way(X)), way)
 
 
 class WithTables(nn.Module):

@@ -5,6 +5,8 @@ import pytest
 from support import missing, need
 from support.twins import agree, assert_close, fresh, moved, plain, trained
 
+import mldevices as md
+
 torch = need("torch")
 
 
@@ -71,6 +73,24 @@ def test_stable_baselines3(way):
         return policy.predict(np.ones(3, "float32"), deterministic=True)[0], policy.device
 
     agree(make, use, way)
+
+
+@pytest.mark.parametrize("name", ["PPO", "SAC"])
+def test_a_whole_agent_goes_to_the_cpu_and_back_and_trains(name):
+    def learned(trip):
+        how = {"n_steps": 8, "batch_size": 4} if name == "PPO" else {"learning_starts": 4}
+        algorithm = getattr(need("stable_baselines3"), name)
+        agent = algorithm("MlpPolicy", "Pendulum-v1", device="sim:0", seed=0, **how).learn(8)
+        for spec in trip:
+            agent = agent | md.as_device(spec)
+            assert agent.device == md.get_device(agent) == torch.device(spec)
+            if spec == "cpu":
+                buffer = agent.rollout_buffer if name == "PPO" else agent.replay_buffer
+                assert (buffer.device, type(buffer.rewards)) == (agent.device, np.ndarray)
+        return agent.learn(8, reset_num_timesteps=False).policy.parameters_to_vector().tolist()
+
+    assert learned(["cpu", "sim:0"]) == learned([])
+    assert len(learned(["cpu"])) > 0
 
 
 def test_opacus(way):

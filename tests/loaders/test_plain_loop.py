@@ -1,8 +1,11 @@
 """A piped loader gives what the plain loop gives."""
 
+import inspect
 import itertools
+import pickle
 import sqlite3
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -131,14 +134,91 @@ class Endless:
 def test_a_stream_that_makes_a_new_iterator_for_each_loop(opencl):
     piped = Endless() | opencl
     assert [x for _ in range(3) for x in itertools.islice(piped, 2)] == [1, 2, 3, 4, 5, 6]
-    source = Endless()
-    piped = md.DeviceIterator(opencl, source, 2)
-    for _ in piped:
-        while source.count < 3:
-            pass
-        break
-    with pytest.warns(md.DeviceWarning, match=r"2 prefetched batches.*iter\(loader\)"):
-        iter(piped)
+
+
+class Sized(Endless):
+    def __len__(self):
+        return 100
+
+
+class Repeating(Sized):
+    def __init__(self):
+        self.inner = itertools.count()
+
+    def __iter__(self):
+        yield from itertools.islice(self.inner, 100)
+
+
+def hidden_position():
+    numbers = itertools.count()
+    return type("Stream", (), {"__iter__": lambda self: (np.full(2, i) for i in numbers)})()
+
+
+class Streamed(Endless, torch.utils.data.IterableDataset):
+    pass
+
+
+class Shuffling:
+    def __iter__(self):
+        return iter(torch.rand(9, 2))
+
+
+def take_one(piped):
+    batches = iter(piped)
+    first = next(batches)
+    while not batches._feed.waiting():
+        time.sleep(0.001)
+    return first
+
+
+@pytest.mark.parametrize("anew", [False, True])
+@pytest.mark.parametrize(
+    "make", [Endless, Sized, Repeating, hidden_position, lambda: DataLoader(Streamed())]
+)
+def test_a_loop_that_would_skip_prefetched_batches_is_refused(make, anew):
+    source = make()
+    piped = md.DeviceIterator("cpu", source, 2)
+    take_one(piped)
+    with pytest.raises(md.DeviceError, match=r"left \d prefetched batches.*iter\(loader\)"):
+        next(iter(source | md.cpu_device() if anew else piped))
+
+
+def test_a_loader_that_starts_afresh_is_not():
+    class Rewinding(Sized):
+        def __iter__(self):
+            self.count, self.epochs = 0, getattr(self, "epochs", 0) + 1
+            return (torch.rand(2) for _ in super().__iter__())
+
+    for source in (Epochs(False), Rewinding(), DataLoader(torch.rand(50), shuffle=True)):
+        piped = md.DeviceIterator("cpu", source, 2)
+        assert len([take_one(piped) for _ in range(3)]) == 3
+    with md.DeviceIterator("cpu", Shuffling(), 2) as piped:
+        take_one(piped), piped.close(), take_one(piped)
+
+
+def test_a_copy_that_would_lack_prefetched_batches_is_refused():
+    piped = md.DeviceIterator("cpu", Stream(False), 2)
+    take_one(piped)
+    with pytest.raises(md.DeviceError, match="a copy of it would lack them"):
+        pickle.dumps(piped)
+
+
+def test_batches_are_safe_from_a_refill_where_no_thread_may_run(monkeypatch):
+    def refill():
+        labels = [0]
+        for labels[0] in range(3):
+            yield np.ones(1), labels
+
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 1)
+    piped = md.DeviceIterator("cpu", refill(), 2)
+    assert (piped.prefetch, [labels for _, labels in list(piped)]) == (0, [[0], [1], [2]])
+
+
+def test_a_protocol_finds_its_state():
+    for source, has_state in ((Stream(False), True), (Epochs(False), False)):
+        found = inspect.getattr_static(source | md.cpu_device(), "load_state_dict", None)
+        assert bool(found) == has_state
 
 
 def test_a_position_that_cannot_be_kept_says_so():
@@ -155,14 +235,18 @@ def test_a_position_that_cannot_be_kept_says_so():
             piped.state_dict()
 
 
-def test_a_loader_beside_a_model_is_left_with_a_warning():
-    model, loader = torch.nn.Linear(1, 1), DataLoader(range(2))
-    half = md.cpu_device(dtype="float16")
+def test_a_loader_beside_a_model_is_piped():
+    model, loader = torch.nn.Linear(1, 1), DataLoader(torch.ones(2))
+    half, other = md.cpu_device(dtype="float16"), DataLoader(range(2))
     for rest in (model, np.ones(1)):
-        with pytest.warns(md.DeviceWarning, match=r"\[1\].*loader = loader \| dev") as caught:
-            assert ((rest, loader, DataLoader(range(3))) | half)[1] is loader
-        assert len(caught) == 1
+        loaders = {"train": loader, "again": loader, "more": [iter(loader), Stream(False)]}
+        _, out, kept = half((rest, loaders, {"kept": other}), skip="kept")
+        assert out["train"] is out["again"] and kept["kept"] is other
+        assert loaders["train"] is loader
+        for piped in (out["train"], *out["more"]):
+            assert "float16" in str(next(iter(piped)).dtype)
     assert model.weight.dtype == torch.float16
+    assert md.describe([loader], half).steps == (("x[0]", "pipe its batches", 0),)
 
 
 def test_a_script_may_end_while_the_thread_is_inside_torch():

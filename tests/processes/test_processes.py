@@ -1,30 +1,19 @@
 """Real processes, on loopback."""
 
 import os
-import socket
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import ROOT, device_or_skip, need, python, succeed
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+from support import ROOT, device_or_skip, need, python, ranks, succeed
+from support.ranks import free_port
 
 
 def torchrun(script):
     need("torch"), device_or_skip("pyopencl@opencl:1")
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
-    address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    lines = succeed(*launcher, *address, script, env=LOOPBACK).splitlines()
-    return sorted(line for line in lines if "opencl:" in line)
+    return sorted(line for line in ranks.torchrun(script).splitlines() if "opencl:" in line)
 
 
 @pytest.mark.slow

@@ -1,11 +1,9 @@
 """A script for NCCL, under torchrun."""
 
-import socket
-import sys
 from pathlib import Path
 
 import pytest
-from support import succeed
+from support.ranks import torchrun
 
 SCRIPT = """
 import copy, os, torch, torch.distributed as dist
@@ -34,9 +32,10 @@ dist.destroy_process_group()
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
 def test_two_ranks_train_as_one_process_does(backend):
     Path("train.py").write_text(SCRIPT.replace("BACKEND", repr(backend)))
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = ["--master-addr", "127.0.0.1", "--master-port", probe.getsockname()[1]]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, *address]
-    printed = succeed(*launcher, "train.py", env={"GLOO_SOCKET_IFNAME": "lo"})
+    printed = torchrun("train.py")
     assert printed.splitlines() == ["2.0 ['cuda:0', 'cuda:1']"] * 2
+
+
+def test_no_move_between_two_steps_stops_the_averaging():
+    printed = torchrun("-m", "support.replicas")
+    assert sorted(printed.splitlines()) == ["cuda:0 agrees", "cuda:1 agrees"]

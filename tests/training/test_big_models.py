@@ -128,13 +128,12 @@ def test_every_check_comes_before_the_first_edit():
     pair[0][3].bias.data[0] = 1e6
     before = copy.deepcopy(contents(*pair))
     with pytest.raises(md.DeviceError, match="not be finite"):
-        pair | md.cpu_device(dtype="float16", strict=True)
+        pair[0] | md.cpu_device(dtype="float16", strict=True)
     with pytest.raises(md.DeviceError, match="meta tensor"):
-        (pair, torch.ones(1, device="meta")) | md.cpu_device(dtype="float16")
+        (pair, torch.ones(1, device="meta")) | md.cpu_device(dtype="bfloat16")
     assert contents(*pair) == before
 
 
-@pytest.mark.filterwarnings("ignore:.*is an optimizer's state")
 @pytest.mark.skipif(not SECOND_TORCH, reason="it reads the simulated GPU's memory")
 @pytest.mark.parametrize("cls", [nn.Sequential, OwnWay])
 def test_memory_is_freed_as_it_goes(cls):

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import random
+import sys
 import types
 import warnings
 
@@ -14,7 +15,7 @@ from support.models import SEEDS, looks, places, step
 import mldevices as md
 
 torch = need("torch")
-nn = torch.nn
+nn, prune = torch.nn, need("torch.nn.utils.prune")
 pytestmark = pytest.mark.parametrize("seed", SEEDS)
 WIDE = (None, "bfloat16", "float64")
 
@@ -25,9 +26,12 @@ def test_a_copy_is_a_moved_deepcopy_and_shares_nothing(place, seed):
         return models.model(seed, seed % 2, ties=("object", "attribute"))
 
     dev, source = place.with_options(**models.options(seed, by_path=seed % 3 == 0)), make()
+    other = make()
+    if seed % 4 < 2:  # It has gradients.
+        step(source), step(other)
     before, loss = looks(source), step(make())
     twin = dev(source, copy=True)
-    assert looks(twin) == looks(make() | dev)
+    assert looks(twin) == looks(other | dev)
 
     if seed % 3:
         step(twin, torch.optim.SGD([twin.weight], 0.1))
@@ -60,7 +64,7 @@ def test_an_override_that_passes_its_arguments_on_changes_nothing(place, seed):
 def test_the_order_of_a_model_and_its_optimizer_changes_nothing(place, seed):
     dev = place.with_options(**models.options(seed, by_path=False, dtypes=WIDE))
     results = []
-    for order in ("m o", "o m", "mo", "om", "m mo"):
+    for order in ("m o", "o m", "mo", "om", "m mo", "o om", "o o m"):
         net = models.model(seed, seed % 3 == 0, ties=("object", "data", "attribute"))
         parts = {"m": net, "o": models.optimizer(seed, net)}
         step(net, parts["o"])
@@ -69,6 +73,29 @@ def test_the_order_of_a_model_and_its_optimizer_changes_nothing(place, seed):
             {name: parts[name] for name in names} | dev
         results.append((looks(parts), step(net, parts["o"])))
         assert own.items() <= {k: v.dtype for k, v in models.tensors(parts["o"])}.items()
+    assert results[1:] == results[:-1]
+
+
+def test_a_rule_by_name_gives_one_result_in_any_order_or_is_refused(place, seed):
+    rng = random.Random(seed)
+    layer = rng.choice(["inner.0", "inner.1", "*.inner", "*.weight", "weight"])
+    by_pattern = [{"dtype": {layer: None, "*": "float64"}}, {"dtype": "float64", "skip": layer}]
+    by_path = {"dtype": lambda path, _: None if "inner" in path else "float64"}
+    dev, results = place.with_options(**[*by_pattern, by_path][seed % 3]), []
+    for order in ("mo", "om", "m o", "o m", "named o m"):
+        net = models.model(seed, leaves=["linear", "norm", "fx"], ties=("attribute",))
+        parameters = net.named_parameters() if "named" in order else net.parameters()
+        parts = {"m": net, "o": torch.optim.Adam(parameters)}
+        step(net, parts["o"])
+        if order == "o m":
+            before = looks(parts)
+            with pytest.raises(md.DeviceError, match="has no name"):
+                parts["o"] | dev
+            assert looks(parts) == before
+            continue
+        for names in order.removeprefix("named").split():
+            tuple(parts[name] for name in names) | dev
+        results.append({k: v for k, v in looks(parts).items() if not isinstance(v, str)})
     assert results[1:] == results[:-1]
 
 
@@ -95,10 +122,18 @@ class LoRA(nn.Module):
         return self.base(x)
 
 
+def is_whole(trainer):
+    """A move of a layer alone leaves its state behind, with no parking too."""
+    return not hasattr(trainer, "is_split")
+
+
+ACTIONS = ["wrap", "add", "delete", "step", "load", "replace", "prune", "norm", "pipe", "cpu"]
+
+
 def body(seed, net, trainer, saved):
     """Do a few things to a model, and return the layers that were taken out of it."""
     rng, removed = random.Random(seed), []
-    for action in rng.choices(["wrap", "add", "delete", "step", "load", "replace"], k=3):
+    for action in rng.choices(ACTIONS, k=4):
         layer = rng.choice([m for m in net.modules() if isinstance(m, models.Layer)])
         if action == "wrap" and layer.inner:
             layer.inner[0] = LoRA(layer.inner[0])
@@ -106,7 +141,7 @@ def body(seed, net, trainer, saved):
             layer.inner.insert(0, LoRA(nn.Identity()))
         elif action == "delete" and layer.inner:
             removed.append(layer.inner.pop(0))
-        elif action == "step":
+        elif action == "step" and is_whole(trainer):
             for p in trainer.param_groups[0]["params"]:
                 p.grad = torch.ones_like(p)
             trainer.step()
@@ -115,6 +150,16 @@ def body(seed, net, trainer, saved):
             trainer.load_state_dict(copy.deepcopy(saved))
         elif action == "replace":
             layer.mean = layer.mean + 1
+        elif action == "prune" and "weight" in layer._parameters:
+            prune.identity(layer, "weight")
+        elif action == "norm" and "weight" in layer._parameters:
+            nn.utils.parametrizations.weight_norm(layer)
+        elif action == "pipe":
+            rng.choice([layer, (net, trainer)]) | md.cpu_device()
+            trainer.is_split = True
+        elif action == "cpu" and not any(type(m) in models.OVERRIDING for m in layer.modules()):
+            layer.cpu()
+            trainer.is_split = True
     return removed
 
 
@@ -130,6 +175,7 @@ def test_after_parking_each_tensor_is_where_the_body_would_leave_it(place, seed)
         if seed % 2:
             trainer.state.clear()
         (net, trainer) | place.with_options(skip=lambda path, leaf: path[1:3] == stays)
+        net.on_host, net.buffer_device = torch.ones(1), torch.device("cpu")
         return net, trainer, saved
 
     plain, parked = start(), start()
@@ -138,6 +184,7 @@ def test_after_parking_each_tensor_is_where_the_body_would_leave_it(place, seed)
         assert md.get_device(parked[0]) == md.cpu_device()
         removed = body(seed, *parked)
     assert places([*parked[:2], removed]) == places([*plain[:2], expected])
+    assert parked[0].buffer_device == plain[0].buffer_device
 
 
 class Sample:
@@ -220,3 +267,35 @@ def test_an_object_works_after_a_change_of_place_or_the_move_has_said_so(place, 
     assert not told or place != md.cpu_device()
     if not told:
         torch.testing.assert_close(moved(x | place).cpu(), expected)
+
+
+def parked(x):
+    with md.offloaded(x):
+        pass
+
+
+def test_no_move_between_two_steps_changes_a_later_step(place, seed):
+    def run(moves):
+        # A move of the optimizer alone doesn't reach views of its parameters.
+        net = models.model(seed, seed % 2, ties=("object", "data", "attribute"))
+        net, trainer = (net, models.optimizer(seed, net)) | place
+        is_compiled = seed % 20 == 2 and sys.version_info < (3, 15)
+        forward = torch.compile(net, backend="aot_eager") if is_compiled else net
+        losses = []
+        for move in moves:
+            move(net, trainer)
+            losses.append(step(forward, trainer))
+        return losses, {name: seen[:5] for name, seen in looks([net, trainer]).items()}
+
+    cpu, wide = md.cpu_device(), place.with_options(dtype="float64")
+    choices = [
+        lambda net, trainer: (net, trainer) | place,
+        lambda net, trainer: (net, trainer) | cpu | place,
+        lambda net, trainer: (trainer | cpu, net | cpu, trainer | place, net | place),
+        lambda net, trainer: net | wide | place.with_options(dtype="float32"),
+        lambda net, trainer: parked(net),
+        lambda net, trainer: parked(trainer),
+        lambda net, trainer: parked((trainer, net.inner)),
+        lambda net, trainer: cpu((net, trainer), copy=True, dtype="bfloat16"),
+    ]
+    assert run(random.Random(seed).choices(choices, k=4)) == run([lambda *_: None] * 4)

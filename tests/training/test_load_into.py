@@ -175,13 +175,15 @@ def test_shapes_tell_two_state_dicts_apart():
     assert_works_as(md.load("file", "cpu", into=Net()), source, md.cpu_device())
 
 
-def test_other_entries_are_one_warning_and_old_files_lack_counters(building):
-    torch.save(edited(a=torch.ones(1), b=3, norm__num_batches_tracked=None), "file")
+def test_other_entries_are_refused_and_old_files_lack_counters(building):
+    torch.save(edited(a=torch.ones(1), b=3), "file")
     with building():
         model = Net()
-    with pytest.warns(md.DeviceWarning, match="the model lacks: 'a', 'b'") as warned:
+    with pytest.raises(md.DeviceError, match="the model lacks: 'a', 'b'"):
         md.load("file", "cpu", into=model)
-    assert len(warned) == 1 and model.norm.num_batches_tracked.item() == 0
+    torch.save(edited(norm__num_batches_tracked=None), "file")
+    md.load("file", "cpu", into=model)
+    assert model.norm.num_batches_tracked.item() == 0
 
 
 class Rotary(nn.Linear):

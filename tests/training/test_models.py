@@ -293,7 +293,6 @@ def test_views_of_a_parameter_still_train_it(wide):
     assert tail.cpu().tolist() == [-0.5]
 
 
-@pytest.mark.filterwarnings("ignore:.*is an optimizer's state")
 @pytest.mark.parametrize("named", [False, True])
 def test_two_calls_agree_on_what_a_function_exempts(place, named):
     model = nn.Linear(2, 2)
@@ -307,16 +306,15 @@ def test_two_calls_agree_on_what_a_function_exempts(place, named):
     assert model.bias.dtype == optimizer.state[model.bias]["exp_avg"].dtype == torch.float32
 
 
-@pytest.mark.filterwarnings("ignore:.*is an optimizer's state")
 def test_counters_and_scales_are_never_cast(place):
     _, optimizer = trained()
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(torch.ones(1))
     checkpoint = {"optimizer": optimizer.state_dict(), "scaler": scaler}
-    out = checkpoint | place.with_options(dtype="float16")
+    out = checkpoint | place.with_options(dtype="bfloat16")
     entry = out["optimizer"]["state"][0]
     assert (entry["step"].dtype, entry["step"].is_cpu) == (torch.float32, True)
-    assert (entry["exp_avg"].dtype, md.get_device(out)) == (torch.float16, place)
+    assert (entry["exp_avg"].dtype, md.get_device(out)) == (torch.bfloat16, place)
     assert scaler.get_scale() == 65536
 
 

@@ -132,7 +132,6 @@ def compiled(function, **how):
     return torch.compile(function, backend="eager", **how)
 
 
-@pytest.mark.filterwarnings("ignore:.*is an optimizer's state")
 @settings(max_examples=150)
 @given(RECIPES, st.sampled_from([None, "float16", "float64"]))
 def test_the_quick_and_general_walks_agree(place, recipe, dtype):
@@ -155,7 +154,6 @@ def test_both_walks_ask_a_function_the_same_and_agree(wide, recipe):
     assert asked(lambda x, dev: x | dev) == asked(move_generally)
 
 
-@pytest.mark.filterwarnings("ignore:.*is an optimizer's state")
 @pytest.mark.parametrize("leaf", LEAVES)
 def test_a_device_that_has_seen_plain_data_is_not_misled(leaf):
     dev = md.cpu_device(dtype="float16", library="torch")
@@ -166,7 +164,6 @@ def test_a_device_that_has_seen_plain_data_is_not_misled(leaf):
         assert outcome(recipe, dev) == outcome(recipe, lambda x: move_generally(x, dev))
 
 
-@pytest.mark.filterwarnings("ignore:.*is an optimizer's state")
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers trace less Python")
 class TestCompiled:
     def agrees(self, recipe, dev):
@@ -237,7 +234,6 @@ class Slotted:
     __call__ = staticmethod(keep_norms)
 
 
-@pytest.mark.filterwarnings("ignore:.*is an optimizer's state")
 @pytest.mark.parametrize("function", [keep_norms, Slotted()], ids=["function", "no weak reference"])
 @pytest.mark.parametrize("between", ["other moves", "with_options", "another device"])
 def test_an_optimizer_follows_its_model(between, function):
@@ -251,15 +247,16 @@ def test_an_optimizer_follows_its_model(between, function):
     assert dtypes(optimizer | dev) == EXEMPT
 
 
-@pytest.mark.filterwarnings("ignore:.*is an optimizer's state")
 def test_an_optimizer_follows_no_other_model_or_function():
     dev = HALF.with_options(skip=lambda path, leaf: path[0] == "1")
     for _ in range(50):
         trained()[0] | dev
-        assert set(dtypes(trained()[1] | dev)) == {(torch.float16,) * 2}
+        with pytest.raises(md.DeviceError, match="has no name"):
+            trained()[1] | dev
     model, optimizer = trained()
     model | md.cpu_device(skip=lambda path, leaf: False)
-    assert set(dtypes(optimizer | dev)) == {(torch.float16,) * 2}
+    with pytest.raises(md.DeviceError, match="has no name"):
+        optimizer | dev
 
 
 def test_what_is_recalled_keeps_nothing_alive_and_blocks_no_swap():

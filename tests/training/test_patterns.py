@@ -78,9 +78,102 @@ def test_an_optimizer_follows(place, order):
         assert dtype_of(p) == dtype_of(optimizer.state[p]["momentum_buffer"]) == wanted
 
 
-def test_an_optimizer_with_no_names_is_warned_of():
-    with pytest.warns(md.DeviceWarning, match="has no name, so no pattern matches it"):
-        stepped(make().parameters()) | md.cpu_device(**RULES)
+@pytest.mark.parametrize(
+    "rules",
+    [
+        RULES,
+        {"dtype": "bfloat16", "skip": lambda path, _: "norm" in path},
+        {"dtype": "bfloat16", "skip": lambda path, _: path[0] == "norm"},
+        {"dtype": lambda path, _: None if "norm" in ".".join(map(str, path)) else "bfloat16"},
+    ],
+)
+def test_a_rule_by_name_is_refused_for_an_optimizer_with_no_names(rules):
+    model = make()
+    with pytest.raises(md.DeviceError, match=r"has no name.*named_parameters"):
+        stepped(model.parameters()) | md.cpu_device(**rules)
+    assert forms(model.state_dict()) == forms(make().state_dict())
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"dtype": {"*": "float64"}},
+        {"dtype": "float64", "skip": lambda path, leaf: path[0] == "data" or leaf.ndim > 2},
+    ],
+)
+def test_a_rule_that_needs_no_names_is_not(rules):
+    model = make()
+    {"optimizer": stepped(model.parameters())} | md.cpu_device(**rules)
+    assert set(map(dtype_of, model.parameters())) == {"float64"}
+
+
+@pytest.mark.parametrize("is_in_model", [False, True])
+def test_new_layers_do_not_get_the_names_of_deleted_ones(is_in_model):
+    dev = md.cpu_device(dtype="float64", skip="head.*")
+    model = nn.ModuleDict({"head": nn.Sequential(*(nn.Linear(1, 1) for _ in range(50)))}) | dev
+    dead = set(map(id, model.parameters()))
+    del model["head"]
+    new = nn.ParameterList([nn.Parameter(torch.ones(1)) for _ in range(300)])
+    assert not dead.isdisjoint(map(id, new))
+    if is_in_model:
+        model["new"] = new
+    stepped(new.parameters() if is_in_model else new.named_parameters()) | dev
+    assert set(map(dtype_of, new)) == {"float64"}
+
+
+def test_a_layers_name_covers_all_that_is_under_it():
+    dev = md.cpu_device(dtype={"blocks.0": "float32", "*": "float64"}, skip=["norm", "emb"])
+    for state in ((make() | dev).state_dict(), make().state_dict() | dev):
+        assert (
+            list(map(dtype_of, state.values())) == "float64 float32 float32 float16 float64".split()
+        )
+
+
+def checkpoint(named):
+    model = nn.ModuleDict({"fc": nn.Linear(2, 2), "norm": nn.RMSNorm(2)})
+    optimizer = stepped(model.named_parameters() if named else model.parameters())
+    return {"optimizer": optimizer.state_dict(), "model": model.state_dict()}
+
+
+@pytest.mark.parametrize("pattern", ["*norm*", "model.norm"])
+def test_saved_state_gets_the_dtype_of_its_weight(pattern):
+    dev = md.cpu_device(dtype={pattern: "float32", "*": "bfloat16"})
+    torch.save(checkpoint(named=True), "run.pt")
+    for out in (checkpoint(named=True) | dev, md.load("run.pt", dev)):
+        state = [entry["momentum_buffer"] for entry in out["optimizer"]["state"].values()]
+        assert list(map(dtype_of, state)) == list(map(dtype_of, out["model"].values()))
+        assert list(map(dtype_of, state)) == ["bfloat16", "bfloat16", "float32"]
+
+
+def test_saved_state_with_no_names_is_refused_only_where_they_matter():
+    run, patterns = checkpoint(named=False), {"*norm*": "float32", "*": "bfloat16"}
+    with pytest.raises(md.DeviceError, match=r"x\['optimizer'\].* has no name"):
+        run | md.cpu_device(dtype=patterns)
+    kept = run | md.cpu_device(dtype={"optimizer": None, **patterns})
+    assert kept["optimizer"] is run["optimizer"]
+    run["ema"] = {name: x.clone() for name, x in run["model"].items()}
+    out = run | md.cpu_device(dtype="bfloat16", skip="ema")
+    assert dtype_of(out["optimizer"]["state"][2]["momentum_buffer"]) == "bfloat16"
+
+
+@pytest.mark.parametrize("tie", [lambda x: x, torch.Tensor.detach])
+def test_the_last_of_many_tied_names_counts_and_each_is_read_once(tie, monkeypatch):
+    dev, weight, read = md.cpu_device(dtype="float64", skip="w499"), torch.ones(1), []
+    real = type(dev.adaptor.skip).first_match
+    monkeypatch.setattr(
+        type(dev.adaptor.skip), "first_match", lambda *args: read.extend(args[1]) or real(*args)
+    )
+    state = {f"w{i}": tie(weight) for i in range(500)}
+    assert (state | dev) is state
+    assert len(read) == 500
+
+
+def test_more_names_than_the_limit_are_refused():
+    x = np.ones(1)
+    for _ in range(40):
+        x = {"a": x, "b": x}
+    with pytest.raises(md.DeviceError, match="over 10,000 names"):
+        x | md.cpu_device(skip="*.c")
 
 
 def test_a_key_is_part_of_the_name():

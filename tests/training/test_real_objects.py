@@ -103,15 +103,38 @@ def trained(cls=torch.optim.Adam):
     return model, optimizer
 
 
-def test_adams_state_in_float16_is_told_of():
-    model, optimizer = trained()
-    with pytest.raises(md.DeviceError, match=r"exp_avg.*autocast"):
-        HALF((model, optimizer), strict=True)
-    assert model.weight.dtype == torch.float32
-    trained(lambda ps: torch.optim.SGD(ps, momentum=0.5)) | HALF
-    trained() | BRAIN
-    with pytest.warns(md.DeviceWarning, match="autocast"):
-        (model, optimizer) | HALF
+@pytest.mark.parametrize("grad", [1e-4, 0, 1e4])
+def test_a_cast_that_would_ruin_adams_state_is_refused(place, grad):
+    model = nn.Linear(2, 2) | place
+    optimizer, half = torch.optim.Adam(model.parameters()), place.with_options(dtype="float16")
+    model.weight.grad = torch.full_like(model.weight, grad)
+    optimizer.step()
+    for x in ((model, optimizer), optimizer, optimizer.state_dict()):
+        with pytest.raises(md.DeviceError, match=r"exp_avg.*autocast"):
+            x | half
+    assert model.weight.dtype == optimizer.state[model.weight]["exp_avg"].dtype == torch.float32
+    (model, optimizer) | BRAIN
+
+
+@pytest.mark.parametrize("cls", [torch.optim.Adam, lambda ps: torch.optim.SGD(ps, momentum=0.5)])
+def test_state_that_fits_in_float16_is_cast(cls):
+    model, optimizer = trained(cls) | HALF
+    optimizer.step()
+    assert model.weight.dtype == torch.float16 and model.weight.isfinite().all()
+
+
+def test_an_object_that_holds_a_model_keeps_its_numpy_data(place):
+    dev = place.with_options(library=None, dtype="float64")
+    helper = types.SimpleNamespace(device=torch.device("cpu"), dtype="float32", log=[np.ones(1)])
+    agent = types.SimpleNamespace(nets=[nn.Linear(1, 1)], scratch=np.ones(1, "f4"), helper=helper)
+    apart = types.SimpleNamespace(device="cpu")
+    moved, data, same = (agent, np.ones(1, "f4"), apart) | dev
+    assert moved.scratch is agent.scratch and moved.helper.log[0] is helper.log[0]
+    assert (moved.helper.device, moved.helper.dtype) == (place, "float32")
+    assert "float64" in str(data.dtype) and same is apart and helper.device == torch.device("cpu")
+    assert torch.is_tensor(dev(agent, library="torch").scratch)
+    agent.nets[0].cpu()
+    assert dev(agent, skip="helper").helper.device == torch.device("cpu")
 
 
 def test_master_weights_that_were_made_after_a_cast_keep_their_dtype():

@@ -78,11 +78,9 @@ def test_a_packed_sequence_keeps_its_sizes_on_the_host(wide):
     assert md.get_device(out) == md.get_device(out.sorted_indices) == wide
 
 
-def test_loaders_and_generators_inside_a_structure_stay(wide):
-    loader = torch.utils.data.DataLoader(torch.ones(4))
-    run = {"loader": loader, "rng": torch.Generator(), "size": torch.Size([2])}
-    with pytest.warns(md.DeviceWarning, match="is a loader"):
-        assert (run | wide.with_options(scalars=True)) is run
+def test_generators_and_sizes_inside_a_structure_stay(wide):
+    run = {"rng": torch.Generator(), "size": torch.Size([2])}
+    assert (run | wide.with_options(scalars=True)) is run
 
 
 @pytest.mark.parametrize("prepare", ["copy", "lock_", "consolidate"])

@@ -14,7 +14,7 @@ from mldevices.adaptors.walk.commit import Edit
 from mldevices.adaptors.walk.kinds import Kind, Leaf
 from mldevices.adaptors.walk.registry import Kinds
 from mldevices.devices.hardware.places import HOST, Target
-from mldevices.errors import LeafError, warn
+from mldevices.errors import warn
 
 # Gives a leaf's result, once the transfers have run.
 Result = Callable[[], Any]
@@ -63,22 +63,18 @@ class Plan:
         self.last_edits: list[Edit] = []
         # What the user is to be told, of the first leaf that it is true of.
         self.warnings: dict[str, Visit] = {}
-        # The same, for what `strict` refuses.
-        self.risks: dict[str, Visit] = {}
-        self._strict, self._kinds = strict, Kinds()
+        # What a library does once in a move, and has done.
+        self.done: set[object] = set()
+        self._kinds = Kinds()
 
     def warn_once(self, message: str) -> None:
         self.warnings.setdefault(message, self.visit)
 
     def check(self) -> None:
-        """Give the warnings, and refuse the casts that `strict` forbids."""
+        """Give the warnings, and refuse the casts that would lose a value."""
         for message, visit in self.warnings.items():
             warn(f"{visit.name()} {message}")
         self.jobs.check()
-        for message, visit in self.risks.items():
-            if self._strict:
-                raise visit.blame(LeafError(message))
-            warn(f"{visit.name()} {message}")
 
     def route(self, mover: Mover, x: Any, request: Request) -> Route:
         return self.jobs.route(mover, x, request.target, request.dtype, request.copy)

@@ -23,6 +23,7 @@ from mldevices.adaptors.walk.kinds import A_DEVICE
 from mldevices.devices.hardware import forks
 from mldevices.devices.hardware.places import HOST, NOWHERE, Place, Target
 from mldevices.devices.libraries.mlx import DRIVER, METAL
+from mldevices.errors import LeafError
 
 _DTYPES = {
     name: getattr(mx, "bool_" if name == "bool" else name)
@@ -74,6 +75,17 @@ def _computed(xs: list[Any], operation: Callable[..., Any], dtype: Any, device: 
         with suppress(ValueError):  # Under `compile` or `vmap` there are no values yet.
             mx.eval(results)
     return results
+
+
+def _check_not_traced(xs: list[Any]) -> None:
+    """MLX has no way to ask. But inside a transformation, this refuses what it transforms."""
+    try:
+        mx.async_eval([x[None] for x in xs])
+    except ValueError as error:
+        raise LeafError(
+            "is being traced by MLX, and no gradient or value could follow it into another "
+            "library. Convert it outside mx.grad, mx.compile and mx.vmap."
+        ) from error
 
 
 def _from_numpy(x: Any, dtype: Any) -> Any:
@@ -142,6 +154,8 @@ class MLXMover(Mover, Random, Threaded):
         return _mark(_computed(xs, mx.array.astype, _DTYPES[dtype], stream), target)
 
     def export(self, xs: list[Any], leaving: bool) -> list[Any]:
+        if mx.issubdtype(xs[0].dtype, mx.inexact):
+            _check_not_traced(xs)
         # MLX reuses a buffer that no array of its own refers to, so these are copies.
         dtype = host.numpy_dtype(self.dtype(xs[0]))
         if xs[0].dtype == mx.bfloat16:

@@ -122,7 +122,7 @@ def _overlapping(graph: Graph, owned: set[Visit]) -> set[Visit]:
     spans: dict[Any, list[tuple[int, int, int, Visit]]] = {}
     for order, visit in enumerate(graph.leaves):
         for mover, array in dense_parts(visit.kind, visit.obj):
-            for memory, low, high in mover.spans(array):
+            for memory, low, high in mover.addresses(array):
                 spans.setdefault(memory, []).append((low, -high, order, visit))
     found = set()
     for members in spans.values():

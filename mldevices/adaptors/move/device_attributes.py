@@ -12,7 +12,8 @@ from mldevices.adaptors.transfer.mover import Mover, mover_for
 from mldevices.adaptors.transfer.policy import cast_dtype
 from mldevices.adaptors.transfer.routes import Route
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit
-from mldevices.adaptors.walk.kinds import A_DEVICE, NO_FIELDS, Inert
+from mldevices.adaptors.walk.containers import Structure
+from mldevices.adaptors.walk.kinds import A_DEVICE, NO_FIELDS, Inert, InPlace, Kind, Leaf
 from mldevices.adaptors.walk.paths import Attr
 from mldevices.adaptors.walk.plain import BUILT_IN, DEVICE_ATTRIBUTES
 from mldevices.devices.dtypes import FLOATS, spell
@@ -96,17 +97,52 @@ def changes_below(graph: Graph, changes: Changes) -> dict[Visit, list[Change]]:
     return found
 
 
-def update(
-    graph: Graph, below: dict[Visit, list[Change]], dev: Device
-) -> Iterator[tuple[Visit, Any]]:
+def _of_helpers(planner: Planner, below: dict[Visit, list[Change]]) -> dict[Visit, list[Change]]:
+    """Return the changes of place that each container with no tensors takes from its owner.
+
+    The owner is the nearest object above it that has tensors. A tuple or a dict owns nothing.
+    """
+    graph = planner.graph
+    found: dict[Visit, list[Change]] = {}
+    if len(below) == len(graph.branches) or not below:
+        return found
+    has_tensors: set[Branch] | None = None
+    of_owner: dict[Visit | None, list[Change]] = {}
+    for branch in reversed(graph.branches):
+        inherited = of_owner.get(branch.parent, [])
+        if branch in below:
+            kind = branch.kind
+            owns = isinstance(kind, InPlace) or (isinstance(kind, Structure) and kind.is_object)
+            leaving = [change for change in below[branch] if change.place != change.target.place]
+            of_owner[branch] = leaving if owns else inherited
+        elif inherited and not branch.constraint.why_on_host:
+            if has_tensors is None:
+                arrays = (v for v in graph.leaves if not _is_numpy(v) and type(v.kind) is not Inert)
+                has_tensors = graph.above(arrays, Branch.holds_strongly)
+            if branch not in has_tensors:
+                of_owner[branch] = found[branch] = inherited
+    return found
+
+
+def is_updated(name: str, kind: Kind) -> bool:
+    """Return whether an attribute records its object's place or dtype."""
+    return name in DEVICE_ATTRIBUTES or (kind is A_DEVICE and not _ELSEWHERE.search(name))
+
+
+def _is_numpy(visit: Visit) -> bool:
+    return isinstance(visit.kind, Leaf) and visit.kind.library_of(visit.obj) == "numpy"
+
+
+def update(planner: Planner, below: dict[Visit, list[Change]]) -> Iterator[tuple[Visit, Any]]:
     """Add each attribute that changes to the graph, and yield it with its new value.
 
     Raise for an object that is tied to its place.
     """
+    graph, dev, helpers = planner.graph, planner.dev, _of_helpers(planner, below)
     for branch in graph.branches:
         changes = below.get(branch, [])
         always = graph.kinds.fields.get(type(branch.obj), NO_FIELDS).always_updated
-        if not (changes or always):
+        if not (changes or always or branch in helpers):
             continue
         leaving = any(change.place != change.target.place for change in changes)
         if leaving and (reason := branch.kind.why_immovable(branch.obj)):
@@ -117,10 +153,13 @@ def update(
                 continue
             if leaving and kind.why_immovable:
                 raise branch.blame(LeafError(kind.why_immovable))
-            if key in DEVICE_ATTRIBUTES or (kind is A_DEVICE and not _ELSEWHERE.search(key)):
+            if is_updated(key, kind):
                 seen = _forced(branch, value, changes, dev) if key in always else changes
-                new = (_new_dtype if "dtype" in key else _new_place)(value, seen)
-                if new is not None:
+                if "dtype" in key:
+                    new = _new_dtype(value, seen)
+                else:
+                    new = _new_place(value, seen or helpers.get(branch, []))
+                if new is not None and not (branch in helpers and planner.is_skipped(branch)):
                     yield graph.add(branch, position), new
 
 

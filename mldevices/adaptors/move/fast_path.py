@@ -102,7 +102,7 @@ def _is_model_there(root: Any, dev: Device) -> bool:
         return False
     import mldevices.adaptors.move.history as history  # Plain batches never need it loaded.
 
-    return not history.moved_early.may_have(arrays)
+    return not (history.parkings or history.moved_early.may_have(arrays))
 
 
 def _transfer(

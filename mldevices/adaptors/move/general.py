@@ -59,7 +59,7 @@ def move(
         if dev.adaptor.strict:
             left_behind.check_nothing_is_left(planner)
         left_behind.warn_of_the_first(planner)
-        planner.warn_if_nameless()
+        planner.check_names()
 
         changes: Changes = []
         modules = overrides.find(planner.graph, outer)
@@ -90,11 +90,12 @@ def _move(
             if result:
                 results[visit] = result
         plan.check()
+        made.update((visit, dev(visit.obj)) for visit in planner.loaders())
         changes = device_attributes.from_the_start(
             planner, changes + device_attributes.changes_of(plan.jobs)
         )
         changed = device_attributes.changes_below(graph, changes)
-        made.update(device_attributes.update(graph, changed, dev))
+        made.update(device_attributes.update(planner, changed))
         device_attributes.warn_of_leaving(changed)
         chunked = planner.owned and not dev.adaptor.copy
         chunk_edits = chunks.take(graph, plan, results, irreversible) if chunked else []

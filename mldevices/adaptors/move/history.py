@@ -47,7 +47,14 @@ class _Notes(Generic[T]):
             if len(self._notes) > self._limit:
                 self._notes = {k: pair for k, pair in self._notes.items() if pair[0]() is not None}
                 self._limit = 2 * len(self._notes) + 64
+            self._notes.pop(id(x), None)
             self._notes[id(x)] = weakref.ref(holder), note
+
+    def latest_first(self) -> Iterator[tuple[Any, T]]:
+        """Yield each live holder, with its note."""
+        for reference, note in reversed(list(self._notes.values())):
+            if (holder := reference()) is not None:
+                yield holder, note
 
     def drop(self, x: Any) -> None:
         with self._lock:
@@ -62,6 +69,10 @@ class _Moved(NamedTuple):
     asked: list[tuple[Callable[[], Any], Path]]
     # The parameters that its last move could not cast or place, by their paths in it.
     constraints: dict[Path, Constraint]
+    # Its own names when it was last moved by patterns. Those of its parameters start so.
+    names: list[str]
+    # The ids of its arrays then. They only say where to look, as new arrays may have them now.
+    ids: frozenset[int]
 
 
 class _Cast(NamedTuple):
@@ -70,15 +81,14 @@ class _Cast(NamedTuple):
     writes: int | None
 
 
-# For a model, its last move. For a parameter, the models that it was moved in, the latest last.
+# For a model, its last move.
 _moves = _Notes[_Moved]()
-_models = _Notes[list[Callable[[], Any]]]()
 # For a parameter: the dtypes that it had before its model was cast without its optimizer.
 _casts = _Notes[_Cast]()
 # For a parameter: its form before it changed without its model, as when its optimizer was moved.
 moved_early = _Notes[Form]()
-# For a parameter: its names when its model was last moved by patterns.
-names = _Notes[list[str]]()
+# For each `offloaded` block that is open: what to call with a move and the leaves that it placed.
+parkings: list[Callable[[Graph, list[Visit]], None]] = []
 
 
 class History:
@@ -103,33 +113,26 @@ class History:
 
     def recall(self, graph: Graph) -> Iterator[tuple[Visit, Path]]:
         """Constrain the parameters that only an optimizer holds, and yield their known paths."""
-        alone = {id(visit.obj): visit for visit in orphans(graph)}
-        lists = (_models.get(visit.obj) or () for visit in alone.values())
-        models = {
-            id(model): model for refs in lists for ref in refs if (model := ref()) is not None
-        }
-        found: dict[Visit, Path] = {}
-        for model in models.values():
-            asked, constraints = _moves.get(model) or ([], {})
-            starts = [path for function, path in asked if _is_among(function, self._functions)]
-            for visit in Graph(model).leaves if starts or constraints else ():
-                if id(visit.obj) in alone:
-                    orphan, path = alone[id(visit.obj)], visit.path()
-                    orphan.constraint = constraints.get(path, UNCONSTRAINED)
-                    if starts:
-                        found[orphan] = (*starts[-1], *path)
-        yield from found.items()
 
-    def remember(self, graph: Graph) -> None:
+        def starts(moved: _Moved) -> list[Path]:
+            return [path for function, path in moved.asked if _is_among(function, self._functions)]
+
+        for moved, _, pairs in models_of_orphans(graph, lambda m: m.constraints or starts(m)):
+            for orphan, visit in pairs:
+                orphan.constraint = moved.constraints.get(visit.path(), UNCONSTRAINED)
+                for start in starts(moved)[-1:]:
+                    yield orphan, (*start, *visit.path())
+
+    def remember(self, graph: Graph, names_of: Callable[[Visit], list[str]]) -> None:
         """Note the move, once it is made."""
         for model, leaves in outermost_models(graph).items():
-            self._remember_model(model, leaves)
+            self._remember_model(model, leaves, names_of(model))
         for visit in orphans(graph):
             before = self._before.get(id(visit.obj))
             if before and before != form_of(visit) and visit.parent:
                 moved_early.put(visit.obj, visit.parent.obj, moved_early.get(visit.obj) or before)
 
-    def _remember_model(self, model: Branch, leaves: list[Visit]) -> None:
+    def _remember_model(self, model: Branch, leaves: list[Visit], names: list[str]) -> None:
         start, constraints = len(model.path()), {}
         for leaf in leaves:
             why_on_host, keep_dtype = leaf.constraint[:2]
@@ -142,15 +145,11 @@ class History:
             if function() is not None and not _is_among(function, self._functions)
         ]
         asked += [(_reference(function), model.path()) for function in self._functions]
-        reference = weakref.ref(model.obj)
-        if asked or constraints or earlier:
-            _moves.put(model.obj, model.obj, _Moved(asked, constraints))
+        if asked or constraints or names or earlier or self._uncast:
+            names = names or (earlier.names if earlier else [])
+            ids = frozenset(id(leaf.obj) for leaf in leaves)
+            _moves.put(model.obj, model.obj, _Moved(asked, constraints, names, ids))
         for leaf in leaves:
-            if (asked or constraints) and _is_in_model(leaf):
-                others = [
-                    r for r in _models.get(leaf.obj) or () if r() is not None and r is not reference
-                ]
-                _models.put(leaf.obj, model.obj, [*others, reference])
             if id(leaf.obj) in self._uncast:
                 self._remember_cast(model, leaf)
         if moved_early.may_have(leaf.obj for leaf in leaves):
@@ -194,6 +193,25 @@ def orphans(graph: Graph) -> list[Visit]:
         for visit in _borrowed(graph, branch, kind)
         if visit.parent is branch
     ]
+
+
+def models_of_orphans(
+    graph: Graph, is_wanted: Callable[[_Moved], object], also_new: bool = False
+) -> Iterator[tuple[_Moved, Graph, list[tuple[Visit, Visit]]]]:
+    """Yield each model that was moved earlier, and holds parameters that only an optimizer has now.
+
+    Each comes with its last move, and with those parameters' visits in `graph` and in its own.
+    With `also_new`, parameters that a model has gained since are searched for too.
+    """
+    alone = {id(visit.obj): visit for visit in orphans(graph)}
+    models = [pair for pair in _moves.latest_first() if is_wanted(pair[1])] if alone else []
+    models.sort(key=lambda pair: pair[1].ids.isdisjoint(alone))
+    for model, moved in models:
+        if alone and (also_new or not moved.ids.isdisjoint(alone)):
+            own = Graph(model)
+            pairs = [(alone.pop(id(v.obj)), v) for v in own.leaves if id(v.obj) in alone]
+            if pairs:
+                yield moved, own, pairs
 
 
 def outermost_models(graph: Graph) -> dict[Branch, list[Visit]]:

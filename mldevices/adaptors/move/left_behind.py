@@ -40,7 +40,7 @@ def check_nothing_is_left(planner: Planner) -> None:
 
 
 def warn_of_the_first(planner: Planner) -> None:
-    """Warn of a loader that was piped, or of a tensor that stays behind in a change of place."""
+    """Warn of an open file, or of a tensor that stays behind in a change of place."""
     graph, dev = planner.graph, planner.dev
     for visit in graph.advised:
         if isinstance(visit.kind, Inert) and not planner.is_skipped(visit):

@@ -1,20 +1,75 @@
 """The names that patterns are given: those of the walk, those of ties, and those remembered."""
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable, Iterator, Mapping
+from typing import Any
 
 from mldevices.adaptors.arrays.kinds import dense_parts
 from mldevices.adaptors.move import history
 from mldevices.adaptors.walk.collect import Graph, Visit
 from mldevices.adaptors.walk.names import Names
-from mldevices.errors import warn
+from mldevices.adaptors.walk.paths import Path
+
+
+class UnnamedPath(Path):
+    """The path to a parameter that an optimizer knows only by number.
+
+    It notes whether a rule reads its last steps, where the model's names would be.
+    """
+
+    was_read = False
+
+    @property
+    def _known(self) -> Path:
+        return super().__getitem__(slice(-4))  # All but "param_groups", 0, "params", 0.
+
+    def __getitem__(self, index: Any) -> Any:
+        is_slice = isinstance(index, slice)
+        last = (index.stop or 0) - 1 if is_slice else index
+        self.was_read |= not 0 <= last < len(self._known)
+        return super().__getitem__(index)
+
+    def __contains__(self, step: object) -> bool:
+        self.was_read |= step not in self._known
+        return super().__contains__(step)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._known
+        self.was_read = True
+        yield from super().__getitem__(slice(-4, None))
+
+    def __eq__(self, other: object) -> bool:
+        return tuple(self) == other
+
+    def __ne__(self, other: object) -> bool:
+        return tuple(self) != other
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+    def __repr__(self) -> str:
+        return repr(tuple(self))
+
+
+def unnamed_paths(
+    graph: Graph, paths: Mapping[Visit, Path], recalled: Container[Visit]
+) -> dict[Visit, UnnamedPath]:
+    alone = [visit for visit in history.orphans(graph) if visit in paths and visit not in recalled]
+    return {visit: UnnamedPath(paths[visit]) for visit in alone if type(paths[visit][-1]) is int}
 
 
 def names_in(graph: Graph) -> Names:
-    names, models = Names(graph), history.outermost_models(graph)
-    for visit in history.orphans(graph):
-        names[visit] = history.names.get(visit.obj) or names[visit]
+    names = Names(graph)
+    for moved, own, pairs in history.models_of_orphans(graph, lambda m: m.names, also_new=True):
+        in_model = _with_ties(own, Names(own, moved.names))
+        for orphan, visit in pairs:
+            names[orphan] = in_model[visit]
+    _name_saved_state(graph, _with_ties(graph, names))
+    return names
 
-    # A state dict has two tensors where its model has one that is tied. Each gets both names.
+
+def _with_ties(graph: Graph, names: Names) -> Names:
+    """A state dict has two tensors where its model has one that is tied. Each gets both names."""
+    models = history.outermost_models(graph)
     model_of = {leaf: model for model, leaves in models.items() for leaf in leaves}
     tied: dict[Hashable, list[Visit]] = {}
     for visit in graph.leaves:
@@ -28,17 +83,21 @@ def names_in(graph: Graph) -> Names:
     return names
 
 
-def remember(graph: Graph, names: Names) -> None:
-    """Note the names in each model, for an optimizer that is moved on its own."""
-    for model, leaves in history.outermost_models(graph).items():
-        for leaf in leaves:
-            history.names.put(leaf.obj, model.obj, names[leaf])
-
-
-def warn_if_nameless(graph: Graph, names: Names) -> None:
-    for visit in history.orphans(graph):
-        if not names[visit]:
-            return warn(
-                f"{visit.name()} has no name, so no pattern matches it. Pipe the optimizer with "
-                "its model or after it, or build it from model.named_parameters()."
-            )
+def _name_saved_state(graph: Graph, names: Names) -> None:
+    """Give the state in an optimizer's `state_dict` the names of its weight, beside its own."""
+    state = [visit for visit in graph.leaves if visit.constraint.parameter_name]
+    # By each ending of a name, such as "norm.weight" of "model.norm.weight".
+    weights: dict[str, list[Visit]] = {}
+    for visit in graph.leaves if state else ():
+        own = names.by_path(visit) if not visit.constraint.is_state else []
+        for words in (name.split(".") for name in own):
+            for start in range(len(words)):
+                weights.setdefault(".".join(words[start:]), []).append(visit)
+    for visit in state:
+        name = str(visit.constraint.parameter_name)
+        found = weights.get(name, [])
+        # "weight" is the end of many names, and the shortest is the parameter's own.
+        depths = {weight: min(n.count(".") for n in names.by_path(weight)) for weight in found}
+        least = min(depths.values(), default=0)
+        found = [weight for weight, depth in depths.items() if depth == least]
+        names[visit] = [*names[visit], *(names[found[0]] if len(found) == 1 else [name])]

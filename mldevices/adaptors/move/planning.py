@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from mldevices.adaptors.arrays.kinds import Abstract, Array
 from mldevices.adaptors.arrays.plan import Plan, Request, Result
 from mldevices.adaptors.move import naming
-from mldevices.adaptors.move.history import History, form_of
+from mldevices.adaptors.move.history import History, models_of_orphans, parkings
+from mldevices.adaptors.move.states import check_state
 from mldevices.adaptors.transfer.mover import mover_for
-from mldevices.adaptors.transfer.policy import destination
+from mldevices.adaptors.transfer.policy import cast_dtype, destination
 from mldevices.adaptors.walk.collect import Branch, Graph, Visit
 from mldevices.adaptors.walk.kinds import (
     ATOMS,
@@ -21,10 +22,11 @@ from mldevices.adaptors.walk.kinds import (
     Constraint,
     Custom,
     Inert,
+    InPlace,
     Kind,
 )
 from mldevices.adaptors.walk.paths import Path
-from mldevices.devices.dtypes import parse_dtype, spell
+from mldevices.devices.dtypes import is_float, parse_dtype, spell
 from mldevices.devices.hardware import detection
 from mldevices.devices.hardware.places import HOST, NOWHERE, Target
 from mldevices.devices.hardware.specs import parse_native
@@ -46,11 +48,19 @@ class LeafTarget(NamedTuple):
 def _chooser(dev: Device) -> Callable[[Path, Sequence[str], Any], LeafTarget]:
     skip, dtype, rule = dev.adaptor.skip, dev.adaptor.dtype, dev._place.detail
     targets: dict[Any, Device] = {}
+    # By the id of a list of names, which tied leaves share: the list, and the patterns' answer.
+    answers: dict[tuple[int, int], tuple[Sequence[str], Any]] = {}
+
+    def match(patterns: Patterns, names: Sequence[str]) -> Any:
+        key = id(patterns), id(names)
+        if key not in answers:
+            answers[key] = names, patterns(names, None)
+        return answers[key][1]
 
     def choose(path: Path, names: Sequence[str], leaf: Any) -> LeafTarget:
         if getattr(getattr(leaf, "dtype", None), "hasobject", False):
             return LeafTarget(None)
-        if skip and skip(names if isinstance(skip, Patterns) else path, leaf):
+        if skip and (match(skip, names) if isinstance(skip, Patterns) else skip(path, leaf)):
             return LeafTarget(None)
         target, wanted = dev, dtype
         if callable(rule):
@@ -64,7 +74,7 @@ def _chooser(dev: Device) -> Callable[[Path, Sequence[str], Any], LeafTarget]:
                     raise LeafError(f"got {quote(sharding)} from the function, not a Sharding.")
             target = targets[sharding]
         if isinstance(dtype, Patterns):
-            wanted = dtype(names, leaf)
+            wanted = match(dtype, names)
         elif callable(dtype) and (wanted := dtype(path, leaf)) is not None:
             # A function may give an integer leaf's own dtype back, to mean "no cast".
             own = spell(wanted) == spell(getattr(leaf, "dtype", ""))
@@ -78,6 +88,7 @@ def _chooser(dev: Device) -> Callable[[Path, Sequence[str], Any], LeafTarget]:
 Decide = Callable[[Visit], LeafTarget]
 # Given a leaf and what a move asks for it, returns what a move around that one allows.
 Limit = Callable[[Any, LeafTarget], LeafTarget]
+_HALVES = ("float16", "bfloat16")
 _COPY_ONLY = Request(Target(NOWHERE), copy=True)
 
 
@@ -97,6 +108,7 @@ class Planner:
         policy = dev.adaptor
         self.dev, self.snapshot, self._decide, self._loaded = dev, snapshot, decide, loaded
         self._limit = limit
+        self._float32: dict[str, set[int]] = {}
         rules = list(filter(callable, (policy.skip, policy.dtype, dev._place.detail)))
         functions = [rule for rule in rules if not isinstance(rule, Patterns)]
         self._choose = _chooser(dev)
@@ -106,11 +118,16 @@ class Planner:
             keep=partial(_is_wanted, dev) if policy.scalars or policy.strict else None,
             on_leaf=paths.__setitem__ if rules else None,
             bulk=TEXT if policy.scalars else ATOMS,
+            piping=not (decide or loaded),
         )
         self.owned = self.graph.owned()
         self.usual = LeafTarget(dev, None if callable(policy.dtype) else policy.dtype)
         self.history = history or History(self.graph, functions, bool(policy.dtype and self.owned))
-        paths.update(self.history.recall(self.graph))
+        recalled = dict(self.history.recall(self.graph))
+        paths.update(recalled)
+        # The parameters that only an optimizer holds, and that it knows only by number.
+        self._unnamed = naming.unnamed_paths(self.graph, paths, recalled)
+        paths.update(self._unnamed)
         self._names = naming.names_in(self.graph) if len(functions) < len(rules) else None
         # What the rules say of each leaf.
         self._answers = {visit: self._ask(visit, path, visit.obj) for visit, path in paths.items()}
@@ -127,6 +144,10 @@ class Planner:
         by_name = isinstance(skip, Patterns)
         return bool(skip and skip(self.names_of(visit) if by_name else visit.path(), visit.obj))
 
+    def loaders(self) -> list[Visit]:
+        """Return the loaders to pipe."""
+        return [visit for visit in self.graph.loaders.values() if not self.is_skipped(visit)]
+
     def names_of(self, visit: Visit) -> list[str]:
         return self._names[visit] if self._names else []
 
@@ -137,20 +158,76 @@ class Planner:
         found = (r.first_match(self.names_of(owner)) for r in rules if isinstance(r, Patterns))
         return next((pattern for pattern in found if pattern is not None), None)
 
-    def warn_if_nameless(self) -> None:
-        if self._names:
-            naming.warn_if_nameless(self.graph, self._names)
+    def check_names(self) -> None:
+        """Refuse a rule that needs a model's names, for an optimizer that has none."""
+        rules = self.dev.adaptor.skip, self.dev.adaptor.dtype
+        by_name = any(isinstance(rule, Patterns) and rule.needs_names for rule in rules)
+        for visit, path in self._unnamed.items():
+            if path.was_read or (by_name and not self.names_of(visit)):
+                raise DeviceError(
+                    f"{visit.name()} has no name, so skip= and dtype= can't tell which layer it is "
+                    "of. Pipe the optimizer with its model, or after it to the same device, or "
+                    "build it from model.named_parameters()."
+                )
+        if by_name and self.dev.adaptor.dtype:
+            self._check_saved_state()
+
+    def _check_saved_state(self) -> None:
+        """An optimizer's `state_dict` may have no names, though the weights beside it do."""
+        unnamed = [
+            visit
+            for visit in self._answers
+            if visit.constraint.parameter_name == "" and self.pattern_for(visit) in (None, "*")
+        ]
+        # For the floats of each state dict: by shape, the answers that they get.
+        siblings: dict[Branch | None, dict[Any, set[str | None]]] = {}
+        for visit, (dev, dtype) in self._answers.items() if unnamed else ():
+            if isinstance(visit.kind, Array) and not visit.constraint.is_state:
+                own, shape, _ = visit.kind.summary(visit.obj)
+                if is_float(own) and shape:
+                    result = cast_dtype(own, dtype if dev else None)
+                    siblings.setdefault(visit.parent, {}).setdefault(shape, set()).add(result)
+        mixed = [s for s in siblings.values() if len(set().union(*s.values())) > 1]
+        for visit in unnamed:
+            own, shape, _ = cast(Array, visit.kind).summary(visit.obj)
+            result = cast_dtype(own, self.target_of(visit).dtype)
+            if result != own and any(s.get(shape, {result}) != {result} for s in mixed):
+                raise DeviceError(
+                    f"{visit.name()} has no name, and the patterns give the weights several "
+                    "dtypes. Keep the optimizer's dtypes with a pattern such as "
+                    '"optimizer.*": None, or build it from model.named_parameters().'
+                )
 
     def remember_models(self) -> None:
-        if self.owned and not self._decide:
-            self.history.remember(self.graph)
-            if self._names:
-                naming.remember(self.graph, self._names)
+        if not self.owned or self._decide:
+            return
+        self.history.remember(self.graph, self.names_of)
+        if parkings and self.dev._place != NOWHERE:
+            placed = [visit for visit in self.graph.leaves if self.target_of(visit).dev]
+            for tell in list(parkings):
+                tell(self.graph, placed)
 
     def target_of(self, visit: Visit) -> LeafTarget:
         """Return where a leaf is to go, given all that is known of it."""
         if self._decide:
             return self._decide(visit)
+        target = self._constrained(visit)
+        if target.dtype in _HALVES and self.owned:
+            owner = visit.obj if visit.constraint.owner is None else visit.constraint.owner
+            if id(owner) in self._in_float32(target.dtype):
+                return target._replace(dtype="float32")
+        return target
+
+    def _in_float32(self, dtype: str) -> set[int]:
+        """Return the ids of the arrays that their models keep in float32 beside `dtype`."""
+        if dtype not in self._float32:
+            found: set[int] = set()
+            for _, model, _ in models_of_orphans(self.graph, lambda moved: True):
+                found |= _ask_for_float32(model, dtype)
+            self._float32[dtype] = found | _ask_for_float32(self.graph, dtype)
+        return self._float32[dtype]
+
+    def _constrained(self, visit: Visit) -> LeafTarget:
         own = visit.constraint
         if own is UNCONSTRAINED and not self._limit:
             return self._answers.get(visit, self.usual)
@@ -195,8 +272,8 @@ class Planner:
             return None
         plan.visit = visit
         try:
-            if visit.constraint.is_divisor:
-                _check_divisor(visit, request.dtype, plan)
+            if visit.constraint.is_state:
+                check_state(kind, x, request.dtype, visit.constraint.eps)
             if isinstance(kind, Abstract):
                 return partial(kind.update, x, request)
             if not isinstance(kind, Array):
@@ -211,6 +288,23 @@ class Planner:
             raise blame(visit, error)
 
 
+def _ask_for_float32(graph: Graph, dtype: str) -> set[int]:
+    found: set[int] = set()
+    answered: set[Visit | None] = set()
+    for branch in reversed(graph.branches):
+        if branch.parent in answered:
+            answered.add(branch)
+        elif isinstance(branch.kind, InPlace):
+            try:
+                arrays = branch.kind.float32_arrays(branch.obj, dtype)
+            except DeviceError as error:
+                raise branch.blame(error)
+            if arrays is not None:
+                answered.add(branch)
+                found.update(map(id, arrays))
+    return found
+
+
 def may_cast(constraint: Constraint, dtype: str) -> bool:
     narrow = dtype.startswith(("float16", "bfloat16", "float8"))
     return not (constraint.keep_dtype or (constraint.is_sum and narrow))
@@ -222,19 +316,10 @@ def _comes_home(visit: Visit, dev: Device) -> bool:
     return visit.kind.locate(visit.obj)[1] not in (HOST, NOWHERE)
 
 
-def _check_divisor(visit: Visit, dtype: str | None, plan: Plan) -> None:
-    if not dtype or not dtype.startswith(("float16", "float8")) or form_of(visit).dtype == dtype:
-        return
-    problem = (
-        f"is an optimizer's state. As {dtype} its small values become 0, and a step that divides "
-        "by them gives inf. Keep the model and its optimizer in float32 and use torch.autocast, "
-        "or cast to bfloat16."
-    )
-    plan.risks.setdefault(problem, visit)
-
-
 def _can_change(kind: Kind, x: Any) -> bool:
-    return not (isinstance(kind, Array) and mover_for(kind.library_of(x)).immutable)
+    if not isinstance(kind, Array):
+        return True
+    return any(not mover.immutable for mover, _ in kind.dense_parts(x))
 
 
 def _is_wanted(dev: Device, obj: Any, kind: Inert, parent: Branch) -> bool:

@@ -59,8 +59,9 @@ def steps(x: Any, dev: Device) -> list[Step]:
         pattern = planner.pattern_for(visit)
         reason = "" if pattern is None else f", by the pattern {quote(pattern)}"
         found.append(Step(visit.name(), (action or "nothing") + reason, sizes.get(visit, 0)))
+    found += [Step(visit.name(), "pipe its batches", 0) for visit in planner.loaders()]
     try:
-        list(device_attributes.update(graph, device_attributes.changes_below(graph, changes), dev))
+        list(device_attributes.update(planner, device_attributes.changes_below(graph, changes)))
     except DeviceError as error:
         found.append(Step("x", f"fails: {error}", 0))
     return found

@@ -3,11 +3,13 @@
 A package that needs more than a few lines has a module of its own beside this table.
 """
 
+import math
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from mldevices.adaptors.arrays.composite import MASKED
+from mldevices.adaptors.walk.collect import Graph
 from mldevices.adaptors.walk.containers import Structure, structure_for
 from mldevices.adaptors.walk.kinds import Constraint, Fields, Inert, InPlace
 from mldevices.adaptors.walk.registry import kind_of
@@ -47,7 +49,10 @@ class MLXOptimizerNode(Structure):
     owns_all = True
 
     def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
-        return [(vars(obj).get("_state", {}).get("learning_rate"), Constraint(keep_dtype=True))]
+        state, eps = vars(obj).get("_state", {}), vars(obj).get("eps")
+        moment = Constraint(is_state=True, eps=math.inf if isinstance(eps, tuple) else eps)
+        yield from ((leaf.obj, moment) for leaf in Graph(state).leaves)
+        yield state.get("learning_rate"), Constraint(keep_dtype=True)
 
 
 KINDS = {
@@ -68,6 +73,12 @@ KINDS = {
 _LIGHTNING = Fields(always_updated=("_device", "_dtype"))
 # In 16 bits, Adam's 0.999 would be 1.
 _OPTAX = Fields(keep_dtype=("hyperparams", "hyperparams_states"))
+# The states that have squares of gradients, and the fields that hold those.
+_ADAPTIVE = (
+    "Factored ScaleByAdaDelta ScaleByAdam ScaleByAdan ScaleByAmsgrad ScaleByBelief ScaleByNovograd "
+    "ScaleByRms ScaleByRmsWithCount ScaleByRss ScaleByRStdDev ScaleByRStdDevWithCount"
+)
+_DIVISORS = Fields(divisors=("nu", "nu_max", "n", "v_row", "v_col", "e_g", "sum_of_squares"))
 FIELDS = {
     # Its kernels read these as float32, whatever the parameters are.
     "bitsandbytes.Optimizer8bit": Fields(keep_dtype=("state", "name2qmap")),
@@ -79,6 +90,7 @@ FIELDS = {
     ),
     "optax.InjectHyperparamsState": _OPTAX,
     "optax.InjectStatefulHyperparamsState": _OPTAX,
+    **{f"optax.{name}State": _DIVISORS for name in _ADAPTIVE.split()},
 }
 
 # The modules whose `to` does no more than a move does, and so is not called.

@@ -46,9 +46,9 @@ class _Generator(Array):
         src = mover_for(old.library)
         dst = src if stays and target.library in (None, src.name) else destination(src, target)
         floats = result_dtype(x._floats, request.dtype, dst, target)
-        if stays and dst is src and floats == x._floats:
+        if stays and dst is src and floats == x._floats and not request.copy:
             return None
-        return partial(x._moved, target._replace(library=dst.name), floats)
+        return partial(x._moved, target._replace(library=dst.name), floats, request.copy)
 
 
 KINDS = {

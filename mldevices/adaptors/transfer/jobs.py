@@ -11,7 +11,7 @@ from mldevices.errors import DeviceError, LeafError, at, caused, summarize, warn
 from mldevices.interrupts import clear_frames, raise_if_interrupt
 
 # The least value that rounds to infinity, or to NaN in a type that has no infinity.
-_LIMITS = {
+LIMITS = {
     "float8_e4m3fnuz": 248.0,
     "float8_e4m3fn": 464.0,
     "float8_e5m2": 61440.0,
@@ -26,10 +26,16 @@ _LIMITS = {
 
 
 def _check_stays_finite(route: Route, x: Any) -> None:
-    limit = _LIMITS.get(route.cast or "")
-    if limit is None or _LIMITS.get(route.dtype, float("nan")) <= limit:
+    limit = LIMITS.get(route.cast or "")
+    if limit is None or LIMITS.get(route.dtype, float("nan")) <= limit:
         return
     largest = route.src.largest(x)
+    if largest >= limit and route.narrows_floats:
+        raise LeafError(
+            f"is {route.dtype}, which {route.dst.name} cannot hold on {route.target}, and its "
+            f"value {largest:g} does not fit in {route.cast}. Leave it where it is with skip=, or "
+            f'pass dtype="float32" to make that infinite. {route.dst.why_not_held(route.dtype)}'
+        )
     if largest >= limit:
         raise LeafError(
             f"has the value {largest:g}, which would not be finite as {route.cast}. "
@@ -106,15 +112,15 @@ class Jobs(Generic[Leaf]):
 
     def check(self) -> None:
         """Raise or warn of what the casts would do, before any is made."""
-        if self._strict:
-            for route, jobs in self._jobs.items():
+        for route, jobs in self._jobs.items():
+            if self._strict or route.narrows_floats:
                 for job in jobs:
                     try:
                         _check_stays_finite(route, job.source)
                     except Exception as error:
                         raise self._explain(route, job, error)
         for route, jobs in self._jobs.items():
-            if route.narrows_floats:
+            if route.narrows_floats and not route.target.narrows:
                 return warn(
                     f"{self._name(jobs[0].leaf)} is {route.dtype}, which {route.dst.name} cannot "
                     f"hold on {route.target}, so it and any like it become {route.cast}. "

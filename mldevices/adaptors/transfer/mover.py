@@ -7,7 +7,7 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from mldevices.adaptors.transfer.host import Layout, Shape, extent, numpy_dtype
+from mldevices.adaptors.transfer.host import Layout, Shape, chunks, extent, numpy_dtype
 from mldevices.catalog import LIBRARIES, adaptor
 from mldevices.devices.hardware.driver import Driver, driver_for
 from mldevices.devices.hardware.places import Place, Placement, Target
@@ -97,11 +97,18 @@ class Mover:
         return None
 
     def spans(self, x: Any) -> list[tuple[Hashable, int, int]]:
-        """Return each memory that `x` uses, with its first address there and the one after."""
+        """Return each memory that `x` uses, with its first address there and the one after.
+
+        A memory is a place and a storage. Storage 0 is all of the place, with real addresses.
+        """
         layout = self.layout(x) if isinstance(self, Views) else None
         if layout is None or 0 in layout.shape:
             return []
-        return [((self.name, self.place(x), layout.storage), *extent(layout))]
+        return [((self.place(x), layout.storage), *extent(layout))]
+
+    def addresses(self, x: Any) -> list[tuple[Hashable, int, int]]:
+        """Return `spans` in storage 0 if that can be, so that libraries can be compared."""
+        return self.spans(x)
 
     def likeness(self, x: Any) -> tuple[Place, Any, Placement | None]:
         """Return the place, handle and placement of arrays that can be combined with `x`."""
@@ -130,7 +137,14 @@ class Mover:
         """Return the greatest magnitude of a finite value, or of a finite part of one."""
         (values,) = self.export([x], leaving=False)
         parts = (values.real, values.imag) if values.dtype.kind == "c" else (values,)
-        return max(float(np.abs(p[np.isfinite(p)]).max(initial=0)) for p in parts)
+        pieces = (piece for part in parts for piece in chunks(part, 1 << 20))
+        return max(float(np.abs(p[np.isfinite(p)]).max(initial=0)) for p in pieces)
+
+    def smallest(self, x: Any, with_zeros: bool) -> float:
+        """Return the least magnitude in an array of real floats; infinity if it has none."""
+        (values,) = self.export([x], leaving=False)
+        kept = (p if with_zeros else p[p != 0] for p in chunks(values, 1 << 20))
+        return min(float(np.abs(piece).min(initial=np.inf)) for piece in kept)
 
     def native_dtype(self, name: str) -> Any:
         return numpy_dtype(name)
@@ -141,6 +155,9 @@ class Mover:
 
 class Views:
     """Arrays can share memory. As it stands, this class answers for a library whose can't."""
+
+    # Whether an array may share memory with its transpose.
+    transposes = True
 
     def may_overlap(self, xs: Sequence[Any]) -> bool:
         """Return False, quickly, if no two of `xs` can share memory."""

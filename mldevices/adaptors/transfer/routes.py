@@ -54,9 +54,8 @@ class Route:
 
     @cached_property
     def narrows_floats(self) -> bool:
-        """Whether the device forces a cast that the user must be warned of."""
-        narrows = self.result != self.wanted and not self.target.narrows
-        return narrows and (is_float(self.dtype) or is_complex(self.dtype))
+        """Whether the device forces a cast that nobody asked for."""
+        return self.result != self.wanted and (is_float(self.dtype) or is_complex(self.dtype))
 
     @cached_property
     def narrows_integers(self) -> bool:

@@ -74,7 +74,7 @@ def _find_derived(xs: list[Any], src: Views, dst: Views) -> dict[int, _Derived]:
             ways = [_Derived(sent[layout])]
         elif inside and _is_expressible(window, dst):
             ways = [_Derived(cover, window) for cover in covers]
-        elif flipped in sent and dst is not _NO_VIEWS:
+        elif flipped in sent and dst is not _NO_VIEWS and dst.transposes:
             ways = [_Derived(sent[flipped], transposed=True)]
         how = next((how for how in ways if src.may_derive(xs[i], xs[how.base])), None)
         if how:

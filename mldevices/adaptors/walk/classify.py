@@ -4,13 +4,13 @@ import enum
 import io
 import numbers
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set
 from types import BuiltinFunctionType, ModuleType, NoneType
 from typing import Any, NamedTuple, cast
 
 from mldevices import extensions
 from mldevices.adaptors.walk import builtin_nodes
-from mldevices.adaptors.walk.containers import BASES, structure_for
+from mldevices.adaptors.walk.containers import BASES, Structure, structure_for
 from mldevices.adaptors.walk.kinds import (
     BUILT_ON_RUNTIME,
     FINALIZED,
@@ -57,6 +57,8 @@ class Verdict(NamedTuple):
     # The built-in base that its objects can be copied by, if any.
     builtin: type | None = None
     fields: Fields = NO_FIELDS
+    # Whether its objects are sources of batches beyond doubt.
+    is_loader: bool = False
 
 
 def _module_of(cls: type) -> str:
@@ -109,6 +111,26 @@ def fields_of(cls: type, registered: Mapping[type, Fields]) -> Fields:
         known = getattr(package_module(base), "FIELDS", {}).get(table_name(base), NO_FIELDS)
         found = found.merged(known).merged(registered.get(base, NO_FIELDS))
     return found
+
+
+def may_be_iterated(cls: type, kind: Kind) -> bool:
+    """Return whether a class is iterable, and is taken for data only if nothing says otherwise."""
+    # Users build loaders on threads and queues.
+    is_guess = kind in (BUILT_ON_RUNTIME, FINALIZED) or (
+        isinstance(kind, Structure) and kind.is_guess
+    )
+    is_iterable = is_guess and any("__iter__" in vars(base) for base in cls.__mro__)
+    return is_iterable and not issubclass(cls, Mapping | Sequence | Set)
+
+
+def is_loader(cls: type, kind: Kind) -> bool:
+    if kind is OPAQUE:
+        return issubclass(cls, Iterator) or cls.__name__.endswith("Loader")
+    if may_be_iterated(cls, kind):
+        return issubclass(cls, Iterator) or cls.__name__.endswith(("Loader", "Generator", "Stream"))
+    return kind is LOADER or any(
+        _module_of(b).startswith("mldevices.loaders.") for b in cls.__mro__
+    )
 
 
 def _is_written_in_python(cls: type) -> bool:

@@ -12,6 +12,7 @@ from mldevices.adaptors.walk.builtin_nodes import Weak
 from mldevices.adaptors.walk.containers import Attachments, Structure
 from mldevices.adaptors.walk.kinds import (
     ATOMS,
+    LOADER,
     NO_FIELDS,
     NUMBER,
     RUNTIME,
@@ -127,7 +128,7 @@ class Graph:
     """The leaves and containers of one structure.
 
     `keep` picks the inert objects that count as leaves. `on_leaf` is called with each leaf that
-    the user's functions are to be asked about, and its path.
+    the user's functions are to be asked about, and its path. With `piping`, `loaders` is filled.
     """
 
     # Parents and children refer to each other, which would keep every array alive until the
@@ -144,6 +145,7 @@ class Graph:
         on_leaf: Callable[[Visit, Path], None] | None = None,
         locating: bool = False,
         bulk: frozenset[type] = ATOMS,
+        piping: bool = False,
     ) -> None:
         self.leaves: list[Visit] = []
         # Children come before their parents, except around a cycle.
@@ -155,7 +157,10 @@ class Graph:
         # For an array, the visit to its attributes.
         self.attachments: dict[Visit, Branch] = {}
         self._array_with: dict[int, Any] = {}
-        # Loaders and open files that the user has piped in a dict, list or tuple, to be warned of.
+        # By id: the loaders that the user has piped in a dict, list or tuple.
+        self.loaders: dict[int, Visit] = {}
+        self._piping = piping
+        # The open files that are there, to be warned of.
         self.advised: list[Visit] = []
         # The objects that were left alone, and may hide a tensor.
         self.unopened: list[Visit] = []
@@ -198,12 +203,18 @@ class Graph:
                 self._apply_fields(leaf.obj, branch)
 
     def _keep_numpy_beside_tensors(self) -> None:
+        """An object that has its own `to`, or holds a model, uses its NumPy data on the host."""
+        objects = {b for b in self.branches if isinstance(b.kind, Structure) and b.kind.is_object}
         holders = {branch for branch in self.branches if branch.kind.keeps_numpy}
-        if not holders:
+        if not (holders or objects):
             return
         arrays = {v: v.kind.library_of(v.obj) for v in self.leaves if isinstance(v.kind, Leaf)}
+        if "numpy" not in arrays.values():
+            return
         others = [visit for visit, library in arrays.items() if library != "numpy"]
+        models = [b for b in self.branches if isinstance(b.kind, InPlace) and b.kind.is_model]
         mixed = holders & self.above(others, Branch.holds_strongly)
+        mixed |= objects & self.above(models, Branch.holds_strongly)
         for visit in below(mixed, into_models=False):
             if arrays.get(visit) == "numpy" and visit.constraint == UNCONSTRAINED:
                 visit.constraint = _BESIDE_TENSORS
@@ -221,6 +232,8 @@ class Graph:
                 visit.constraint = old._replace(
                     why_on_host=old.why_on_host or found.why_on_host,
                     keep_dtype=old.keep_dtype or found.keep_dtype,
+                    is_state=old.is_state or found.is_state,
+                    eps=old.eps or found.eps,
                 )
 
     def _walk(self, start: Branch) -> None:
@@ -261,6 +274,10 @@ class Graph:
         visits, edges, keep, kinds = self.visits, parent.edges, self._keep, self.kinds
         for position, obj in enumerate(children):
             kind = kinds[type(obj)]
+            if type(obj) in kinds.loaders and self._pipes_in(parent):
+                loader = Visit(obj, LOADER, parent, keys[position])
+                edges.append((position, self.loaders.setdefault(id(obj), loader)))
+                continue
             if isinstance(kind, Node):
                 outside = parent.attached and self._is_outside(obj, kind, parent)
                 kind = RUNTIME if outside else kind.why_left(obj, parent.in_object) or kind
@@ -292,6 +309,9 @@ class Graph:
                     yield branch
             assert visit
             edges.append((position, visit))
+
+    def _pipes_in(self, parent: Branch) -> bool:
+        return self._piping and not parent.in_object and parent is not self.top
 
     def _is_kept_on_host(self, parent: Branch, key: Any) -> bool:
         found = self.kinds.fields.get(type(parent.obj), NO_FIELDS).constraint(key)

@@ -163,6 +163,8 @@ class Structure(Rebuilt):
             if isinstance(member, MemberDescriptorType) and member.__objclass__ is owner
         ]
         self.wraps = base is object and issubclass(cls, Mapping | Sequence)
+        # Whether it is used by its attributes, and is no dict, list or tuple of any sort.
+        self.is_object = base in (object, SimpleNamespace) and not self.wraps
         self.forwards = hasattr(cls, "__getattr__") and hasattr(cls, "__getitem__")
         self.properties = {
             n for b in cls.__mro__ for n, v in vars(b).items() if type(v) is property

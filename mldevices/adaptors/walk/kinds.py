@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import MemberDescriptorType
 from typing import Any, NamedTuple, Protocol
 
@@ -39,12 +40,7 @@ class Inert(Kind):
 
 
 NUMBER = Inert("a number; scalars=True moves numbers")
-LOADER = Inert(
-    "a loader or iterator; pipe it on its own to move its batches",
-    may_hold_arrays=True,
-    advice="is a loader, and is left as it is. To move its batches, pipe it on its own: "
-    "loader = loader | dev.",
-)
+LOADER = Inert("a loader; one in a tuple, list or dict is piped", may_hold_arrays=True)
 OPEN_FILE = Inert(
     "an open checkpoint; load reads one onto a device",
     may_hold_arrays=True,
@@ -136,8 +132,12 @@ class Constraint(NamedTuple):
     cast_if_alike: bool = False
     # Whether it is a running sum, which would stop growing in 16 bits.
     is_sum: bool = False
-    # Whether it is divided by, and small enough to be 0 in float16.
-    is_divisor: bool = False
+    # Whether it is an optimizer's state, which a cast must not ruin.
+    is_state: bool = False
+    # If a step divides by it: what is added to it first. Infinity if that isn't known.
+    eps: float | None = None
+    # For state in an optimizer's `state_dict`: the name of its parameter, or "" if none was saved.
+    parameter_name: str | None = None
 
 
 UNCONSTRAINED = Constraint()
@@ -230,6 +230,17 @@ class InPlace(Node):
         """Return all its arrays, or None if only the general walk can be sure to find them."""
         return None
 
+    def float32_arrays(self, obj: Any, dtype: str) -> Iterable[Any] | None:
+        """Return the arrays that its own package would keep in float32, given a 16-bit `dtype`.
+
+        With None, it has no opinion, and the models inside it are asked.
+        """
+        return None
+
+    def watching(self, watcher: Any) -> AbstractContextManager[None]:
+        """Return a context in which `watcher` is told of the library's own moves of these."""
+        return nullcontext()
+
     def after_move(self, obj: Any) -> None:
         """Finish off, after a move has changed something in it."""
 
@@ -254,6 +265,8 @@ class Fields(NamedTuple):
     keep_on_host: tuple[str, ...] = ()
     # Attributes such as `_device` that are set on every move, whatever they named before.
     always_updated: tuple[str, ...] = ()
+    # An optimizer's state that a step divides by.
+    divisors: tuple[str, ...] = ()
 
     def merged(self, other: "Fields") -> "Fields":
         return Fields(*(mine + theirs for mine, theirs in zip(self, other)))
@@ -265,6 +278,8 @@ class Fields(NamedTuple):
             return None
         if name in self.keep_on_host:
             return Constraint(why_on_host="its class keeps it on the host")
+        if name in self.divisors:
+            return Constraint(is_state=True, eps=float("inf"))
         return Constraint(keep_dtype=True) if name in self.keep_dtype else None
 
 

@@ -7,36 +7,39 @@ from mldevices.adaptors.walk.collect import Branch, Graph, Visit
 from mldevices.adaptors.walk.kinds import OptimizerKind
 from mldevices.adaptors.walk.paths import Exposed, Hidden, steps
 from mldevices.catalog import PACKAGES
+from mldevices.errors import DeviceError
 from mldevices.extensions import package_of
 
 _MIRRORING = {package.name for package in PACKAGES if package.states_mirror_models}
 # Containers that are shared at many levels have more paths than could be listed.
-_MOST = 64
+_MOST = 10_000
 
 
 class Names:
     """The names of what is in one structure."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, of_root: list[str] | None = None) -> None:
         self._graph = graph
         self._names: dict[Visit, list[str]] = {graph.top: [""]}
         # The tuples and lists that only bundle what is piped, as in `(model, optimizer) | dev`.
         self._bundles = {graph.top}
         for branch in reversed(graph.branches):
-            self._names[branch] = self._by_every_path(branch)
+            is_root = branch.parent is graph.top
+            self._names[branch] = of_root if is_root and of_root else self.by_path(branch)
             if branch.parent in self._bundles and type(branch.obj) in (tuple, list):
                 self._bundles.add(branch)
 
     def __getitem__(self, visit: Visit) -> list[str]:
         """Return one for each path to `visit`. An optimizer's unnamed parameter has none."""
         if visit not in self._names:
-            self._names[visit] = self._by_every_path(visit)
+            self._names[visit] = self.by_path(visit)
         return self._names[visit]
 
     def __setitem__(self, visit: Visit, names: list[str]) -> None:
         self._names[visit] = names
 
-    def _by_every_path(self, visit: Visit) -> list[str]:
+    def by_path(self, visit: Visit) -> list[str]:
+        """Return the names that its paths give it, without any that were set."""
         holders = [(b, b.parts.keys[i]) for b, i in self._graph.parents.get(visit, ())]
         if not holders and visit.parent:
             holders = [(visit.parent, visit.key)]
@@ -50,7 +53,13 @@ class Names:
                 found += [own] if own and visit.parent is branch else []
             elif branch.holds_strongly() and branch in self._names:
                 found += self._under(branch, key, visit)
-        return list(dict.fromkeys(found))[:_MOST]
+        found = list(dict.fromkeys(found))
+        if len(found) > max(_MOST, len(holders)):
+            raise DeviceError(
+                f"{visit.name()} has over {_MOST:,} names, as containers above it are shared, and "
+                "that is the limit for patterns. Pass a function (path, leaf) in their place."
+            )
+        return found
 
     def _under(self, branch: Branch, key: Hashable, child: Visit) -> list[str]:
         if isinstance(child, Branch) and self._starts_afresh(branch, child):

@@ -86,7 +86,7 @@ def gather(root: Any) -> Tree | None:
             else:
                 if cls not in kinds:
                     verdict = registry.verdict_on(cls)
-                    if any(verdict.fields):
+                    if any(verdict.fields) or verdict.is_loader:
                         return None
                     kinds[cls] = verdict.kind
                 kind = kinds[cls]

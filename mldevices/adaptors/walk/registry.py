@@ -6,7 +6,14 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-from mldevices.adaptors.walk.classify import Verdict, classify, declared, fields_of, is_listed
+from mldevices.adaptors.walk.classify import (
+    Verdict,
+    classify,
+    declared,
+    fields_of,
+    is_listed,
+    is_loader,
+)
 from mldevices.adaptors.walk.kinds import (
     NO_FIELDS,
     Custom,
@@ -31,7 +38,10 @@ def verdict_on(cls: type) -> Verdict:
     # Another thread may register a type, and start these anew.
     verdicts, arrays, key = _verdicts, own_arrays, id(cls)
     if key not in verdicts:
-        verdict = classify(cls, REGISTERED)._replace(fields=fields_of(cls, _FIELDS))
+        verdict = classify(cls, REGISTERED)
+        verdict = verdict._replace(
+            fields=fields_of(cls, _FIELDS), is_loader=is_loader(cls, verdict.kind)
+        )
         verdicts[key] = weakref.ref(cls, partial(verdicts.pop, key)), verdict
         if isinstance(verdict.kind, Leaf) and is_listed(cls) and not any(verdict.fields):
             arrays[cls] = verdict.kind
@@ -57,11 +67,14 @@ class Kinds(dict[type, Kind]):
 
     # Those of the classes met that have any.
     fields: Mapping[type, Fields] = MappingProxyType({})
+    loaders: frozenset[type] = frozenset()
 
     def __missing__(self, cls: type) -> Kind:
         verdict = verdict_on(cls)
         if any(verdict.fields):
             self.fields = {**self.fields, cls: verdict.fields}
+        if verdict.is_loader:
+            self.loaders |= {cls}
         self[cls] = verdict.kind
         return verdict.kind
 

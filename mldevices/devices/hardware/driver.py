@@ -129,6 +129,10 @@ class Driver:
         """Return the index of the library's default on `backend`, if known. Start nothing."""
         return None
 
+    def is_compiling(self) -> bool:
+        """Return whether what is computed now would be a constant of a compiled function."""
+        return False
+
     def allows_threads(self, target: Target) -> bool:
         """Return whether a thread may move data there while the caller's uses the library."""
         return True

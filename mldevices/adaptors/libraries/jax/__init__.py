@@ -186,6 +186,13 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
             x = x.to_concrete_value()
         return 0 if x is None else super().largest(x)
 
+    def smallest(self, x: Any, with_zeros: bool) -> float:
+        if isinstance(x, Tracer):
+            x = x.to_concrete_value()
+        if x is None:
+            return np.inf
+        return float(jnp.abs(x).min(initial=np.inf, where=None if with_zeros else x != 0))
+
     def copy(self, x: Any) -> Any:
         if isinstance(x, Tracer):
             return x
@@ -197,6 +204,16 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
             return []
         buffers = (x if isinstance(x.dtype, np.dtype) else self.to_words(x)).addressable_shards
         return [((shard.device, shard.data.unsafe_buffer_pointer()), 0, 1) for shard in buffers]
+
+    def addresses(self, x: Any) -> list[tuple[Hashable, int, int]]:
+        if isinstance(x, Tracer) or not x.size:
+            return []
+        shards = (x if isinstance(x.dtype, np.dtype) else self.to_words(x)).addressable_shards
+        found: list[tuple[Hashable, int, int]] = []
+        for part in (shard.data for shard in shards):
+            start = part.unsafe_buffer_pointer()
+            found.append(((self.place(part), 0), start, start + part.nbytes))
+        return found
 
     def lend(self, x: Any, shared: bool) -> Any:
         return None if isinstance(x, Tracer) or not x.size else x

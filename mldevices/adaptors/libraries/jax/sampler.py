@@ -15,7 +15,7 @@ from mldevices.errors import DeviceError, LeafError
 class JAXSampler(Sampler):
     def __init__(self, native: Any, seed: int) -> None:
         self._target = native
-        # These keep the key concrete under `jax.jit`, where a stored tracer would leak.
+        # A generator may be made or moved under `jax.jit`, where a stored tracer would leak.
         with jax.ensure_compile_time_eval():
             words = np.array(divmod(seed, 2**32), np.uint32)
             self.native = jax.random.wrap_key_data(words, impl="threefry2x32")
@@ -27,8 +27,7 @@ class JAXSampler(Sampler):
             target = fitted(self._target, args[0])
         except LeafError as error:
             raise DeviceError(f"The draw {error}") from error.__cause__
-        with jax.ensure_compile_time_eval():
-            self.native, key = jax.random.split(self.native)
+        self.native, key = jax.random.split(self.native)
         drawn = function(key, *args)
         return drawn if target is None else jax.device_put(drawn, target)
 

@@ -18,6 +18,7 @@ from mldevices.devices.libraries.pyopencl import DRIVER
 
 class OpenCLMover(Mover, Random, Views):
     pickles = False
+    transposes = False
 
     def dtype(self, x: Any) -> str:
         return host.dtype_name(x.dtype)
@@ -68,7 +69,7 @@ class OpenCLMover(Mover, Random, Views):
 
     def copy(self, x: Any) -> Any:
         queue = transfers.queue_of(x)
-        if not x.flags.forc:
+        if not x.flags.c_contiguous:
             return transfers.upload(transfers.download([x]), queue, x.dtype)[0]
         copied = x.copy(queue=queue)
         copied.finish()
@@ -79,7 +80,7 @@ class OpenCLMover(Mover, Random, Views):
 
     def with_layout(self, x: Any, target: Target) -> Any:
         (values,) = transfers.download([x])
-        return transfers.upload([values.copy(order="C")], transfers.queue_of(x), x.dtype)[0]
+        return transfers.upload([values], transfers.queue_of(x), x.dtype)[0]
 
     def computes(self, dtype: str, place: Place) -> bool:
         # Its kernels can't be made for 16-bit floats.
@@ -92,10 +93,9 @@ class OpenCLMover(Mover, Random, Views):
         return Layout(id(x.base_data), x.offset, x.shape, x.strides, x.dtype.itemsize)
 
     def can_view(self, layout: Layout, offset: int) -> bool:
-        # `Array.get` and users' kernels take only C or Fortran order, from a buffer's start.
+        # `Array.get` and users' kernels read from a buffer's start, and all uploads are in C order.
         steps = [step for step, n in zip(layout.strides, layout.shape, strict=True) if n > 1]
-        ordered = steps in (sorted(steps), sorted(steps, reverse=True))
-        return not offset and ordered and host.is_dense(*layout[2:])
+        return not offset and steps == sorted(steps, reverse=True) and host.is_dense(*layout[2:])
 
     def view(self, base: Any, shape: Shape, strides: Shape, offset: int) -> Any:
         steps = tuple(step * base.dtype.itemsize for step in strides)

@@ -28,6 +28,7 @@ def queue_of(x: Any) -> Any:
 
 
 def upload(hosts: list[Any], queue: Any, dtype: Any) -> list[Any]:
+    """Return arrays in C order. PyOpenCL's arithmetic pairs elements by their place in memory."""
     try:
         return _upload(hosts, queue, dtype)
     except cl.Error:
@@ -43,24 +44,16 @@ def _upload(hosts: list[Any], queue: Any, dtype: Any) -> list[Any]:
             results.append(_upload_large(x, queue, dtype))
             continue
         if (x.dtype is not dtype and x.dtype != dtype) or not x.flags.c_contiguous:
-            x = x.astype(dtype, order=_order(x))
+            x = x.astype(dtype, order="C")
         data = buffers.Buffer(context, _COPY, 0, x) if x.nbytes else None
         results.append(private.wrap(queue, context, x, data))
     return results
 
 
-def _order(x: Any) -> Any:
-    """Return the nearer of the two orders that PyOpenCL works with."""
-    steps = [abs(step) for step, n in zip(x.strides, x.shape, strict=True) if n > 1]
-    return "F" if len(steps) > 1 and 0 not in steps and steps == sorted(steps) else "C"
-
-
 def _upload_large(x: Any, queue: Any, dtype: Any) -> Any:
     events: list[Any] = []
-    order = _order(x)
     data = buffers.allocate(queue, x.size * dtype.itemsize, events)
-    result = Array(queue, x.shape, dtype, order, data=data, events=events)
-    x = x.T if order == "F" else x
+    result = Array(queue, x.shape, dtype, data=data, events=events)
     if x.dtype == dtype and x.flags.c_contiguous:
         cl.enqueue_copy(queue, data, x)
         return result
@@ -105,7 +98,7 @@ def download(xs: list[Any]) -> list[Any]:
 
 
 def _download_strided(x: Any, queue: Any) -> Any:
-    result = np.empty(x.shape, x.dtype, _order(x))
+    result = np.empty(x.shape, x.dtype)
     read = partial(private.read_publicly, queue, x.base_data, after=None, block=True)
     pending = [(result, x.offset)]
     while pending:

@@ -21,11 +21,11 @@ def to_gpu(gpu: int, non_blocking: bool) -> Carrier:
         if not size:
             return False
         if size <= staging.DIRECT and not staging.thread.prefetching:
-            if non_blocking:
-                for x in xs:
-                    moved[id(x)] = cuda_small.for_async(x).cuda(device, True)
-                return True
             queue = cuda_small.current_queue(gpu)
+            if non_blocking and not queue.is_capturing():
+                for x in xs:
+                    moved[id(x)] = queue.send_later(x, device)
+                return True
             if not private.is_recorded() and queue.is_free():
                 try:
                     for x in xs:
@@ -42,7 +42,7 @@ def to_host(xs: list[Any], moved: dict[int, Any]) -> bool:
     size = xs[0].is_cuda and _size(xs)
     if not size:
         return False
-    if size > staging.DIRECT:
+    if size > staging.DIRECT or cuda_small.current_queue(xs[0].get_device()).is_capturing():
         return cuda.carry(xs, xs[0].get_device(), False, moved)
     for x in xs:
         moved[id(x)] = x.cpu()

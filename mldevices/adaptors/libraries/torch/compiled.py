@@ -48,8 +48,8 @@ def _may_break() -> bool:
 
 @torch.compiler.assume_constant_result
 def _form(cls: type) -> str:
-    kind, _, _, fields = verdict_on(cls)
-    if any(fields):
+    kind, _, _, fields, is_loader = verdict_on(cls)
+    if any(fields) or is_loader:
         return ""
     named = type(kind) is Structure and issubclass(cls, tuple) and not kind.has_dict
     if named or cls in (dict, list):

@@ -207,15 +207,20 @@ def _send_special(x: Any, device: Any, dtype: Any, non_blocking: bool) -> Any:
     """Use the tensor's own `to`; on the side stream, if all its memory can be recorded."""
 
     def upload(link: Link) -> Any:
+        link.follow_writes(_parts(x) or [])
         result = x.to(device, dtype, non_blocking=True)
         if link.overtakes:
             _record([result], link.current)
         return result
 
+    if cuda_small.is_capturing():
+        cuda_small.check_capturable(x)
     if device.type == "cpu":
         return x.to(device, dtype)
     if _need_not_wait(non_blocking):
-        return x.to(device, dtype, non_blocking=True)
+        sent = x.to(device, dtype, non_blocking=True)
+        keep_pinned(_parts(x) or [], device.index)
+        return sent
     return Link.run(device.index, upload, may_overtake=_parts(x) is not None)
 
 
@@ -270,3 +275,4 @@ def claim(xs: list[Any]) -> None:
 
 def empty_cache(gpu: int) -> None:
     leads[Link, gpu].release(Link.is_done)
+    cuda_small.release(gpu)

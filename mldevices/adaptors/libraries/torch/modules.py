@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any
 
 import torch
 
-from mldevices.adaptors.libraries.torch import overrides
+from mldevices.adaptors.libraries.torch import overrides, parking, pretrained
 from mldevices.adaptors.libraries.torch.parameters import DENSE
 from mldevices.adaptors.move.overrides import Overridable, OverrideRun
 from mldevices.adaptors.walk import plain
@@ -15,10 +16,13 @@ from mldevices.adaptors.walk.kinds import ATOMS, Parts, Slot
 from mldevices.adaptors.walk.paths import Attr, Steps
 from mldevices.adaptors.walk.registry import Kinds, verdict_on
 from mldevices.devices.libraries.torch import private
-from mldevices.errors import warn
 
 # torch's own attributes are not entered. A hook's closure would be copied, with the dict it fills.
-_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) | {private.COMPILED_CALL, private.APPLY}
+_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) | {
+    private.COMPILED_CALL,
+    private.APPLY,
+    private.DDP_ENTRY,
+}
 _COPYING = ("__deepcopy__", "__getstate__", "__setstate__")
 _REGISTERS = (private.PARAMETERS, private.BUFFERS, private.MODULES)
 
@@ -113,11 +117,12 @@ class ModuleNode(Overridable):
     def run_overrides(self, obj: Any, run: OverrideRun) -> None:
         overrides.run_all(obj, run)
 
+    def float32_arrays(self, obj: Any, dtype: str) -> Iterable[Any] | None:
+        return pretrained.float32_tensors(obj, dtype)
+
+    def watching(self, watcher: parking.Watcher) -> AbstractContextManager[None]:
+        return parking.watching(watcher)
+
     def after_move(self, obj: Any) -> None:
         if isinstance(obj, torch.nn.RNNBase):
             obj.flatten_parameters()  # cuDNN wants the weights in one block.
-        if isinstance(obj, torch.nn.parallel.DistributedDataParallel):
-            warn(
-                "A DistributedDataParallel was moved or cast, and no longer averages gradients. "
-                "To train it, wrap its .module again."
-            )

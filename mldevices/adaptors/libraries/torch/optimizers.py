@@ -1,5 +1,6 @@
 """Optimizers, schedulers and gradient scalers, which change in place."""
 
+import math
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
@@ -62,7 +63,7 @@ class OptimizerNode(_InPlace, OptimizerKind):
     def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
         is_torchs = any(cls in _TORCHS for cls in type(obj).__mro__)
         for group in getattr(obj, "param_groups", ()):
-            state = [(p, obj.state.get(p)) for p in group["params"]]
+            state = [(p, None, obj.state.get(p)) for p in group["params"]]
             yield from _group_constraints(
                 group, state, isinstance(obj, torch.optim.ASGD), is_torchs
             )
@@ -74,18 +75,22 @@ def dict_constraints(obj: dict[Any, Any]) -> Iterator[tuple[Any, Constraint]]:
     if isinstance(groups, list) and isinstance(state, dict):
         for group in groups:
             if isinstance(group, dict) and isinstance(group.get("params"), list):
-                entries = [(None, state.get(key)) for key in group["params"]]
+                names = group.get("param_names") or [""] * len(group["params"])
+                entries = [(None, str(n), state.get(key)) for key, n in zip(group["params"], names)]
                 yield from _group_constraints(group, entries, False, True)
 
 
 def _group_constraints(
-    group: dict[str, Any], state: list[tuple[Any, Any]], counts_on_device: bool, is_torchs: bool
+    group: dict[str, Any],
+    state: Iterable[tuple[Any, str | None, Any]],
+    counts_on_device: bool,
+    is_torchs: bool,
 ) -> Iterator[tuple[Any, Constraint]]:
     why_on_host = "" if group.get("capturable") or group.get("fused") else _ON_HOST
     for value in group.values():
         if isinstance(value, torch.Tensor) and value.numel() == 1:  # A rate, say.
             yield value, Constraint(why_on_host, keep_dtype=True)
-    for parameter, entry in state:
+    for parameter, name, entry in state:
         if not isinstance(entry, dict):
             continue
         tensors = {
@@ -100,9 +105,17 @@ def _group_constraints(
             owner=parameter,
             keep_dtype=bool(dtypes & _CODES),  # The floats beside those are their scales.
             cast_if_alike=parameter is not None and not (is_torchs and len(dtypes) == 1),
-            is_divisor="eps" in group,
+            is_state=True,
+            eps=_eps_of(group),
+            parameter_name=name,
         )
         yield from ((x, moment) for x in tensors.values())
+
+
+def _eps_of(group: dict[str, Any]) -> float | None:
+    if "eps" not in group:
+        return None
+    return group["eps"] if isinstance(group["eps"], float) else math.inf  # Adafactor has two.
 
 
 class ScalerNode(_InPlace):

@@ -12,6 +12,7 @@ import torch
 
 from mldevices.adaptors.arrays.kinds import Array, Dense
 from mldevices.adaptors.arrays.plan import Plan, Request, Result
+from mldevices.adaptors.libraries.torch import gradients, replicas
 from mldevices.adaptors.libraries.torch.sparse import LAYOUTS, SPARSE
 from mldevices.adaptors.libraries.torch.tensors import MOVER, is_wrapper
 from mldevices.adaptors.transfer import host
@@ -133,7 +134,12 @@ class Trainable(_Special):
             return _restore(make(x, new), fixed, grad())
 
         if not request.owned:
-            return lambda: finish(_new_like)
+            if request.copy or request.loaded:
+                return lambda: finish(_new_like)
+            return lambda: gradients.link(finish(_new_like), x)
+        if replicas.find_wrappers not in plan.done and replicas.may_be_wrapped(x):
+            plan.done.add(replicas.find_wrappers)
+            replicas.find_wrappers()
         undo = lambda: _restore(_assign(x, before()), fixed, grad_before())  # noqa: E731
         plan.edits.append(Edit(lambda: finish(_assign), undo, plan.visit))
         return None
@@ -222,10 +228,12 @@ def _new_like(x: Any, data: Any) -> Any:
 
 def _assign(x: Any, data: Any) -> Any:
     x.grad = None
+    replicas.leave(x)
     if type(data) is not torch.Tensor:  # A wrapper subclass keeps its state in attributes.
         torch.utils.swap_tensors(x, torch.nn.Parameter(data, x.requires_grad))
     elif x.layout != torch.strided or not _set_data(x, data):
         private.swap(x, data.detach().requires_grad_(x.requires_grad))
+    replicas.come_home(x)
     return x
 
 

@@ -1,5 +1,6 @@
 """Dense torch tensors."""
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter, countOf
@@ -112,6 +113,12 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
         x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
         return float((x.float() if x.itemsize < 2 else x).nan_to_num(0, 0, 0).abs().max())
 
+    def smallest(self, x: Any, with_zeros: bool) -> float:
+        x = x.detach()
+        x = x.to_local() if hasattr(x, "device_mesh") else x
+        x = private.coo_parts(x)[0] if x.is_sparse else x
+        return math.inf if x.is_meta or is_wrapper(x) else super().smallest(x, with_zeros)
+
     def to(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
         first, place = xs[0], target.place
         if dtype in _CASTS and (place == NOWHERE or place == self.place(first)):
@@ -191,6 +198,14 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
 
     def spans(self, x: Any) -> list[tuple[Hashable, int, int]]:
         return super().spans(x.data if type(x) is torch.nn.Parameter else x)
+
+    def addresses(self, x: Any) -> list[tuple[Hashable, int, int]]:
+        if x.is_mps:  # Its pointer is a handle.
+            return self.spans(x)
+        return [
+            ((self.place(x), 0), x.data_ptr(), x.data_ptr() + high - low)
+            for _, low, high in self.spans(x)
+        ]
 
     def lending(self, x: Any) -> AbstractContextManager[Any]:
         return torch.cuda.device(x.device) if x.is_cuda else nullcontext()

@@ -37,6 +37,8 @@ _NBYTES = operator.attrgetter("nbytes")
 class _Thread(threading.local):
     # Another thread feeds the GPU, so it may be busy at any moment.
     prefetching = False
+    # The move is of a batch that its loader has pinned, on the host.
+    has_pinned_batch = False
 
 
 thread = _Thread()
@@ -189,12 +191,24 @@ class Link(Runtime):
         """Here and in `download`, the arrays have one dtype, or with None each keeps its own."""
         if self.non_blocking:
             self._held += filter(self.is_pinned, xs)
-        if self._may_pack(xs, dtype) and not self.is_pinned(xs[0]):
+        follows = self.follow_writes(xs)
+        if self._may_pack(xs, dtype) and not (follows or self.is_pinned(xs[0])):
             results = self._packed(xs, dtype, self.upload_pack, self._upload_one)
         else:
             results = [self._upload_one(x, x.dtype if dtype is None else dtype) for x in xs]
         self._sent += sum(map(_NBYTES, results))
         return results
+
+    def follow_writes(self, xs: list[Any]) -> bool:
+        """Stay behind the queued work if that may still write to `xs`, and return whether so.
+
+        It may, if they are pinned: they could be the result of ``.to("cpu", non_blocking=True)``.
+        """
+        is_whole = thread.prefetching or thread.has_pinned_batch
+        if is_whole or not self.overtakes or not any(map(self.is_pinned, xs)):
+            return False
+        self.stream.wait_event(self.record(self.current))
+        return True
 
     def _upload_one(self, x: Any, dtype: Any) -> Any:
         limit = ASYNC if self.non_blocking else DIRECT

@@ -170,6 +170,12 @@ class JAXDriver(Driver):
         place = self.identify(HOST, device)
         return place.index if place.backend == backend else None
 
+    def is_compiling(self) -> bool:
+        # Under `grad` or `vmap` alone, a new array has its values.
+        return private.may_be_tracing() and isinstance(
+            self.lib.numpy.ones(()), self.lib.core.Tracer
+        )
+
     def launched(self) -> str | None:
         initialized = getattr(self.lib.distributed, "is_initialized", None)
         return "xla:0" if initialized and initialized() else None

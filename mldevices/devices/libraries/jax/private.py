@@ -27,6 +27,12 @@ def has_started() -> bool | None:
     return started() if started else None
 
 
+def may_be_tracing() -> bool:
+    """Return False, quickly, outside all transformations. With True, the caller tries an array."""
+    is_clean = find("jax._src.core", "trace_state_clean")
+    return not is_clean() if is_clean else has_started() is not False
+
+
 def mesh_of_with_block() -> Any:
     """Return the mesh of a ``with mesh:`` block. With None, the user is told of `jax.set_mesh`."""
     resources = find("jax._src.mesh", "thread_resources")

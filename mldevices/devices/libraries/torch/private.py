@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from mldevices.devices.libraries import find
+from mldevices.errors import LeafError
 
 T = TypeVar("T")
 
@@ -175,3 +176,80 @@ def call_on_stream(stream: Any, current: Any, work: Callable[[], T]) -> T:
 def empty_pinned_cache() -> None:
     if _empty_pinned_cache:
         _empty_pinned_cache()
+
+
+# Models of transformers and diffusers.
+
+
+def _ask_model(model: Any, name: str) -> Any:
+    if not hasattr(model, name):
+        raise LeafError(
+            f"({type(model).__name__}) has no {name}, so mldevices can't tell which layers must "
+            "stay in float32. Call from_pretrained with dtype=, or upgrade mldevices."
+        )
+    return getattr(model, name)
+
+
+def float32_globs(model: Any, dtype: Any) -> list[str]:
+    """Return what transformers searches a tensor's name for, to keep it in float32."""
+    if hasattr(model, "_get_dtype_plan"):
+        return list(model._get_dtype_plan(dtype))
+    # Before version 5.
+    return list(_ask_model(model, "_keep_in_fp32_modules") or ()) if dtype == torch.float16 else []
+
+
+def float32_layers(model: Any) -> list[str]:
+    """Return the names of the layers that diffusers keeps in float32."""
+    layers = _ask_model(model, "_keep_in_fp32_modules") or []
+    return [layers] if isinstance(layers, str) else list(layers)
+
+
+# Autograd.
+
+
+def wrap_backward(around: Callable[[Callable[..., Any], tuple[Any, ...], bool], Any]) -> None:
+    """Call `around(engine, inputs, may_be_unused)` for each backward pass.
+
+    Without this, a gradient that is asked for by its input stops at a piped parameter.
+    """
+    run = find("torch", "autograd._engine_run_backward")
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        may_be_unused = args[5] if len(args) > 5 else kwargs.pop("allow_unreachable")
+        return around(
+            lambda *two: run(*args[:4], *two, *args[6:], **kwargs), args[4], may_be_unused
+        )
+
+    if run:
+        torch.autograd._engine_run_backward = wrapped
+
+
+# DistributedDataParallel.
+
+# Its first step in a forward pass. Without that, its parameters are refused a change.
+DDP_ENTRY = "_pre_forward"
+HAS_DDP_ENTRY = find("torch", "nn.parallel.DistributedDataParallel._pre_forward") is not None
+_remove_ddp_hooks = find("torch", "nn.parallel.DistributedDataParallel._remove_autograd_hooks")
+_ddp_log = find("torch", "nn.parallel.DistributedDataParallel._get_ddp_logging_data")
+
+
+def why_ddp_is_fixed(ddp: Any) -> str:
+    """Return why `set_up_ddp_again` would lose something, if it would."""
+    if not (_remove_ddp_hooks and _ddp_log and hasattr(ddp, "_comm_hooks")):
+        return f"mldevices can't set it up again with torch {torch.__version__}"
+    has_builtin_hook = _ddp_log(ddp).get("comm_hook") and not ddp._comm_hooks
+    steps_early = any(hasattr(p, "_in_backward_optimizers") for p in ddp.parameters())
+    delays = getattr(ddp, "_delay_all_reduce_params", None)
+    if has_builtin_hook or steps_early or delays or getattr(ddp, "mixed_precision", None):
+        return "it has mixed_precision, a delayed all-reduce or hooks that can't be made again"
+    return ""
+
+
+def set_up_ddp_again(ddp: Any) -> None:
+    """Give it new buckets and hooks, as unpickling does. Nothing is sent to other ranks."""
+    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    _remove_ddp_hooks(ddp)
+    ddp._has_rebuilt_buckets = ddp._static_graph_delay_allreduce_enqueued = False
+    ddp.__setstate__(dict(vars(ddp)))
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 
 from mldevices.adaptors.arrays.plan import Request
-from mldevices.adaptors.libraries.torch import parameters
+from mldevices.adaptors.libraries.torch import parameters, replicas
 from mldevices.adaptors.libraries.torch.overrides import undo
 from mldevices.adaptors.libraries.torch.overrides.converter import (
     Converter,
@@ -71,7 +71,7 @@ def run_all(root: Any, run: OverrideRun) -> None:
     undo.keep(modules, run, undo.freed_early([p for _, _, p in held if id(p) not in ties], run))
 
     calls = _Calls(root, run, Converter(root, run, ties))
-    with calls.watching:
+    with replicas.away([p for _, _, p in held]), calls.watching:
         calls.move_root()
         _restore_identities(held, run)
         for module in modules[1:]:

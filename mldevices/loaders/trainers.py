@@ -1,0 +1,109 @@
+"""Trainers that make a `DataLoader` anew, to give each rank its share.
+
+None has a way to be told of another kind of loader. So the functions that take one are wrapped,
+to get the plain loader in place of a piped one, and their result is piped again.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from types import FunctionType
+from typing import Any
+
+from mldevices.devices.imports import when_imported
+from mldevices.devices.libraries import find
+from mldevices.errors import DeviceError
+from mldevices.loaders import private
+
+# By module. Each function returns one object for each that it is given, or one for its only loader.
+_ENTRIES = {
+    "accelerate.accelerator": ["Accelerator.prepare", "Accelerator.prepare_data_loader"],
+    "accelerate.data_loader": ["prepare_data_loader", "skip_first_batches"],
+    "lightning.fabric.fabric": ["Fabric.setup_dataloaders"],
+    "lightning_fabric.fabric": ["Fabric.setup_dataloaders"],
+    **private.LIGHTNING_ENTRIES,
+}
+_missing: list[str] = []
+
+
+class _Piped:
+    """A loader with a pipe around it."""
+
+    _iterable: Any
+
+    def _around(self, loader: Any) -> Any:
+        """Return `loader` with the same pipe."""
+        raise NotImplementedError
+
+
+@cache
+def teach() -> None:
+    for module in _ENTRIES:
+        when_imported(module, partial(_wrap_module, module))
+
+
+def check(loader: Any) -> None:
+    """Refuse to give every rank all the samples, beside a trainer that could not be taught."""
+    torch = sys.modules.get("torch")
+    if _missing and torch and isinstance(_bare(loader), torch.utils.data.DataLoader):
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            raise DeviceError(
+                f"mldevices can't find {_missing[0]}, so this version of that trainer can't give "
+                "each rank its share of a piped loader. Pipe each batch, or upgrade mldevices."
+            )
+
+
+def must_keep_step(loader: Any) -> bool:
+    """accelerate reads the end of an epoch off its loader, which so must not run ahead."""
+    return any(c.__module__.partition(".")[0] == "accelerate" for c in type(_bare(loader)).__mro__)
+
+
+def _bare(x: Any) -> Any:
+    return _bare(x._iterable) if isinstance(x, _Piped) else x
+
+
+def _piped_like(old: Any, loader: Any) -> Any:
+    if not isinstance(old, _Piped):
+        return loader
+    return old if loader is _bare(old) else old._around(_piped_like(old._iterable, loader))
+
+
+def _wrap_module(module: str) -> None:
+    for path in _ENTRIES[module]:
+        function = find(module, path)
+        if isinstance(function, FunctionType):
+            _wrap_in_place(function, is_method="." in path)
+        else:
+            _missing.append(f"{module}.{path}")
+
+
+def _wrap_in_place(function: Any, is_method: bool) -> None:
+    """Change the function itself, since setting its name would come too late.
+
+    In ``accelerator.prepare(loader | dev)`` it is looked up before the first loader is piped, and
+    transformers has imported ``skip_first_batches`` by then.
+    """
+    code, defaults = function.__code__, function.__defaults__
+    original = FunctionType(code, function.__globals__, None, defaults, function.__closure__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    function.__kwdefaults__ = {"_mldevices_call": _wrapped(original, is_method)}
+    function.__code__ = _forward.__code__.replace(co_freevars=code.co_freevars)
+    function.__wrapped__ = original  # `inspect` reads its signature from this.
+
+
+def _forward(*args: Any, _mldevices_call: Callable[..., Any], **kwargs: Any) -> Any:
+    return _mldevices_call(*args, **kwargs)
+
+
+def _wrapped(function: Callable[..., Any], is_method: bool) -> Callable[..., Any]:
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        piped = [x for x in (*args, *kwargs.values()) if isinstance(x, _Piped)]
+        if not piped:
+            return function(*args, **kwargs)
+        result = function(*map(_bare, args), **{key: _bare(x) for key, x in kwargs.items()})
+        given = args[is_method:]
+        if type(result) in (tuple, list) and len(result) == len(given) > 1:
+            return type(result)(map(_piped_like, given, result))
+        return _piped_like(piped[0], result)
+
+    return wrapped
