@@ -41,7 +41,6 @@ nav:
       - API: api.md
   - Help:
       - Coming from other tools: migrating.md
-      - Upgrading: upgrading.md
       - Troubleshooting: troubleshooting.md
       - Support: support.md
       - Benchmarks: benchmarks.md

@@ -6,7 +6,7 @@
 array([1., 1.], dtype=float32)
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # `typing` and `dataclasses` alone take longer to import than this package may, so each
 # name loads on first use. Type checkers read the imports below instead.

@@ -246,6 +246,8 @@ class Feed:
         """Forget all that came before: the loader is somewhere else now."""
         self.abandon()
         self.stopped_at, self.abandoned, self._marks = None, 0, None
+        if self.beginning:
+            self.beginning.forget_earlier()
 
 
 def _fill(slot: _Slot, source: Iterator[Any], dev: Device, note: Callable[[Any], None]) -> None:

@@ -20,7 +20,7 @@ def may_go_on(loader: Any) -> bool:
     """Return False if no loop over `loader` could give what the one before had fetched ahead."""
     if isinstance(loader, Sequence):
         return False
-    if getattr(getattr(loader, "__iter__", None), "__module__", "") in _RESTARTING:
+    if any(cls.__module__ in _RESTARTING for cls in type(loader).__mro__):
         return False
     return not getattr(loader, "num_workers", 0)  # Workers drop what they have fetched, too.
 
@@ -36,11 +36,14 @@ class Beginning:
         self._digest: bytes | None = None
         self._after: positions.Marks | None = None
 
+    def forget_earlier(self) -> None:
+        self._earlier, self._count_left = None, int
+
     def note_first(self, loader: Any, batch: Any) -> None:
         """Raise if the loader may have gone on from where the loop before left it."""
         self._digest, self._after = _digest_of(batch), positions.marks_of(loader)
         earlier, count = self._earlier, self._count_left()
-        self._earlier, self._count_left = None, int  # Or each loop would keep all before it.
+        self.forget_earlier()  # Or each loop would keep all before it.
         if not (earlier and earlier._after and count):
             return
         if self._digest is not None and self._digest == earlier._digest:

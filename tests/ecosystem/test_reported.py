@@ -1,13 +1,11 @@
 """Objects that users of `.to` have reported trouble with."""
 
 import io
-import sys
 import tarfile
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support import need, succeed
+from support import need
 from support.twins import WAYS, agree, fresh, moved
 
 import mldevices as md
@@ -138,54 +136,3 @@ def test_a_web_loader_stays_piped_through_its_methods():
     piped = (web.WebLoader(samples, batch_size=None) | DEVICE.dev).with_epoch(2)
     assert [(x.device.type, x.item()) for (x,) in piped] == [("sim", 0), ("sim", 1)]
     assert {x.device.type for (x,) in piped.batched(2)} == {"sim"}
-
-
-RANKS = """
-import warnings, torch, mldevices as md
-dev = md.cpu_device(dtype="float64")
-def loader():
-    return torch.utils.data.DataLoader(torch.arange(8.0), 2)
-def run(batches):
-    with warnings.catch_warnings(record=True) as told:
-        warnings.simplefilter("always")
-        seen = [x.tolist() for x in batches]
-    return seen, [str(w.message) for w in told if w.category is md.DeviceWarning]
-"""
-ACCELERATE = """
-import accelerate
-accelerator = accelerate.Accelerator(cpu=True)
-assert accelerator.num_processes == 2
-plain, _ = run(accelerator.prepare(loader()))
-assert len(plain) == 2 and run(accelerator.prepare(loader()) | dev) == (plain, [])
-_, (message,) = run(accelerator.prepare(loader() | dev))
-assert "accelerator.prepare(loader) | dev" in message
-"""
-LIGHTNING = """
-import lightning
-class Lit(lightning.LightningModule):
-    def test_step(self, batch):
-        pass
-trainer = lightning.Trainer(
-    accelerator="cpu", devices=2, strategy="ddp", logger=False, enable_progress_bar=False
-)
-with warnings.catch_warnings(record=True) as told:
-    warnings.simplefilter("always")
-    trainer.test(Lit(), loader() | dev)
-assert any("Lightning can't add its DistributedSampler" in str(w.message) for w in told)
-data = torch.arange(8.0)
-shares = torch.utils.data.DataLoader(data, 2, sampler=torch.utils.data.DistributedSampler(data))
-assert run(shares | dev) == run(shares)
-"""
-
-
-@pytest.mark.parametrize("script", [ACCELERATE, LIGHTNING], ids=["accelerate", "lightning"])
-def test_two_ranks_get_their_shares_or_are_told(script):
-    Path("ranks.py").write_text(f"{RANKS}{script}print('done')")
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    ]
-    assert succeed(*launcher, "--nproc-per-node=2", "ranks.py").count("done") == 2

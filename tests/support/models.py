@@ -34,7 +34,7 @@ class Layer(nn.Module):
                 setattr(self, name, value)
 
     def forward(self, x):
-        x = x @ self.weight + self.mean + torch.ones((), device=self.device, dtype=self.dtype)
+        x = x @ self.weight + self.mean + torch.ones(1, device=self.device, dtype=self.dtype)
         for child in self.inner:
             if not isinstance(child, nn.modules.lazy.LazyModuleMixin):
                 x = child(x)
@@ -49,6 +49,17 @@ class Layer(nn.Module):
 
 
 md.register_fields(Layer, keep_dtype="kept")
+
+
+class Bare(nn.Module):
+    """All its tensors are parameters, so its optimizer's move leaves only `device` to do."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain, self.device = nn.Parameter(torch.ones(3)), torch.device("cpu")
+
+    def forward(self, x):
+        return x * self.gain * torch.ones(1, device=self.device, dtype=x.dtype)
 
 
 class ToSuper(Layer):

@@ -150,7 +150,7 @@ def test_memory_is_freed_as_it_goes(cls):
         dev((model, optimizer), dtype="float16")
     assert record.peak_memory - before <= 2 * 32 * 32 * 4
     with simulate(memory=1000), pytest.raises(md.DeviceError, match="Nothing was moved"):
-        trained() | md.gpu_device(dtype="float16") | md.gpu_device(dtype="float64")
+        trained() | md.gpu_device(dtype="bfloat16") | md.gpu_device(dtype="float64")
 
 
 @pytest.mark.slow

@@ -51,12 +51,15 @@ def test_a_copy_is_a_moved_deepcopy_and_shares_nothing(place, seed):
     assert step(source) == loss
 
 
-def test_an_override_that_passes_its_arguments_on_changes_nothing(place, seed):
+def test_an_override_that_passes_its_arguments_on_changes_nothing(place, seed, request):
     dev = place.with_options(**models.options(seed))
     plain, overriding = models.model(seed), models.model(seed, overrides=True)
     if seed % 2:
         step(plain), step(overriding)
     parameters = list(overriding.parameters())
+    if seed % 5 == 0:  # torch then replaces parameters, as it does for some devices.
+        overwrite = torch.__future__.set_overwrite_module_params_on_conversion
+        overwrite(True), request.addfinalizer(lambda: overwrite(False))
     assert looks(overriding | dev) == looks(plain | dev)
     assert all(a is b for a, b in zip(overriding.parameters(), parameters, strict=True))
 
@@ -66,6 +69,7 @@ def test_the_order_of_a_model_and_its_optimizer_changes_nothing(place, seed):
     results = []
     for order in ("m o", "o m", "mo", "om", "m mo", "o om", "o o m"):
         net = models.model(seed, seed % 3 == 0, ties=("object", "data", "attribute"))
+        net.inner.append(models.Bare())
         parts = {"m": net, "o": models.optimizer(seed, net)}
         step(net, parts["o"])
         own = {k: v.dtype for k, v in models.tensors(parts["o"]) if k.endswith(("total", "scale"))}
@@ -127,6 +131,11 @@ def is_whole(trainer):
     return not hasattr(trainer, "is_split")
 
 
+def is_plain(module):
+    """torch's own move would cut a tie that a parked tensor keeps."""
+    return type(module) not in models.OVERRIDING and not hasattr(module, "other_mean")
+
+
 ACTIONS = ["wrap", "add", "delete", "step", "load", "replace", "prune", "norm", "pipe", "cpu"]
 
 
@@ -157,7 +166,7 @@ def body(seed, net, trainer, saved):
         elif action == "pipe":
             rng.choice([layer, (net, trainer)]) | md.cpu_device()
             trainer.is_split = True
-        elif action == "cpu" and not any(type(m) in models.OVERRIDING for m in layer.modules()):
+        elif action == "cpu" and all(map(is_plain, net.modules())):
             layer.cpu()
             trainer.is_split = True
     return removed
@@ -295,7 +304,7 @@ def test_no_move_between_two_steps_changes_a_later_step(place, seed):
         lambda net, trainer: net | wide | place.with_options(dtype="float32"),
         lambda net, trainer: parked(net),
         lambda net, trainer: parked(trainer),
-        lambda net, trainer: parked((trainer, net.inner)),
+        lambda net, trainer: parked((trainer, net)),
         lambda net, trainer: cpu((net, trainer), copy=True, dtype="bfloat16"),
     ]
     assert run(random.Random(seed).choices(choices, k=4)) == run([lambda *_: None] * 4)
