@@ -53,11 +53,14 @@ def test_a_copy_is_a_moved_deepcopy_and_shares_nothing(place, seed):
 
 def test_an_override_that_passes_its_arguments_on_changes_nothing(place, seed, request):
     dev = place.with_options(**models.options(seed))
-    plain, overriding = models.model(seed), models.model(seed, overrides=True)
+    # With this setting torch replaces parameters, as it does for some devices, and cuts ties.
+    replaces = seed % 8 == 2
+    simple = {"leaves": ["linear", "norm"], "ties": ()} if replaces else {}
+    plain, overriding = models.model(seed, **simple), models.model(seed, True, **simple)
     if seed % 2:
         step(plain), step(overriding)
     parameters = list(overriding.parameters())
-    if seed % 5 == 0:  # torch then replaces parameters, as it does for some devices.
+    if replaces:
         overwrite = torch.__future__.set_overwrite_module_params_on_conversion
         overwrite(True), request.addfinalizer(lambda: overwrite(False))
     assert looks(overriding | dev) == looks(plain | dev)

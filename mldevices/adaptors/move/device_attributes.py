@@ -11,9 +11,9 @@ from mldevices.adaptors.transfer.jobs import Jobs
 from mldevices.adaptors.transfer.mover import Mover, mover_for
 from mldevices.adaptors.transfer.policy import cast_dtype
 from mldevices.adaptors.transfer.routes import Route
-from mldevices.adaptors.walk.collect import Branch, Graph, Visit
+from mldevices.adaptors.walk.collect import Branch, Graph, Visit, is_numpy
 from mldevices.adaptors.walk.containers import Structure
-from mldevices.adaptors.walk.kinds import A_DEVICE, NO_FIELDS, Inert, InPlace, Kind, Leaf
+from mldevices.adaptors.walk.kinds import A_DEVICE, NO_FIELDS, Inert, InPlace, Kind
 from mldevices.adaptors.walk.paths import Attr
 from mldevices.adaptors.walk.plain import BUILT_IN, DEVICE_ATTRIBUTES
 from mldevices.devices.dtypes import FLOATS, spell
@@ -98,13 +98,13 @@ def changes_below(graph: Graph, changes: Changes) -> dict[Visit, list[Change]]:
 
 
 def _of_helpers(planner: Planner, below: dict[Visit, list[Change]]) -> dict[Visit, list[Change]]:
-    """Return the changes of place that each container with no tensors takes from its owner.
+    """Return the changes that each container with no tensors takes from its owner.
 
     The owner is the nearest object above it that has tensors. A tuple or a dict owns nothing.
     """
     graph = planner.graph
     found: dict[Visit, list[Change]] = {}
-    if len(below) == len(graph.branches) or not below:
+    if not below or planner.dev._place == NOWHERE:
         return found
     has_tensors: set[Branch] | None = None
     of_owner: dict[Visit | None, list[Change]] = {}
@@ -113,11 +113,12 @@ def _of_helpers(planner: Planner, below: dict[Visit, list[Change]]) -> dict[Visi
         if branch in below:
             kind = branch.kind
             owns = isinstance(kind, InPlace) or (isinstance(kind, Structure) and kind.is_object)
-            leaving = [change for change in below[branch] if change.place != change.target.place]
-            of_owner[branch] = leaving if owns else inherited
-        elif inherited and not branch.constraint.why_on_host:
+            of_owner[branch] = below[branch] if owns else inherited
+        elif any(c.place != c.target.place for c in inherited):
+            if branch.constraint.why_on_host:
+                continue
             if has_tensors is None:
-                arrays = (v for v in graph.leaves if not _is_numpy(v) and type(v.kind) is not Inert)
+                arrays = (v for v in graph.leaves if not is_numpy(v) and type(v.kind) is not Inert)
                 has_tensors = graph.above(arrays, Branch.holds_strongly)
             if branch not in has_tensors:
                 of_owner[branch] = found[branch] = inherited
@@ -127,10 +128,6 @@ def _of_helpers(planner: Planner, below: dict[Visit, list[Change]]) -> dict[Visi
 def is_updated(name: str, kind: Kind) -> bool:
     """Return whether an attribute records its object's place or dtype."""
     return name in DEVICE_ATTRIBUTES or (kind is A_DEVICE and not _ELSEWHERE.search(name))
-
-
-def _is_numpy(visit: Visit) -> bool:
-    return isinstance(visit.kind, Leaf) and visit.kind.library_of(visit.obj) == "numpy"
 
 
 def update(planner: Planner, below: dict[Visit, list[Change]]) -> Iterator[tuple[Visit, Any]]:
@@ -149,7 +146,7 @@ def update(planner: Planner, below: dict[Visit, list[Change]]) -> Iterator[tuple
             raise branch.blame(LeafError(reason))
         for position, (key, value) in enumerate(zip(branch.parts.keys, branch.parts.children)):
             kind = graph.kinds[type(value)]
-            if not isinstance(key, Attr) or type(kind) is not Inert:
+            if type(kind) is not Inert or not isinstance(key, Attr):
                 continue
             if leaving and kind.why_immovable:
                 raise branch.blame(LeafError(kind.why_immovable))
@@ -203,6 +200,8 @@ def _new_place(value: Any, changes: list[Change]) -> Any:
 def _new_dtype(value: Any, changes: list[Change]) -> Any:
     name = spell(value)
     ends = {(c.mover, c.result) for c in changes if c.dtype == name and not c.is_copy}
+    # An array that keeps its dtype says as little when it changes place as when it doesn't.
+    ends = {(mover, result) for mover, result in ends if result != name} or ends
     if len(ends) != 1:
         return None
     ((mover, result),) = ends

@@ -103,7 +103,8 @@ class History:
         for branch, kind in _optimizers(graph):
             for visit in _borrowed(graph, branch, kind):
                 self._before[id(visit.obj)] = form_of(visit)
-                self._dtypes[id(visit.obj)] = _former_dtypes(kind, visit.obj) | {visit.obj.dtype}
+                former = _former_dtypes(visit.obj, kind.count_writes(visit.obj))
+                self._dtypes[id(visit.obj)] = former | {visit.obj.dtype}
         # By id: the library's own dtype of each model's array before the move.
         arrays = filter(_is_in_model, graph.leaves) if may_cast else ()
         self._uncast = {id(visit.obj): getattr(visit.obj, "dtype", None) for visit in arrays}
@@ -134,7 +135,7 @@ class History:
 
     def _remember_model(self, model: Branch, leaves: list[Visit], names: list[str]) -> None:
         start, constraints = len(model.path()), {}
-        for leaf in leaves:
+        for leaf in (leaf for leaf in leaves if leaf.constraint is not UNCONSTRAINED):
             why_on_host, keep_dtype = leaf.constraint[:2]
             if why_on_host or keep_dtype:
                 constraints[leaf.path()[start:]] = Constraint(why_on_host, keep_dtype)
@@ -162,13 +163,13 @@ class History:
         if id(x) in self._dtypes:  # Its optimizer has come along.
             _casts.drop(x)
         elif getattr(x, "dtype", None) != before:
-            dtypes = _former_dtypes(model.kind, x) | {before}
-            _casts.put(x, model.obj, _Cast(dtypes, model.kind.count_writes(x)))
+            writes = model.kind.count_writes(x)
+            _casts.put(x, model.obj, _Cast(_former_dtypes(x, writes) | {before}, writes))
 
 
-def _former_dtypes(kind: InPlace, parameter: Any) -> frozenset[Any]:
+def _former_dtypes(parameter: Any, writes: int | None) -> frozenset[Any]:
     cast = _casts.get(parameter)
-    return cast.dtypes if cast and cast.writes == kind.count_writes(parameter) else frozenset()
+    return cast.dtypes if cast and cast.writes == writes else frozenset()
 
 
 def _is_in_model(visit: Visit) -> bool:

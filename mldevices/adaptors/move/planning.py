@@ -341,14 +341,16 @@ def _scalar_array(number: Any) -> Any:
 
 def tied_to(library: str, kind: Array, x: Any, request: Request) -> Request:
     """Keep the arrays of a model or a distribution in the one library that it works with."""
-    src, target = mover_for(kind.library_of(x)), request.target
-    if src.name != library:
+    own, target = kind.library_of(x), request.target
+    if own != library:
         usable = target.default_library and not detection.why_not(library, target.place)
         return (
             request._replace(target=target._replace(default_library=library)) if usable else request
         )
-    dst = src if target.library in (None, library) else destination(src, target)
-    if dst is not src:
+    if target.library in (None, library):
+        return request
+    dst = destination(mover_for(own), target)
+    if dst.name != own:
         raise LeafError(
             f"belongs to an object that only works with {library} arrays, so it can't become "
             f"a {dst.name} array. Move its arrays on their own, such as model.state_dict()."

@@ -124,6 +124,10 @@ def below(start: Iterable[Visit], into_models: bool = True) -> set[Visit]:
     return found
 
 
+def is_numpy(visit: Visit) -> bool:
+    return isinstance(visit.kind, Leaf) and visit.kind.library_of(visit.obj) == "numpy"
+
+
 class Graph:
     """The leaves and containers of one structure.
 
@@ -206,11 +210,10 @@ class Graph:
         """An object that has its own `to`, or holds a model, uses its NumPy data on the host."""
         objects = {b for b in self.branches if isinstance(b.kind, Structure) and b.kind.is_object}
         holders = {branch for branch in self.branches if branch.kind.keeps_numpy}
-        if not (holders or objects):
+        samples = {type(v.obj): v for v in self.leaves}.values() if holders or objects else ()
+        if not any(map(is_numpy, samples)):
             return
         arrays = {v: v.kind.library_of(v.obj) for v in self.leaves if isinstance(v.kind, Leaf)}
-        if "numpy" not in arrays.values():
-            return
         others = [visit for visit, library in arrays.items() if library != "numpy"]
         models = [b for b in self.branches if isinstance(b.kind, InPlace) and b.kind.is_model]
         mixed = holders & self.above(others, Branch.holds_strongly)

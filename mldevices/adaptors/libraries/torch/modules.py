@@ -3,7 +3,8 @@
 import copy
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from itertools import chain
+from functools import lru_cache
+from itertools import chain, filterfalse
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ _MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) | {
     private.APPLY,
     private.DDP_ENTRY,
 }
+_attr = lru_cache(maxsize=4096)(Attr)  # Layers repeat their names.
 _COPYING = ("__deepcopy__", "__getstate__", "__setstate__")
 _REGISTERS = (private.PARAMETERS, private.BUFFERS, private.MODULES)
 
@@ -35,11 +37,10 @@ class ModuleNode(Overridable):
         state = vars(obj)
         stores = [state[register] for register in _REGISTERS if state.get(register)]
         slots: list[Slot] = [
-            (Attr(name), store, name) for store in stores for name, _ in store.items()
+            (_attr(name), store, name) for store in stores for name, _ in store.items()
         ]
-        return slots + [
-            (Attr(name), state, name) for name in state if name not in _MODULE_ATTRIBUTES
-        ]
+        others = filterfalse(_MODULE_ATTRIBUTES.__contains__, state)
+        return slots + [(_attr(name), state, name) for name in others]
 
     def split_to_locate(self, obj: Any) -> Parts:
         named = dict([*obj.named_parameters(), *obj.named_buffers()])

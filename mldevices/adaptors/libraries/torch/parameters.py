@@ -137,9 +137,8 @@ class Trainable(_Special):
             if request.copy or request.loaded:
                 return lambda: finish(_new_like)
             return lambda: gradients.link(finish(_new_like), x)
-        if replicas.find_wrappers not in plan.done and replicas.may_be_wrapped(x):
-            plan.done.add(replicas.find_wrappers)
-            replicas.find_wrappers()
+        if replicas not in plan.done and replicas.look_for_wrappers(x):
+            plan.done.add(replicas)
         undo = lambda: _restore(_assign(x, before()), fixed, grad_before())  # noqa: E731
         plan.edits.append(Edit(lambda: finish(_assign), undo, plan.visit))
         return None

@@ -31,10 +31,18 @@ class _Replica:
 _replicas: weakref.WeakKeyDictionary[Any, _Replica] = weakref.WeakKeyDictionary()
 
 
-def may_be_wrapped(p: Any) -> bool:
-    """Return whether something keeps the node of a parameter alive, in a distributed job."""
+def look_for_wrappers(p: Any) -> bool:
+    """Find the wrappers that `p` may be in. Return True if that has found all that there are."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return True
+    if not _is_watched(p):
         return False
+    _find_wrappers()
+    return True
+
+
+def _is_watched(p: Any) -> bool:
+    """Return whether something keeps the node of a parameter alive."""
     if torch.nn.parameter.is_lazy(p) or is_wrapper(p) or p.layout != torch.strided:
         return False
     if p.is_inference() or not (p.is_floating_point() or p.is_complex()):
@@ -48,7 +56,7 @@ def may_be_wrapped(p: Any) -> bool:
             p.requires_grad_(trains)
 
 
-def find_wrappers() -> None:
+def _find_wrappers() -> None:
     """Nothing leads from a module to its wrapper, so the garbage collector is asked."""
     classes = [DDP]
     for cls in classes:
@@ -100,8 +108,9 @@ def come_home(p: Any) -> None:
 @contextmanager
 def away(parameters: list[Any]) -> Iterator[None]:
     """Do all of the above around other code that changes parameters."""
-    if any(map(may_be_wrapped, parameters)):
-        find_wrappers()
+    for p in parameters:
+        if look_for_wrappers(p):
+            break
     try:
         for p in parameters:
             leave(p)

@@ -52,7 +52,10 @@ def overrides_moves(cls: Any) -> bool:
 
 
 def has_overrides(module: Any) -> bool:
-    return overrides_moves(type(module)) or any(map(has_own_to, own_tensors(module).values()))
+    own = vars(module).get(private.PARAMETERS)
+    return overrides_moves(type(module)) or bool(
+        own and any(map(has_own_to, own_tensors(module).values()))
+    )
 
 
 def run_all(root: Any, run: OverrideRun) -> None:
@@ -76,6 +79,7 @@ def run_all(root: Any, run: OverrideRun) -> None:
         _restore_identities(held, run)
         for module in modules[1:]:
             calls.tell_submodule(module)
+        _restore_identities(held, run)
 
     for module in modules:
         for value in _managed(module, before[id(module)]):
