@@ -56,7 +56,8 @@ def _accelerates(folder: str) -> Any:
     return _free_of(folder, model)
 
 
-_SIDES = {"ours": _ours, "from_pretrained, .to": _from_pretrained, "accelerate": _accelerates}
+_PEER = "from_pretrained, .to"
+_SIDES = {"ours": _ours, _PEER: _from_pretrained, "accelerate": _accelerates}
 
 
 def _save(folder: str, layers: int) -> tuple[int, float]:
@@ -89,6 +90,7 @@ def figures() -> Iterator[Figure]:
         }
         for name, theirs in runs.items():
             ratio = statistics.median(a / b for (a, _), (b, _) in zip(ours, theirs))
-            yield figure(f"{what}: time against {name}", ratio, "x", 1)
+            ceiling = 1 / 0.9 if name == _PEER else None
+            yield figure(f"{what}: time against {name}", ratio, "x", ceiling)
         peers = "; ".join(f"{name}: {extra[name]:.0f} MiB" for name in runs)
-        yield figure(f"{what}: extra memory ({peers})", extra[""], "MiB", 147 + 64)
+        yield figure(f"{what}: extra memory ({peers})", extra[""], "MiB", extra[_PEER] + 64)

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from typing import Any, TypeVar, overload
 
 from mldevices.adaptors.move import general
+from mldevices.checkpoints.keys import Selected
 from mldevices.checkpoints.recognise import recognise
 from mldevices.checkpoints.source import Mappings, Part, Source
 from mldevices.devices.hardware import detection
@@ -19,16 +20,17 @@ FileName = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
 @overload
-def load(path: FileName, dev: Any, *, into: None = None) -> Any: ...
+def load(path: FileName, dev: Any, *, into: None = None, key: str | None = None) -> Any: ...
 @overload
-def load(path: FileName, dev: Any, *, into: Model) -> Model: ...
-def load(path: FileName, dev: Any, *, into: Any = None) -> Any:
+def load(path: FileName, dev: Any, *, into: Model, key: str | None = None) -> Model: ...
+def load(path: FileName, dev: Any, *, into: Any = None, key: str | None = None) -> Any:
     """Read a checkpoint onto ``dev``, a few arrays at a time, with the device's options applied.
 
     It reads safetensors, ``.npz``, ``.npy`` and torch's files, an index of shards, and a folder of
     transformers, diffusers or PEFT. No code from the file runs, and the result doesn't depend on
-    the file. With ``into``, it fills that torch module, which may be on the meta device, and
-    returns it.
+    the file. With ``into``, it fills that torch module, which may be on the meta device, by its
+    own loader and returns it. ``key`` picks a part of the file, such as ``"ema"`` or
+    ``"state.model"``.
 
     >>> import tempfile
     >>> import numpy as np
@@ -40,11 +42,14 @@ def load(path: FileName, dev: Any, *, into: Any = None) -> Any:
     """
     device = as_device(dev)
     source = recognise(os.path.expanduser(os.fsdecode(path)))
+    if key is not None:
+        source = Selected(source, key)
     if into is not None:
         from mldevices.checkpoints.into import load_into
+        from mldevices.checkpoints.job import Job
 
         with _progress(source) as progress, _without_collections():
-            return load_into(into, source, device, progress)
+            return load_into(Job(into, source, device, progress))
 
     # A move copies what it finds. What it can't find, such as a tensor that is a dict's key, is
     # still mapped afterwards. The file is then read again, with a copy made of just that.
@@ -67,14 +72,13 @@ def _read(source: Source, dev: Device, mappings: Mappings) -> Any:
     try:
         with closing(source.parts(mappings)) as parts, _progress(source) as progress:
             for part in parts:
+                source.check(part.data)
                 library = _library_for(dev, part)
                 # Waiting for each batch is what bounds the memory in transit.
                 target = dev.with_options(library=library, copy=part.mapped, non_blocking=False)
                 if not part.is_piece:
                     return general.move(part.data, target, loading=progress)
                 whole.update(general.move(part.data, target, loading=progress))
-                for name, same in part.ties.items():
-                    whole.setdefault(name, whole[same])
                 del part
         return source.join(whole if dev.adaptor.share else general.unshare(whole))
     except BaseException:

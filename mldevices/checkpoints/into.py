@@ -1,121 +1,96 @@
-"""``load(path, dev, into=model)``: choosing what in a file is the model's."""
+"""``load(path, dev, into=model)``: handing a file to the model's own loader."""
 
-import re
 import sys
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from mldevices.adaptors.move.general import Progress
-from mldevices.adaptors.walk.paths import format_path
-from mldevices.checkpoints.names import Match, Names, listed, matches
-from mldevices.checkpoints.source import Source, refusal
-from mldevices.devices.values import Device
-from mldevices.errors import DeviceError, quote, warn
-
-_BUILD_IT = (
-    "Build the model with real weights, or under accelerate's init_empty_weights(), which gives "
-    "buffers their values"
-)
+from mldevices.checkpoints import adapters, pretrained
+from mldevices.checkpoints.job import Job
+from mldevices.checkpoints.names import Match, listed, renamed
+from mldevices.errors import DeviceError, quote
+from mldevices.interrupts import clear_frames
 
 
-def load_into(model: Any, source: Source, dev: Device, progress: Progress) -> Any:
+def load_into(job: Job) -> Any:
     torch = sys.modules.get("torch")
-    if torch is None or not isinstance(model, torch.nn.Module):
+    if torch is None or not isinstance(job.model, torch.nn.Module):
         raise DeviceError(
-            f"into= takes a torch module, not a {type(model).__name__}. For anything else, put "
+            f"into= takes a torch module, not a {type(job.model).__name__}. For anything else, put "
             "what load(path, dev) gives in it yourself."
         )
-    from mldevices.adaptors.libraries.torch.filling import Filling
+    try:
+        if not adapters.fill(job):
+            pretrained.fill(job, otherwise=_fill_module)
+    except BaseException as error:
+        clear_frames(error)  # They must not keep the device's memory.
+        raise
+    return job.model
 
-    filling = Filling(model, dev)
-    with source.opened() as data:
-        match = _choose(source.path, filling, data)
-        unfilled = filling.unfilled(match.keys)
-        if unfilled:
-            raise refusal(
-                source.path,
-                f"has no values for {listed(unfilled)}, which the model has on the meta device "
-                f"and never saves. {_BUILD_IT}",
+
+def _fill_module(job: Job) -> None:
+    from mldevices.adaptors.libraries.torch.state_dicts import Saved
+    from mldevices.devices.libraries.torch.private import may_rename_keys
+
+    saved = Saved(job.model)
+    with job.source.opened() as data:
+        match = job.choose(saved, data)
+        state, outside = match.renamed(saved.shapes), match.outside()
+        if list(state) != list(match.state) and may_rename_keys(job.model):
+            try:  # A hook may know these names, and do more than rename them.
+                return _load(job, saved, match, renamed(match.state, str))
+            except DeviceError:
+                pass
+        if outside:
+            raise job.refusal(
+                f"has entries that the model lacks: {listed(outside)}. To load only the rest, "
+                f"pass key={quote(match.key())}"
             )
-        _check_unused(source.path, model, match)
-        return filling.fill(match.keys, match.state, progress)
+        return _load(job, saved, match, state)
 
 
-def _check_unused(path: str, model: Any, match: Match) -> None:
-    """Refuse a file of a larger model. A head that `from_pretrained` drops is only warned of."""
-    used, prefix = set(match.keys.values()), match.prefixes[1]
-    unused = [key for key in match.state if key not in used]
-    wrong = [key for key in unused if str(key).startswith(prefix)]
-    if hasattr(model, "from_pretrained"):
-        layers = {re.sub(r"\d+", "", key) for key in used}
-        wrong = [key for key in wrong if re.sub(r"\d+", "", str(key)) in layers]
-    if wrong:
-        raise refusal(
-            path,
-            f"has entries that the model lacks: {listed(wrong)}. Build the model that it was saved "
-            "from, or take what you need from load(path, dev)",
+def _load(job: Job, saved: Any, match: Match, state: dict[Any, Any]) -> None:
+    saved.convert(state)
+    values = list(state.values())
+    clash = saved.clash(state)
+    if clash:
+        name, other = (quote(name, 200) for name in clash)
+        raise job.refusal(
+            f"does not fit the model: {name} differs from {other}, but the model ties the two"
         )
-    if unused:
-        warn(str(refusal(path, f"has entries that the model lacks: {listed(unused)}")))
+    job.fill(partial(_load_state_dict, job, saved, match, state), values)
 
 
-def _choose(path: str, filling: Any, data: Any) -> Match:
-    tries = [matches(names, data) for names in _ways_to_name(filling)]
-    found = min(tries, key=lambda found: (not found[0].keys, len(found[0].missing)))
-    if found[0].missing:
-        raise refusal(path, _explain_missing(found[0]))
-    faults = [filling.faults(match.keys, match.state) for match in found]
-    fitting = [match for match, wrong in zip(found, faults) if not wrong]
-    if not fitting:
-        wrong = faults[0]
-        more = f"; and {len(wrong) - 10} more" if len(wrong) > 10 else ""
-        raise refusal(path, f"does not fit the model: {'; '.join(wrong[:10])}{more}")
-    if len(fitting) > 1 and filling.needed:
-        places = ", ".join(map(_where, fitting[:10]))
-        raise refusal(
-            path,
-            f"has several sets of weights that fit the model: {places}. "
-            "Take one from x = load(path, dev), and give it to the model's load_state_dict",
+def _load_state_dict(job: Job, saved: Any, match: Match, state: Mapping[Any, Any]) -> None:
+    saved.complete(state, job.model)
+    seen: list[Any] = []
+    # torch's error has the keys only as text. TorchScript hides this method, but runs its hooks.
+    register = sys.modules["torch"].nn.Module.register_load_state_dict_post_hook
+    with register(job.model, lambda _, keys: seen.append(keys)):
+        try:
+            job.model.load_state_dict(state)
+        except RuntimeError as error:
+            missing, extra = seen[-1] if seen else ((), ())
+            if missing or extra:
+                raise job.refusal(_explain(match, missing, extra)) from error
+            raise
+
+
+def _explain(match: Match, missing: Any, extra: Any) -> str:
+    place = f" in {quote(match.key())}" if match.key() else ""
+    if not missing:
+        return (
+            f"has entries{place} that the model lacks: {listed(extra)}. Build the model that it "
+            "was saved from, or take what you need from load(path, dev)"
         )
-    return fitting[0]
-
-
-def _ways_to_name(filling: Any) -> list[Names]:
-    """Return the model's names and, if it has a PEFT adapter, those in that adapter's file."""
-    whole = Names({name: name for name in filling.tensors}, filling.needed)
-    model, peft = filling.model, sys.modules.get("peft")
-    adapters = list(getattr(model, "peft_config", None) or ())
-    active = adapters[0] if len(adapters) == 1 else getattr(model, "active_adapter", None)
-    if peft is None or active not in adapters:
-        return [whole]
-    saved = peft.get_peft_model_state_dict(
-        model, dict(filling.state), active, save_embedding_layers=False
-    )
-    own = {id(x): name for name, x in filling.state.items()}
-    if not saved or not all(id(x) in own for x in saved.values()):
-        return [whole]
-    known = {name: own[id(x)] for name, x in saved.items()}
-    adapted = set(known.values())
-    # The base model's weights may stay as they are, if it has any.
-    empty = [n for n in filling.needed if filling.is_empty(n[0]) and adapted.isdisjoint(n)]
-    return [whole, Names(whole.known | known, [[name] for name in known] + empty)]
-
-
-def _where(match: Match) -> str:
-    prefix = match.prefixes[1]
-    return format_path(match.path) + (f" under {quote(prefix)}" if prefix else "")
-
-
-def _explain_missing(match: Match) -> str:
-    place = f" in {format_path(match.path)}" if match.path else ""
-    problem = f"lacks{place} what the model needs: {listed(match.missing)}"
+    problem = f"lacks{place} what the model needs: {listed(missing)}"
     ours, theirs = match.prefixes
     if ours or theirs:
         problem += (
             f". That is with the file's prefix {quote(theirs)} read as the model's {quote(ours)}"
         )
     elif match.state and not match.keys:
-        problem += f". Its own names begin with {listed(list(match.state)[:3])}"
-    return (
-        f"{problem}. To fill only a part of a model that has real weights, call its "
-        "load_state_dict with strict=False"
-    )
+        return f"{problem}. Its own names begin with {listed(list(match.state)[:3])}"
+    if extra:
+        problem += f". The model lacks its {listed(extra)}"
+    return f"{problem}. Build the model that it was saved from, or load into the part that it has"

@@ -1,22 +1,15 @@
-"""Finding a model's names among a checkpoint's."""
+"""Finding a model's state dict in a checkpoint, and the prefix by which its names differ."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from mldevices.adaptors.walk.paths import Path
 from mldevices.errors import quote
 
 _MOST_LISTED = 20
-
-
-class Names(NamedTuple):
-    """What a model takes from a file."""
-
-    # For each name that a file may have: the model's own.
-    known: dict[str, str]
-    # For each tensor that it needs: the names, any of which will do.
-    needed: list[list[str]]
+# The child under which `torch.compile` keeps the module that it wraps.
+COMPILED = "_orig_mod"
 
 
 class Match(NamedTuple):
@@ -26,9 +19,47 @@ class Match(NamedTuple):
     state: Mapping[Any, Any]
     # What the model's names start with, and what stands for that in the file.
     prefixes: tuple[str, str]
-    # For each of the model's own names that is found: its key in `state`.
+    # For each of the model's names that is found: its key in `state`.
     keys: dict[str, str]
-    missing: list[str]
+    # How many of the model's tensors it has under no name.
+    missing: int
+
+    def key(self) -> str:
+        """Return the `key=` that selects it."""
+        return ".".join([*map(str, self.path), *filter(None, [self.prefixes[1][:-1]])])
+
+    def outside(self) -> list[Any]:
+        return [k for k in self.state if not _plain(str(k)).startswith(self.prefixes[1])]
+
+    def renamed(self, names: Iterable[str]) -> dict[Any, Any]:
+        """Return what lies under its prefix, as a model with these names would have saved it."""
+        ours, theirs = self.prefixes
+        # A later one wins, so a compiled module is found inside its wrapper.
+        homes = {_plain(prefix): prefix for name in names for prefix in _prefixes(name)}
+
+        def rename(key: str) -> str | None:
+            if not _plain(key).startswith(theirs):
+                return None
+            name = ours + _plain(key).removeprefix(theirs)
+            home = next((p for p in reversed(_prefixes(name)) if p in homes), "")
+            return homes.get(home, "") + name.removeprefix(home)
+
+        return renamed(self.state, rename)
+
+
+def renamed(state: Mapping[Any, Any], rename: Callable[[str], str | None]) -> dict[Any, Any]:
+    """Return a state dict under other names, less those that get None, with torch's metadata."""
+    names = {key: rename(key) if isinstance(key, str) else key for key in state}
+    result: Any = OrderedDict((new, state[key]) for key, new in names.items() if new is not None)
+    metadata = getattr(state, "_metadata", None)
+    if isinstance(metadata, Mapping):
+        paths = ((rename(path and f"{path}."), notes) for path, notes in metadata.items())
+        result._metadata = {path[:-1]: notes for path, notes in paths if path is not None}
+    return result  # type: ignore[no-any-return]
+
+
+def _plain(name: str) -> str:
+    return ".".join(p for p in name.split(".") if p != COMPILED) if COMPILED in name else name
 
 
 def state_dicts(data: Any) -> Iterator[tuple[Path, Mapping[Any, Any]]]:
@@ -50,24 +81,28 @@ def state_dicts(data: Any) -> Iterator[tuple[Path, Mapping[Any, Any]]]:
                 found.append(((*path, key), child))
 
 
-def matches(names: Names, data: Any) -> list[Match]:
-    """Return the ways in which `data` has all that is needed; or else the one that is nearest."""
-    starts = _common_prefixes(names.needed)
-    complete: list[Match] = []
-    nearest = Match((), {}, ("", ""), {}, [choices[0] for choices in names.needed])
+def nearest(needed: list[list[str]], data: Any) -> list[Match]:
+    """Return the ways in which `data` lacks the least. Each tensor is needed under one name."""
+    names = {_plain(name): name for choices in needed for name in choices}
+    needed = [list(map(_plain, choices)) for choices in needed]
+    starts = _common_prefixes(needed)
+    found: list[Match] = []
     for path, state in state_dicts(data):
-        keys = {key for key in state if isinstance(key, str)}
-        found: list[Match] = []
-        for prefixes in _bridges(names.needed, starts, keys):
-            match = Match(path, state, prefixes, *_pair(names, prefixes, keys))
-            if not match.missing and all(match.keys != other.keys for other in found):
-                found.append(match)
-                if prefixes == ("", ""):
-                    break
-            if len(match.missing) < len(nearest.missing) or not nearest.state:
-                nearest = match
-        complete += found
-    return complete or [nearest]
+        keys = {_plain(key): key for key in state if isinstance(key, str)}
+        here: list[Match] = []
+        for ours, theirs in _bridges(needed, starts, keys):
+            wanted = {n: theirs + n.removeprefix(ours) for n in names if n.startswith(ours)}
+            given = {name: keys[key] for name, key in wanted.items() if key in keys}
+            missing = sum(given.keys().isdisjoint(choices) for choices in needed)
+            given = {names[name]: key for name, key in given.items()}
+            if all(given != other.keys for other in here):
+                here.append(Match(path, state, (ours, theirs), given, missing))
+            if not missing and not ours and not theirs:
+                break
+        found += here
+    least = min((match.missing for match in found), default=0)
+    found = [match for match in found if match.missing == least]
+    return found or [Match((), {}, ("", ""), {}, len(needed))]
 
 
 def _prefixes(name: str) -> list[str]:
@@ -76,34 +111,27 @@ def _prefixes(name: str) -> list[str]:
 
 def _common_prefixes(needed: list[list[str]]) -> list[str]:
     """Return the prefixes that most of a model's tensors have, the shortest first."""
-    counts = Counter(p for names in needed for p in {p for n in names for p in _prefixes(n)})
+    counts = Counter(p for names in needed for p in {p for n in names[:2] for p in _prefixes(n)})
     return sorted((p for p, count in counts.items() if 2 * count > len(needed)), key=len)
 
 
-def _bridges(needed: list[list[str]], starts: list[str], keys: set[str]) -> list[tuple[str, str]]:
+def _bridges(
+    needed: list[list[str]], starts: list[str], keys: Mapping[str, str]
+) -> list[tuple[str, str]]:
     """Return the pairs of prefixes that are worth trying, as a few of the names suggest."""
     if not keys:
         return []
     pairs = {("", ""): None}
-    samples = [name for names in needed[:: len(needed) // 4 + 1] for name in names]
+    samples = [name for names in needed[:: len(needed) // 8 + 1] for name in names[:2]]
     for ours in starts:
         for rest in (name.removeprefix(ours) for name in samples if name.startswith(ours)):
-            for key in sorted(key for key in keys if key == rest or key.endswith(f".{rest}")):
+            end = f".{rest}"
+            for key in sorted(key for key in keys if key == rest or key.endswith(end)):
                 theirs = key.removesuffix(rest)
                 # One part of a file may be the whole model, but is not taken for another part.
                 if not (ours and theirs) or all(other.startswith(theirs) for other in keys):
                     pairs[ours, theirs] = None
     return list(pairs)
-
-
-def _pair(
-    names: Names, prefixes: tuple[str, str], keys: set[str]
-) -> tuple[dict[str, str], list[str]]:
-    ours, theirs = prefixes
-    wanted = {n: theirs + n.removeprefix(ours) for n in names.known if n.startswith(ours)}
-    found = {name: key for name, key in wanted.items() if key in keys}
-    missing = [choices[0] for choices in names.needed if found.keys().isdisjoint(choices)]
-    return {names.known[name]: key for name, key in found.items()}, missing
 
 
 def listed(names: Iterable[Any]) -> str:

@@ -1,5 +1,6 @@
 """NumPy's ``.npy`` and ``.npz``."""
 
+import importlib
 import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,6 +23,10 @@ from mldevices.errors import quote, summarize
 MAGIC = np.lib.format.MAGIC_PREFIX
 # How NumPy says that there are fewer bytes than the header promises.
 _CUT_SHORT = ("EOF", "Failed to read all data", "mmap length is greater", "cannot reshape")
+_SPARSE_PARTS = {
+    *("format", "shape", "data", "_is_array"),
+    *("indices", "indptr", "offsets", "row", "col", "coords"),
+}
 
 
 @contextmanager
@@ -93,6 +98,14 @@ class _Members(Mapping[str, Any]):
         return len(self._file)
 
 
+def _is_sparse(members: Mapping[str, Any]) -> bool:
+    """Return whether `scipy.sparse.save_npz` wrote them."""
+    names = set(members)
+    if not {"format", "shape", "data"} <= names <= _SPARSE_PARTS:
+        return False
+    return members["format"].tolist() in (b"csr", b"csc", b"bsr", b"dia", b"coo")
+
+
 class Npz(Source):
     @contextmanager
     def opened(self) -> Iterator[Any]:
@@ -103,5 +116,10 @@ class Npz(Source):
 
     def parts(self, mappings: Mappings) -> Parts:
         with self.opened() as members:
+            if _is_sparse(members):
+                with reading(self.path):
+                    matrix = importlib.import_module("scipy.sparse").load_npz(self.path)
+                yield Part(matrix)
+                return
             read = pieces(members, members.__getitem__)
             yield from map(lambda piece: Part(piece, is_piece=True), read)  # noqa: C417

@@ -15,21 +15,19 @@ from mldevices.errors import DeviceError, quote
 
 _MAX_INDEX = 100 << 20
 # The weights in a folder of transformers, diffusers and PEFT, each in the order that it looks.
-_IN_FOLDER = (
-    (
-        "model.safetensors",
-        "model.safetensors.index.json",
-        "pytorch_model.bin",
-        "pytorch_model.bin.index.json",
-    ),
-    (
-        "diffusion_pytorch_model.safetensors.index.json",
-        "diffusion_pytorch_model.safetensors",
-        "diffusion_pytorch_model.bin.index.json",
-        "diffusion_pytorch_model.bin",
-    ),
-    ("adapter_model.safetensors", "adapter_model.bin"),
+TRANSFORMERS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
 )
+DIFFUSERS = (
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.bin",
+)
+PEFT = ("adapter_model.safetensors", "adapter_model.bin")
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".npy", ".index.json")
 _ORBAX = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"}
 # By their first bytes: the formats that we don't read, and what does.
@@ -45,6 +43,15 @@ def recognise(path: str) -> Source:
     return _file(_in_folder(path) if os.path.isdir(path) else path, may_be_index=True)
 
 
+def folder_of(source: Source, names: tuple[str, ...]) -> str | None:
+    """Return the folder from which a package whose files have these names reads just this."""
+    folder, name = os.path.split(source.path)
+    folder = folder or os.curdir
+    has = [os.path.exists(os.path.join(folder, n)) for n in ("config.json", "adapter_config.json")]
+    is_read = source.is_whole and name in names and _weights_in(folder) == [name]
+    return folder if is_read and has == [True, False] else None
+
+
 def _read_it_yourself(path: str, what: str, reader: str) -> DeviceError:
     return refusal(path, f"is {what}. Read it with {reader}, and pipe the result: data | dev")
 
@@ -53,7 +60,7 @@ def _weights_in(folder: str) -> list[str]:
     """Return the file that each package would load."""
     found = (
         [name for name in names if os.path.lexists(os.path.join(folder, name))]
-        for names in _IN_FOLDER
+        for names in (TRANSFORMERS, DIFFUSERS, PEFT)
     )
     return [names[0] for names in found if names]
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Container, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -49,9 +48,6 @@ class Safetensors(Source):
                 yield part({name: _tensor(file, name, mappings) for name in names})
             else:
                 yield from map(part, pieces(names, partial(self._array, file)))
-            ties = ties_in(file.metadata() or {}, set(names))
-            if ties:
-                yield part({}, ties=ties)
 
     def _open(self, name: str, framework: str) -> Any:
         import safetensors
@@ -87,22 +83,3 @@ class Safetensors(Source):
 def _tensor(file: Any, name: str, mappings: Mappings) -> Any:
     x = file.get_tensor(name)
     return x.clone() if mappings.must_copy(x.untyped_storage()) else x
-
-
-def ties_in(notes: Mapping[str, Any], stored: Container[str]) -> dict[str, str]:
-    """Return the metadata that says which tensor is the same as one that is stored.
-
-    safetensors' `save_model` and huggingface_hub note each name that they drop, with the one that
-    they keep, among the user's own notes. They do so for a slice too. So a note only counts if it
-    names the same attribute of two modules, as in "head.weight": "embed.weight".
-    """
-    dropped = {k: v for k, v in notes.items() if isinstance(v, str) and v in stored}
-    dropped = {k: v for k, v in dropped.items() if k not in stored and "." in k}
-    # `save_model` keeps the first name that covers all the memory, so an earlier one is a slice.
-    # huggingface_hub, which always notes the format, lets its caller choose.
-    sliced = set() if "format" in notes else {v for k, v in dropped.items() if k < v}
-    return {
-        k: v
-        for k, v in dropped.items()
-        if v not in sliced and k.rpartition(".")[2] == v.rpartition(".")[2]
-    }

@@ -5,8 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from mldevices.checkpoints.safetensors_files import ties_in
-from mldevices.checkpoints.source import Mappings, Part, Parts, Source, refusal
+from mldevices.checkpoints.source import Mappings, Parts, Source, refusal
 from mldevices.errors import quote
 
 
@@ -21,9 +20,6 @@ class Shards(Source):
         folder = os.path.dirname(path)
         self._shards = {name: recognise(os.path.join(folder, name)) for name in names}
         self._homes: dict[str, str] = homes
-        notes = index.get("metadata")
-        # Only huggingface_hub notes ties here.
-        self._ties = ties_in({"format": "pt", **notes}, homes) if isinstance(notes, dict) else {}
         super().__init__(path, sum(shard.size for shard in self._shards.values()))
 
     def parts(self, mappings: Mappings) -> Parts:
@@ -33,17 +29,17 @@ class Shards(Source):
                 if not isinstance(part.data, dict):
                     raise refusal(self.path, "names a shard that is not a dict of arrays")
                 data = {k: x for k, x in part.data.items() if homes.get(k, file) == file}
-                ties = {k: v for k, v in part.ties.items() if homes.get(k, file) == file}
-                ties = {k: v for k, v in ties.items() if homes.get(v, file) == file}
-                missing.difference_update(data, ties)
-                yield part._replace(data=data, ties=ties, is_piece=True)
+                missing.difference_update(data)
+                yield part._replace(data=data, is_piece=True)
                 del part, data
         if missing:
             name = min(missing)
             problem = f"lists {quote(name)}, which no shard holds that the index names for it"
             raise refusal(self.path, problem)
-        if self._ties:
-            yield Part({}, is_piece=True, ties=self._ties)
+
+    def check(self, data: Any) -> None:
+        for shard in self._shards.values():
+            shard.check(data)
 
 
 def _is_outside(name: str) -> bool:

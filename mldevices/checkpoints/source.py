@@ -5,9 +5,8 @@ import os
 import weakref
 import zipfile
 import zlib
-from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from contextlib import contextmanager
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from mldevices.adaptors.move.batching import batched
@@ -27,8 +26,6 @@ class Part(NamedTuple):
     libraries: tuple[str, ...] = ()
     # Whether the format says which library each array is of, so that only need changes that.
     has_own_library: bool = False
-    # For a name that was not stored: the name of the same array.
-    ties: Mapping[str, str] = MappingProxyType({})
 
 
 Parts = Generator[Part, None, None]
@@ -60,6 +57,11 @@ class Source:
 
     def __init__(self, path: str, size: int) -> None:
         self.path, self.size = path, size
+        # False for one part of a file.
+        self.is_whole = True
+
+    def check(self, data: Any) -> None:
+        """Refuse what was read from it, if a class in that could not be made safely."""
 
     def parts(self, mappings: Mappings) -> Parts:
         raise NotImplementedError
@@ -72,8 +74,8 @@ class Source:
     def opened(self) -> Iterator[Any]:
         """Give all that it holds. Where the format allows, arrays are read as they are used."""
         parts = list(self.parts(Mappings()))
-        if parts and not parts[0].is_piece:
-            yield parts[0].data
+        if parts and not parts[-1].is_piece:
+            yield parts[-1].data
         else:
             yield self.join({name: x for part in parts for name, x in part.data.items()})
 

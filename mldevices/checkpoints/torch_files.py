@@ -4,6 +4,7 @@ import importlib
 import pickle
 import re
 import threading
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -21,14 +22,17 @@ from mldevices.checkpoints.source import (
     reading,
     refusal,
 )
+from mldevices.checkpoints.stand_ins import StandIns
 from mldevices.devices.values import restore_device
 from mldevices.errors import DeviceError, quote, summarize
+from mldevices.interrupts import raise_if_interrupt
 
 # The number that a file from before torch 1.6 starts with, as pickle writes it.
 OLD_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 _IF_TRUSTED = "If you trust the file, pipe what torch.load gives with weights_only=False"
 # A priority among torch's ways to restore a storage. No two may be equal.
 _BEFORE_TORCHS_OWN = -4099
+_MOST_CLASSES = 200
 # torch's list of what may be unpickled belongs to the whole process.
 _allowing = threading.RLock()
 
@@ -45,12 +49,18 @@ class TorchFile(Source):
 
     def __init__(self, path: str, size: int, can_map: bool) -> None:
         super().__init__(path, size)
-        self._can_map = can_map
+        self._can_map, self._stand_ins = can_map, StandIns()
 
     def parts(self, mappings: Mappings) -> Parts:
         yield Part(self._read(mappings), self._can_map, libraries=("torch",), has_own_library=True)
 
+    def check(self, data: Any) -> None:
+        found = self._stand_ins.found_in(data)
+        if found:
+            raise self._would_run([*found, *sorted(self._stand_ins.classes.keys() - set(found))])
+
     def _read(self, mappings: Mappings) -> Any:
+        self._stand_ins = StandIns()
         # torch.load goes by this suffix, whatever the content.
         misleads = self.path.endswith(".safetensors")
         with reading(self.path), name_for_torch(self.path, misleads) as name:
@@ -58,24 +68,48 @@ class TorchFile(Source):
             try:
                 _thread.mappings = mappings if self._can_map else None
                 with _allowing, _plain_values_allowed(torch.serialization):
-                    return torch.load(name, "cpu", weights_only=True, mmap=self._can_map)
-            except pickle.UnpicklingError as error:
-                raise self._explain(error.__context__ or error) from error
-            except RuntimeError as error:
+                    return self._load(torch, name)
+            except Exception as error:
+                raise_if_interrupt(error)
                 if "unexpected EOF" in str(error):
                     raise damaged(self.path, summarize(error)) from error
+                if self._stand_ins.classes:
+                    raise self._would_run(sorted(self._stand_ins.classes)) from error
+                if isinstance(error, pickle.UnpicklingError):
+                    raise self._explain(error.__context__ or error) from error
                 raise
             finally:
                 _thread.mappings = None
 
+    def _load(self, torch: Any, name: str) -> Any:
+        """Read it, with a stand-in for each class or function that is not allowed."""
+        known = self._stand_ins.classes
+        while True:
+            try:
+                with torch.serialization.safe_globals([(x, n) for n, x in known.items()]):
+                    return torch.load(name, "cpu", weights_only=True, mmap=self._can_map)
+            except pickle.UnpicklingError as error:
+                wanted = re.search(r"GLOBAL (\S+)", str(error.__context__ or error))
+                if not wanted or len(known) >= _MOST_CLASSES:
+                    raise
+                if zipfile.is_zipfile(name):
+                    names = torch.serialization.get_unsafe_globals_in_checkpoint(name)
+                else:  # The old format names them one by one, and Python's own without a module.
+                    names = [wanted[1] if "." in wanted[1] else f"builtins.{wanted[1]}"]
+                if known.keys() >= set(names):
+                    raise
+                self._stand_ins.add(names[:_MOST_CLASSES])
+
+    def _would_run(self, names: list[str]) -> DeviceError:
+        return refusal(
+            self.path,
+            f"would run {', '.join(map(quote, names))}, and load runs no code from a file. Take "
+            "a part that has none of them with key= or into=. If you trust them, allow them with "
+            "torch.serialization.add_safe_globals",
+        )
+
     def _explain(self, error: BaseException) -> DeviceError:
-        wanted = re.search(r"GLOBAL (\S+)", str(error))
-        if wanted:
-            problem = (
-                f"would run {quote(wanted[1])}, and load runs no code from a file. If you trust "
-                "it, allow that with torch.serialization.add_safe_globals"
-            )
-        elif "Unsupported operand" in str(error):
+        if "Unsupported operand" in str(error):
             problem = (
                 f"uses a part of pickle that torch's safe reader lacks ({error}), as happens with "
                 f"a pickle_protocol above 2. {_IF_TRUSTED}"

@@ -45,12 +45,11 @@ def test_shards_by_their_index_or_folder():
 def test_ties_are_kept():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
     model[1].weight = model[0].weight
-    safetensors.save_model(model, "m.safetensors"), torch.save(model.state_dict(), "m.pt")
-    for name in ("m.safetensors", "m.pt"):
-        for share in (True, False):
-            state = md.load(name, md.cpu_device(dtype="float64", share=share))
-            assert (state["0.weight"].data_ptr() == state["1.weight"].data_ptr()) == share
-            model.load_state_dict(state)
+    torch.save(model.state_dict(), "m.pt")
+    for share in (True, False):
+        state = md.load("m.pt", md.cpu_device(dtype="float64", share=share))
+        assert (state["0.weight"].data_ptr() == state["1.weight"].data_ptr()) == share
+        model.load_state_dict(state)
 
 
 def test_what_required_grad_is_a_leaf_or_converts():
@@ -169,13 +168,15 @@ def test_metadata_invents_no_tensor():
     assert list(md.load("b.safetensors", CPU)) == ["other.weight", "qkv.weight"]
 
 
-def test_the_hubs_shards_keep_their_ties():
+def test_only_a_model_knows_the_ties_in_the_hubs_shards():
     model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
     model[2].weight = model[0].weight
     os.mkdir("m"), need("huggingface_hub").save_torch_model(model, "m", max_shard_size=300)
     state = md.load("m", CPU)
     assert os.path.exists("m/model.safetensors.index.json")
-    assert state["2.weight"] is state["0.weight"] and state.keys() == model.state_dict().keys()
+    assert state.keys() == model.state_dict().keys() - {"2.weight"}
+    md.load("m", CPU, into=model.apply(lambda x: getattr(x, "reset_parameters", int)()))
+    assert model[2].weight is model[0].weight and model[2].weight.equal(state["0.weight"])
 
 
 def write_shards(folder, index, save, suffix):

@@ -224,8 +224,141 @@ def test_a_cast_keeps_the_layers_that_diffusers_keeps():
 def test_a_head_that_the_model_lacks_is_dropped_but_no_layer_is():
     model = llama()
     model.save_pretrained("saved")
-    with pytest.warns(md.DeviceWarning, match="lacks: 'lm_head.weight'"):
-        md.load("saved", "cpu", into=transformers.LlamaModel(model.config))
+    base = md.load("saved", "cpu", into=transformers.LlamaModel(model.config))
+    assert base(IDS)[0].equal(model.model(IDS)[0])
     model.config.num_hidden_layers = 1
     with pytest.raises(md.DeviceError, match=r"lacks: 'model\.layers\.1\."):
         md.load("saved", "cpu", into=type(model)(model.config))
+
+
+def empty(make):
+    with need("accelerate").init_empty_weights():
+        return make()
+
+
+def test_a_new_head_is_left_to_from_pretrained():
+    source = llama()
+    source.save_pretrained("saved")
+    model = transformers.LlamaForSequenceClassification(source.config)
+    before = str(model.state_dict())
+    with pytest.raises(md.DeviceError, match=r"needs: 'score.weight'.*call from_pretrained"):
+        md.load("saved", "cpu", into=model)
+    assert str(model.state_dict()) == before
+    model.save_pretrained("two")
+    source.config.num_labels = 3
+    with pytest.raises(md.DeviceError, match=r"shape \(2, 16\).*call from_pretrained"):
+        md.load("two", "cpu", into=type(model)(source.config))
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, torch.compile])
+def test_the_folders_stop_tokens_hold(wrap):
+    dev, source = md.as_device("sim"), llama()
+    tokens = source.generate(IDS, max_new_tokens=6)[0].tolist()
+    source.generation_config.eos_token_id = [tokens[4]]
+    source.save_pretrained("saved")
+    model = md.load("saved", dev, into=wrap(empty(llama)))
+    assert model.generate(IDS | dev, max_new_tokens=6)[0].tolist() == tokens[:5]
+
+
+def vit():
+    config = transformers.ViTConfig(**SIZES, intermediate_size=16, image_size=4, patch_size=2)
+    return transformers.ViTForImageClassification(config).eval()
+
+
+@pytest.mark.parametrize("prefix", ["", "module."])
+@pytest.mark.parametrize("names", ["the hub's", "the model's"])
+def test_a_training_checkpoint_fills_a_model_of_transformers(names, prefix):
+    source, x = vit(), torch.rand(1, 3, 4, 4)
+    source.save_pretrained("saved")
+    state = md.load("saved", "cpu") if names == "the hub's" else source.state_dict()
+    torch.save({"config": source.config, "net": {prefix + k: v for k, v in state.items()}}, "a.pt")
+    model = md.load("a.pt", "cpu", into=empty(vit))
+    open("a.pt", "w").close()
+    assert model(x).logits.equal(source(x).logits)
+
+
+def test_the_files_dtype_holds_unless_one_was_chosen():
+    llama().bfloat16().save_pretrained("saved")
+    assert md.load("saved", "cpu", into=empty(llama)).dtype == torch.bfloat16
+    assert md.load("saved", "cpu", into=llama()).dtype == torch.float32
+    dev = md.cpu_device(dtype={"lm_head": "float16"})
+    model = md.load("saved", dev, into=empty(llama))
+    assert (model.dtype, model.lm_head.weight.dtype) == (torch.float32, torch.float16)
+
+
+class Scaled(transformers.LlamaForCausalLM):
+    def __init__(self, config, scale=2.0):
+        super().__init__(config)
+        self.register_buffer("scale", torch.full((4,), scale), persistent=False)
+
+
+class NeedsMore(Scaled):
+    def __init__(self, config, scale):
+        super().__init__(config, scale)
+
+
+@pytest.mark.parametrize("cls", [Scaled, NeedsMore])
+@pytest.mark.parametrize("changed", [False, True])
+def test_what_the_user_has_built_is_kept(cls, changed):
+    def make():
+        model = cls(llama().config, 3.0)
+        if changed:
+            model.lm_head = torch.nn.Sequential(torch.nn.Linear(16, 2))
+        return model
+
+    source = make().eval()
+    source.generation_config.eos_token_id = 7
+    source.save_pretrained("saved")
+    model = md.load("saved", "cpu", into=empty(make))
+    assert model(IDS).logits.equal(source(IDS).logits) and model.scale.tolist() == [3] * 4
+    assert model.generation_config.eos_token_id == 7
+
+
+ADAPTERS = {
+    "dora": lambda peft: peft.LoraConfig(r=2, use_dora=True, modules_to_save=["lm_head"]),
+    "ia3": lambda peft: peft.IA3Config(task_type="CAUSAL_LM"),
+    "prompt": lambda peft: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+}
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_an_adapter_is_what_peft_loads(name):
+    peft = need("peft")
+    source = peft.get_peft_model(fresh(llama), ADAPTERS[name](peft))
+    for p in source.parameters():
+        p.data += torch.rand_like(p) * p.requires_grad
+    source.save_pretrained("adapter")
+    expected = peft.PeftModel.from_pretrained(fresh(llama), "adapter", torch_device="cpu")
+    model = md.load("adapter", "cpu", into=peft.get_peft_model(fresh(llama), ADAPTERS[name](peft)))
+    assert model.eval()(IDS).logits.equal(expected(IDS).logits)
+    torch.save(source.state_dict(), "whole.pt")
+    model = md.load("whole.pt", "cpu", into=peft.get_peft_model(llama(), ADAPTERS[name](peft)))
+    assert model.eval()(IDS).logits.equal(expected(IDS).logits)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lora_alpha": 32}, "lora_alpha=32, and the model's has 8"),
+        ({"target_modules": ["q_proj"]}, "adapter needs: .*v_proj"),
+        ({"target_modules": ["q_proj", "k_proj", "v_proj"]}, "the model lacks: .*k_proj"),
+    ],
+)
+def test_another_adapter_is_refused(options, message):
+    peft, model = need("peft"), lora()
+    peft.get_peft_model(llama(), peft.LoraConfig(r=2, **options)).save_pretrained("adapter")
+    before = model(IDS).logits
+    with pytest.raises(md.DeviceError, match=message):
+        md.load("adapter", "cpu", into=model)
+    assert model(IDS).logits.equal(before)
+
+
+def test_diffusers_renames_its_old_keys():
+    diffusers, safetensors = need("diffusers"), need("safetensors.torch")
+    source = diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=2).eval()
+    source.save_pretrained("vae")
+    old = {k.replace("to_q", "query"): x for k, x in source.state_dict().items()}
+    safetensors.save_file(old, "vae/diffusion_pytorch_model.safetensors")
+    model = md.load("vae", "cpu", into=empty(lambda: type(source).from_config(source.config)))
+    x = torch.rand(1, 3, 8, 8)
+    assert old.keys() != source.state_dict().keys() and model(x).sample.equal(source(x).sample)

@@ -25,7 +25,7 @@ import numpy as np
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     dev = mldevices.gpu_device(dtype="float32")
-    assert dev == mldevices.gpu_device() == mldevices.cpu_device()
+    assert dev == "cpu" and mldevices.gpu_device() == mldevices.cpu_device()
 assert len(caught) == 1
 assert ({"x": [np.ones(2)]} | dev)["x"][0].dtype == "float32"
 """

@@ -145,15 +145,19 @@ def edited(**changes):
     ("make", "message"),
     [
         (lambda: edited(head__bias=None, norm__bias=None), "needs: 'norm.bias', 'head.bias'"),
-        (lambda: Net(3).state_dict(), r"'embed.weight' has the shape \(5, 3\), .* \(5, 4\)"),
+        (lambda: Net(3).state_dict(), r"size mismatch for embed.weight: .*\[5, 3\].*\[5, 4\]"),
         (lambda: edited(head__weight=torch.ones(5, 4)), "differs from 'embed.weight'"),
-        (lambda: edited(head__bias="text"), "'head.bias' is a str"),
+        (lambda: edited(head__bias="text"), "head.bias.*'str'"),
         (lambda: edited(head__bias=torch.ones(5, device="meta")), "with no values"),
         (lambda: edited(norm__num_batches_tracked=torch.tensor(0.5)), "model's int64 lacks"),
-        (lambda: {"net": edited(), "ema": edited()}, r"several .* x\['net'\], x\['ema'\]"),
+        (lambda: {"net": edited(), "ema": edited()}, "key=, from 'net', 'ema'"),
         (
             lambda: {f"module.{k}": x for k, x in edited(head__bias=None).items()},
             "needs: 'head.bias'. That is with the file's prefix 'module.'",
+        ),
+        (
+            lambda: Net().state_dict(prefix="net.") | {"loss.weight": torch.ones(1)},
+            "lacks: 'loss.weight'.* key='net'",
         ),
         (lambda: {"w": torch.ones(1)}, "Its own names begin with 'w'"),
         (lambda: torch.ones(1), "what the model needs"),
@@ -164,9 +168,9 @@ def test_a_file_that_does_not_fit_changes_nothing(place, building, make, message
     with building():
         model = Net()
     before = str(model.state_dict())
-    with pytest.raises(md.DeviceError, match=message):
+    with pytest.raises(md.DeviceError, match=message) as caught:
         md.load("file", place, into=model)
-    assert str(model.state_dict()) == before
+    assert str(model.state_dict()) == before and "strict" not in str(caught.value)
 
 
 def test_shapes_tell_two_state_dicts_apart():
@@ -208,7 +212,8 @@ def test_a_buffer_that_is_never_saved(place):
         md.load("file", place, into=empty).inv_freq, Rotary().inv_freq | place
     )
     torch.save({**Rotary().state_dict(), "inv_freq": torch.ones(2)}, "file")
-    assert md.load("file", place, into=model).inv_freq.tolist() == [1, 1]
+    with pytest.raises(md.DeviceError, match="the model lacks: 'inv_freq'"):
+        md.load("file", place, into=empty)
 
 
 def test_a_slice_follows_its_base(place):
@@ -253,10 +258,11 @@ def test_a_failure_leaves_an_empty_model_empty(place, monkeypatch):
     SAVERS["torch"](source := trained())
     with need("accelerate").init_empty_weights():
         model = Net()
+    before = str(model.norm.state_dict())
     hook = model.register_load_state_dict_post_hook(lambda *_: 1 / 0)
-    with pytest.raises(md.DeviceError, match="ZeroDivisionError") as caught:
+    with pytest.raises(md.DeviceError, match="ZeroDivisionError"):
         md.load("file", place, into=model)
-    assert "may have the file's values" in caught.value.__notes__[0]
+    assert str(model.norm.state_dict()) == before
     assert all(p.is_meta for p in model.parameters()) and gc.isenabled()
     hook.remove()
     assert_works_as(md.load("file", place, into=model), source, place)

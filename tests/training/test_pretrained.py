@@ -104,6 +104,8 @@ def test_real_models_on_the_simulated_gpu():
         ("AutoModelForCausalLM", "distilbert/distilgpt2"),
         ("AutoModelForSeq2SeqLM", "google-t5/t5-small"),
         ("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),
+        ("AutoModelForSeq2SeqLM", "google/flan-t5-small"),
+        ("AutoModelForMaskedLM", "google-bert/bert-base-uncased"),
     ],
 )
 def test_a_downloaded_folder_fills_an_empty_model(kind, name):
@@ -120,4 +122,7 @@ def test_a_downloaded_folder_fills_an_empty_model(kind, name):
         ids = torch.tensor([[101, 2023, 2003, 102]])
         batch = dict.fromkeys(["input_ids", "decoder_input_ids"][: 1 + ("t5" in folder)], ids)
         torch.testing.assert_close(model(**batch | dev)[0].cpu(), expected(**batch)[0])
+        if model.can_generate():
+            tokens = model.cpu().generate(ids, max_new_tokens=5)
+            assert tokens.equal(expected.generate(ids, max_new_tokens=5))
     """)

@@ -49,6 +49,11 @@ class TensorKind(Dense):
             return self
         return VIEW_OF_TRAINABLE if MOVER.layout(x) else self
 
+    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        if request.loaded and vars(x) and not is_wrapper(x):  # `torch.load` keeps attributes.
+            return TAGGED.plan(x, request, plan)
+        return super().plan(x, request, plan)
+
     def attachments(self, x: Any) -> dict[str, Any] | None:
         # On a plain tensor or parameter, attributes are other code's notes.
         is_subclass = type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter

@@ -128,6 +128,17 @@ unflatten = find("torch.utils._pytree", "tree_unflatten")
 LISTS_SCRIPT_ATTRIBUTES = bool(_list_script_module and flatten and unflatten)
 
 
+def may_rename_keys(model: Any) -> bool:
+    """Return whether code beyond torch's loader sees a state dict first. If unknown, it may."""
+    for module in model.modules():
+        loaders = (module.load_state_dict, getattr(module, "_load_from_state_dict", None))
+        if getattr(module, "_load_state_dict_pre_hooks", True) or not all(
+            str(getattr(loader, "__module__", "")).startswith("torch.") for loader in loaders
+        ):
+            return True
+    return False
+
+
 def script_attributes(module: Any) -> list[str]:
     if not LISTS_SCRIPT_ATTRIBUTES:
         return []

@@ -1,0 +1,143 @@
+"""Filling a model of transformers or diffusers: `from_pretrained` makes a twin to take from."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mldevices.adaptors.walk.classify import table_name
+from mldevices.checkpoints.job import Job
+from mldevices.checkpoints.names import COMPILED, listed, renamed
+from mldevices.checkpoints.recognise import DIFFUSERS, TRANSFORMERS, folder_of
+from mldevices.errors import DeviceError, summarize
+from mldevices.interrupts import raise_if_interrupt
+
+# A model and the loading info that `from_pretrained` gives.
+Twin = tuple[Any, dict[str, Any]]
+_HOW = {"output_loading_info": True, "ignore_mismatched_sizes": True, "local_files_only": True}
+
+
+def fill(job: Job, otherwise: Callable[[Job], None]) -> None:
+    """`otherwise` is for other modules, and for one that its config doesn't describe."""
+    from mldevices.adaptors.libraries.torch import twins
+
+    model = dict(job.model.named_children()).get(COMPILED, job.model)
+    bases = set(map(table_name, type(model).__mro__))
+    is_transformers = "transformers.PreTrainedModel" in bases
+    folder = folder_of(job.source, TRANSFORMERS if is_transformers else DIFFUSERS)
+    if not (is_transformers or ("diffusers.ModelMixin" in bases and folder)):
+        return otherwise(job)
+
+    dtype, is_final = _dtype(job, model, is_transformers)
+    try:
+        twin, info = _best_twin(job, model, folder, dtype, is_transformers)
+    except DeviceError:
+        raise
+    except Exception as error:  # Its constructor needs more than a config, say.
+        raise_if_interrupt(error)
+        try:
+            otherwise(job)
+        except DeviceError as refusal:
+            refusal.args = (f"{refusal} from_pretrained failed too: {summarize(error)}",)
+            raise refusal from error
+        if folder and is_transformers:
+            _read_generation_config(model, folder)
+        return None
+
+    if twins.has_the_form_of(model, twin):
+        _check(job, model, twin, info)
+        job.fill(*twins.adoption(model, twin, job.dev.adaptor.dtype, is_final))
+        if is_transformers:
+            _take_config(model, twin, is_final)
+    else:
+        otherwise(job)
+    if folder and getattr(twin, "generation_config", None) is not None:
+        model.generation_config = twin.generation_config
+    job.model.eval()
+    return None
+
+
+def _dtype(job: Job, model: Any, may_be_auto: bool) -> tuple[Any, bool]:
+    """Return the dtype for `from_pretrained`, and whether the model is to get the twin's."""
+    from mldevices.adaptors.libraries.torch.tensors import DTYPES
+
+    options, float32 = job.dev.adaptor, DTYPES["float32"]
+    if options.dtype is None and not options.strict:
+        # Nobody chose float32 for an empty model, unless its config says so.
+        is_open = model.dtype == float32 and next(model.parameters(), model).device.type == "meta"
+        return "auto" if may_be_auto and is_open else model.dtype, True
+    is_plain = options.dtype in ("float16", "bfloat16", "float32", "float64")
+    if is_plain and not (options.skip or options.strict):
+        return DTYPES[options.dtype], True
+    return model.dtype if model.dtype.itemsize > 4 else float32, False
+
+
+def _best_twin(job: Job, model: Any, folder: str | None, dtype: Any, is_transformers: bool) -> Twin:
+    make: Callable[..., Twin] = type(model).from_pretrained
+    if not is_transformers:
+        return make(folder, torch_dtype=dtype, **_HOW)
+    how = {**_HOW, "config": model.config, "dtype": dtype, "trust_remote_code": False}
+    if folder:
+        return make(folder, **how)
+    made = []
+    for state in _states(job, model):
+        made.append(make(None, state_dict=state, **how))
+        if not made[-1][1]["missing_keys"]:
+            break
+    return min(made, key=lambda twin: len(twin[1]["missing_keys"]))
+
+
+def _states(job: Job, model: Any) -> Iterator[dict[Any, Any]]:
+    """Yield the model's part of a file with our names and with its own, the likelier first."""
+    from mldevices.adaptors.libraries.torch.state_dicts import Saved
+
+    saved = Saved(model)
+    with job.source.opened() as data:
+        match = job.choose(saved, data)
+        ours, own = match.renamed(saved.shapes), renamed(match.state, str)
+        both = [own] if list(own) == list(ours) else [own, ours] if match.missing else [ours, own]
+        for state in both:
+            saved.convert(state)
+            yield {name: x for name, x in state.items() if hasattr(x, "shape")}
+
+
+def _check(job: Job, model: Any, twin: Any, info: dict[str, Any]) -> None:
+    """`from_pretrained` makes up what a file lacks, and drops layers. Both give a wrong model."""
+    names = model.state_dict().keys()
+    wrong = sorted(key for key in info["mismatched_keys"] if key[0] in names)
+    if wrong:
+        name, theirs, ours = wrong[0]
+        raise job.refusal(
+            f"does not fit the model: {listed([name])} has the shape {tuple(theirs)}, and the "
+            f"model's {tuple(ours)}. For a new head, call from_pretrained, and pipe the model"
+        )
+    missing = sorted(names & set(info["missing_keys"]))
+    if missing:
+        raise job.refusal(
+            f"lacks what the model needs: {listed(missing)}. For a new head, call "
+            "from_pretrained, which gives it random weights, and pipe the model"
+        )
+    unused = {*info["unexpected_keys"], *twin.state_dict()} - {*names, *info["missing_keys"]}
+    layers = {re.sub(r"\d+", "", name) for name in names} if unused else set()
+    extra = sorted(key for key in unused if re.sub(r"\d+", "", key) in layers)
+    if extra:
+        raise job.refusal(
+            f"has entries that the model lacks: {listed(extra)}. Build the model that it was saved "
+            "from, or call from_pretrained, which drops them"
+        )
+
+
+def _take_config(model: Any, twin: Any, with_dtypes: bool) -> None:
+    twins = dict(twin.named_modules())
+    for name, module in model.named_modules() if with_dtypes else ():
+        theirs = getattr(vars(twins.get(name, module)).get("config"), "dtype", None)
+        if theirs is not None and "config" in vars(module):
+            module.config.dtype = theirs
+    if twin.config.name_or_path not in (None, "", "None"):
+        model.name_or_path = model.config.name_or_path = twin.config.name_or_path
+
+
+def _read_generation_config(model: Any, folder: str) -> None:
+    config = getattr(model, "generation_config", None)
+    if config is not None and os.path.exists(os.path.join(folder, "generation_config.json")):
+        model.generation_config = type(config).from_pretrained(folder)
