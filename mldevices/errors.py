@@ -66,6 +66,13 @@ def quote(value: object, limit: int = 80) -> str:
     return printable(text if len(text) <= limit else text[: limit - 3] + "...")
 
 
+def listed(names: Iterable[object], most: int = 20) -> str:
+    """Return the first of some names, and how many more there are."""
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(quote(name, 200) for name in names[:most]) + more
+
+
 def summarize(error: BaseException) -> str:
     """Return a library's error on one line."""
     return printable(f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".rstrip(": "))

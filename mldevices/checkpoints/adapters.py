@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from mldevices.checkpoints.job import Job
-from mldevices.checkpoints.names import listed, nearest
+from mldevices.checkpoints.names import nearest
 from mldevices.checkpoints.recognise import PEFT
 from mldevices.checkpoints.source import reading
-from mldevices.errors import quote
+from mldevices.errors import listed, quote
 
 # The settings that change nothing in a trained adapter's outputs, or that its names show.
 _MAY_DIFFER = {

@@ -7,8 +7,8 @@ from typing import Any
 
 from mldevices.checkpoints import adapters, pretrained
 from mldevices.checkpoints.job import Job
-from mldevices.checkpoints.names import Match, listed, renamed
-from mldevices.errors import DeviceError, quote
+from mldevices.checkpoints.names import Match, renamed
+from mldevices.errors import DeviceError, listed, quote
 from mldevices.interrupts import clear_frames
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mldevices.adaptors.move.general import Progress
-from mldevices.checkpoints.names import Match, listed, nearest
+from mldevices.checkpoints.names import Match, nearest
 from mldevices.checkpoints.source import Source, refusal
 from mldevices.devices.values import Device
-from mldevices.errors import DeviceError, caused, printable
+from mldevices.errors import DeviceError, caused, listed, printable
 from mldevices.interrupts import raise_if_interrupt
 
 if TYPE_CHECKING:
@@ -57,13 +57,4 @@ class Job(NamedTuple):
                 problem = f"was refused by the model's loader: {type(error).__name__}: {text}"
                 raise caused(str(self.refusal(problem)), error)
 
-        try:
-            filling.fill(self.model, self.dev, explained, values, self.progress, prepare)
-        except filling.Unfilled as error:
-            problem = (
-                f"gives no values to {listed(error.names)}, which the model has on the meta "
-                "device. Build the model with real weights, or under accelerate's "
-                "init_empty_weights(), which gives buffers their values"
-            )
-            error.args = (f"{self.refusal(problem)} {error}".strip(),)
-            raise
+        filling.fill(self.model, self.dev, explained, values, self.progress, prepare)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mldevices.checkpoints.names import listed, renamed
+from mldevices.checkpoints.names import renamed
 from mldevices.checkpoints.source import Mappings, Parts, Source, refusal
-from mldevices.errors import DeviceError, quote
+from mldevices.errors import DeviceError, listed, quote
 
 
 class Selected(Source):

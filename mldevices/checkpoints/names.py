@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from mldevices.adaptors.walk.paths import Path
-from mldevices.errors import quote
 
-_MOST_LISTED = 20
 # The child under which `torch.compile` keeps the module that it wraps.
 COMPILED = "_orig_mod"
 
@@ -132,9 +130,3 @@ def _bridges(
                 if not (ours and theirs) or all(other.startswith(theirs) for other in keys):
                     pairs[ours, theirs] = None
     return list(pairs)
-
-
-def listed(names: Iterable[Any]) -> str:
-    names = list(names)
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return ", ".join(quote(name, 200) for name in names[:_MOST_LISTED]) + more

@@ -7,9 +7,10 @@ from typing import Any
 
 from mldevices.adaptors.walk.classify import table_name
 from mldevices.checkpoints.job import Job
-from mldevices.checkpoints.names import COMPILED, listed, renamed
+from mldevices.checkpoints.names import COMPILED, renamed
 from mldevices.checkpoints.recognise import DIFFUSERS, TRANSFORMERS, folder_of
-from mldevices.errors import DeviceError, summarize
+from mldevices.checkpoints.source import reading
+from mldevices.errors import DeviceError, listed, summarize
 from mldevices.interrupts import raise_if_interrupt
 
 # A model and the loading info that `from_pretrained` gives.
@@ -28,32 +29,34 @@ def fill(job: Job, otherwise: Callable[[Job], None]) -> None:
     if not (is_transformers or ("diffusers.ModelMixin" in bases and folder)):
         return otherwise(job)
 
-    dtype, is_final = _dtype(job, model, is_transformers)
+    is_empty = any(p.is_meta for p in model.parameters())
+    dtype, is_final = _dtype(job, model, may_be_auto=is_transformers and is_empty)
     try:
         twin, info = _best_twin(job, model, folder, dtype, is_transformers)
     except DeviceError:
         raise
     except Exception as error:  # Its constructor needs more than a config, say.
         raise_if_interrupt(error)
-        try:
-            otherwise(job)
-        except DeviceError as refusal:
-            refusal.args = (f"{refusal} from_pretrained failed too: {summarize(error)}",)
-            raise refusal from error
-        if folder and is_transformers:
-            _read_generation_config(model, folder)
-        return None
+        twin, info = None, {"error": summarize(error)}
+    generation = _generation_config(job, model, twin, folder) if folder else None
 
-    if twins.has_the_form_of(model, twin):
+    if twin is not None and twins.has_the_form_of(model, twin):
         _check(job, model, twin, info)
         job.fill(*twins.adoption(model, twin, job.dev.adaptor.dtype, is_final))
         if is_transformers:
             _take_config(model, twin, is_final)
     else:
-        otherwise(job)
-    if folder and getattr(twin, "generation_config", None) is not None:
-        model.generation_config = twin.generation_config
-    job.model.eval()
+        why = f"failed: {info['error']}" if twin is None else "builds other layers from its config"
+        del twin
+        try:
+            otherwise(job)
+        except DeviceError as refusal:
+            refusal.args = (f"{refusal} That was by load_state_dict, as from_pretrained {why}.",)
+            raise
+    if generation is not None:
+        model.generation_config = generation
+    if is_empty:  # One that has weights may be in the middle of training.
+        job.model.eval()
     return None
 
 
@@ -64,8 +67,7 @@ def _dtype(job: Job, model: Any, may_be_auto: bool) -> tuple[Any, bool]:
     options, float32 = job.dev.adaptor, DTYPES["float32"]
     if options.dtype is None and not options.strict:
         # Nobody chose float32 for an empty model, unless its config says so.
-        is_open = model.dtype == float32 and next(model.parameters(), model).device.type == "meta"
-        return "auto" if may_be_auto and is_open else model.dtype, True
+        return "auto" if may_be_auto and model.dtype == float32 else model.dtype, True
     is_plain = options.dtype in ("float16", "bfloat16", "float32", "float64")
     if is_plain and not (options.skip or options.strict):
         return DTYPES[options.dtype], True
@@ -137,7 +139,9 @@ def _take_config(model: Any, twin: Any, with_dtypes: bool) -> None:
         model.name_or_path = model.config.name_or_path = twin.config.name_or_path
 
 
-def _read_generation_config(model: Any, folder: str) -> None:
-    config = getattr(model, "generation_config", None)
-    if config is not None and os.path.exists(os.path.join(folder, "generation_config.json")):
-        model.generation_config = type(config).from_pretrained(folder)
+def _generation_config(job: Job, model: Any, twin: Any, folder: str) -> Any:
+    ours = getattr(model, "generation_config", None)
+    if twin is None and ours and os.path.exists(os.path.join(folder, "generation_config.json")):
+        with reading(job.source.path):
+            return type(ours).from_pretrained(folder)
+    return getattr(twin, "generation_config", None)

@@ -106,7 +106,8 @@ def compare(cls):
         torch.testing.assert_close(
             tensors(model), tensors(expected), rtol=0, atol=0, equal_nan=True
         )
-        assert ties(model) == ties(expected) and not model.training
+        assert ties(model) == ties(expected)
+        assert model.training == (building is contextlib.nullcontext)
         generation = [getattr(x, "generation_config", None) for x in (model, expected)]
         assert generation[0] == generation[1] and model.config.dtype == expected.config.dtype
 

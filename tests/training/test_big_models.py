@@ -186,3 +186,23 @@ def test_filling_needs_the_model_once_and_keeps_nothing_on_failure():
     with simulate() as record:
         md.load("file", md.gpu_device(dtype="float16"), into=model)
     assert record.peak_memory <= 21 * 32 * 32 * 2
+
+
+@pytest.mark.skipif(not SECOND_TORCH, reason="it reads the simulated GPU's memory")
+@pytest.mark.parametrize("is_big", [False, True])
+def test_a_full_gpu_leaves_a_models_weights_as_they_were(monkeypatch, is_big):
+    from mldevices.testing import simulate
+
+    def make():
+        return nn.Sequential(*(nn.Linear(32, 32, False) for _ in range(20)))
+
+    if is_big:
+        monkeypatch.setattr("mldevices.adaptors.move.chunks.WHOLE", 0)
+    source, model, x = make(), make(), torch.ones(32)
+    torch.save(source.state_dict(), "file")
+    before = model(x)
+    with simulate(memory=10 * 32 * 32 * 4), pytest.raises(md.DeviceError, match="memory"):
+        md.load("file", md.gpu_device(), into=model)
+    assert model(x).equal(before)
+    with simulate():
+        assert md.load("file", md.gpu_device(), into=model).cpu()(x).equal(source(x))

@@ -24,16 +24,10 @@ from mldevices.adaptors.move.undo import Irreversible
 from mldevices.adaptors.walk.collect import Graph, Visit
 from mldevices.devices.hardware.places import NOWHERE, Target
 from mldevices.devices.values import Device
-from mldevices.errors import DeviceError, quote
+from mldevices.errors import DeviceError, listed, quote
 
 # It changes the model's form before the loading, and returns the offers of `blanks.allocate`.
 Prepare = Callable[[ExitStack], Mapping[int, Any]]
-
-
-class Unfilled(DeviceError):
-    """The loader gave some meta tensors no values."""
-
-    names: list[str]
 
 
 def fill(
@@ -137,9 +131,11 @@ def _check_result(model: Any, writes: Writes) -> None:
             free = x.new_empty(0).set_(copies[memory], x.storage_offset(), x.shape, x.stride())
             parameters.assign(x, free, None)
     if unfilled:
-        error = Unfilled("")
-        error.names = unfilled
-        raise error
+        raise DeviceError(
+            f"The file gives no values to {listed(unfilled)}, which the model has on the meta "
+            "device. Build the model with real weights, or under accelerate's "
+            "init_empty_weights(), which gives buffers their values."
+        )
 
 
 def _write_or_put_off(
