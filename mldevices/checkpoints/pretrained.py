@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 from mldevices.adaptors.walk.classify import table_name
@@ -14,13 +14,13 @@ from mldevices.errors import DeviceError, listed, summarize
 from mldevices.interrupts import raise_if_interrupt
 
 # A model and the loading info that `from_pretrained` gives.
-Twin = tuple[Any, dict[str, Any]]
+Loaded = tuple[Any, dict[str, Any]]
 _HOW = {"output_loading_info": True, "ignore_mismatched_sizes": True, "local_files_only": True}
 
 
 def fill(job: Job, otherwise: Callable[[Job], None]) -> None:
     """`otherwise` is for other modules, and for one that its config doesn't describe."""
-    from mldevices.adaptors.libraries.torch import twins
+    from mldevices.adaptors.libraries.torch.twins import Twin
 
     model = dict(job.model.named_children()).get(COMPILED, job.model)
     bases = set(map(table_name, type(model).__mro__))
@@ -40,14 +40,16 @@ def fill(job: Job, otherwise: Callable[[Job], None]) -> None:
         twin, info = None, {"error": summarize(error)}
     generation = _generation_config(job, model, twin, folder) if folder else None
 
-    if twin is not None and twins.has_the_form_of(model, twin):
-        _check(job, model, twin, info)
-        job.fill(*twins.adoption(model, twin, job.dev.adaptor.dtype, is_final))
+    pair = None if twin is None else Twin(model, twin, is_final)
+    if pair and pair.has_the_same_form():
+        _check(job, pair.names, pair.spare, info)
+        dev = job.dev.with_options(dtype=None) if is_final else job.dev
+        job._replace(dev=dev).fill(pair.load, pair.values.values(), pair.prepare)
         if is_transformers:
             _take_config(model, twin, is_final)
     else:
         why = f"failed: {info['error']}" if twin is None else "builds other layers from its config"
-        del twin
+        del twin, pair
         try:
             otherwise(job)
         except DeviceError as refusal:
@@ -74,8 +76,10 @@ def _dtype(job: Job, model: Any, may_be_auto: bool) -> tuple[Any, bool]:
     return model.dtype if model.dtype.itemsize > 4 else float32, False
 
 
-def _best_twin(job: Job, model: Any, folder: str | None, dtype: Any, is_transformers: bool) -> Twin:
-    make: Callable[..., Twin] = type(model).from_pretrained
+def _best_twin(
+    job: Job, model: Any, folder: str | None, dtype: Any, is_transformers: bool
+) -> Loaded:
+    make: Callable[..., Loaded] = type(model).from_pretrained
     if not is_transformers:
         return make(folder, torch_dtype=dtype, **_HOW)
     how = {**_HOW, "config": model.config, "dtype": dtype, "trust_remote_code": False}
@@ -103,9 +107,8 @@ def _states(job: Job, model: Any) -> Iterator[dict[Any, Any]]:
             yield {name: x for name, x in state.items() if hasattr(x, "shape")}
 
 
-def _check(job: Job, model: Any, twin: Any, info: dict[str, Any]) -> None:
+def _check(job: Job, names: Set[str], spare: Set[str], info: dict[str, Any]) -> None:
     """`from_pretrained` makes up what a file lacks, and drops layers. Both give a wrong model."""
-    names = model.state_dict().keys()
     wrong = sorted(key for key in info["mismatched_keys"] if key[0] in names)
     if wrong:
         name, theirs, ours = wrong[0]
@@ -119,7 +122,7 @@ def _check(job: Job, model: Any, twin: Any, info: dict[str, Any]) -> None:
             f"lacks what the model needs: {listed(missing)}. For a new head, call "
             "from_pretrained, which gives it random weights, and pipe the model"
         )
-    unused = {*info["unexpected_keys"], *twin.state_dict()} - {*names, *info["missing_keys"]}
+    unused = {*info["unexpected_keys"], *spare} - {*names, *info["missing_keys"]}
     layers = {re.sub(r"\d+", "", name) for name in names} if unused else set()
     extra = sorted(key for key in unused if re.sub(r"\d+", "", key) in layers)
     if extra:

@@ -103,9 +103,10 @@ def compare(cls):
         with building():
             model = cls(cls.config_class.from_pretrained("saved"))
         assert md.load("saved", md.cpu_device(dtype=dtype), into=model) is model
-        torch.testing.assert_close(
-            tensors(model), tensors(expected), rtol=0, atol=0, equal_nan=True
-        )
+        ours, theirs = tensors(model), tensors(expected)
+        # from_pretrained leaves some plain attributes with no values, and the model has its own.
+        theirs |= {name: ours[name] for name, x in theirs.items() if x.is_meta and ":" in name}
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
         assert ties(model) == ties(expected)
         assert model.training == (building is contextlib.nullcontext)
         generation = [getattr(x, "generation_config", None) for x in (model, expected)]
@@ -126,6 +127,11 @@ def test_a_sample_of_model_types(part):
     order = random.Random(0).sample(TYPES, len(TYPES))[part::8]
     classes = itertools.islice(filter(None, map(save_tiny, order)), 5)
     assert len([compare(cls) for cls in classes]) == 5
+
+
+@pytest.mark.parametrize("model_type", ["apertus", "recurrent_gemma", "videomae", "vit", "mixtral"])
+def test_types_that_rename_their_keys_or_fix_a_dtype(model_type):
+    compare(save_tiny(model_type))
 
 
 if os.environ.get("ALL_MODEL_TYPES"):

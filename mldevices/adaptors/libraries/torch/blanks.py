@@ -23,6 +23,12 @@ def is_meta(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and x.is_meta
 
 
+def can_take(x: Any, value: Any) -> bool:
+    """Return whether `value`'s memory would do for `x`. What is mapped can't be resized."""
+    is_alike = is_whole(x) and is_whole(value) and x.stride() == value.stride()
+    return bool(is_alike and value.untyped_storage().resizable())
+
+
 def allocate(
     model: Any, planner: Planner, offers: Mapping[int, Any], undoing: ExitStack
 ) -> set[Hashable]:
@@ -95,10 +101,8 @@ def _tie_parameters(planner: Planner, empty: list[Visit], undoing: ExitStack) ->
 
 def _new_memory(visit: Visit, route: Route, offer: Any) -> Any:
     x, dtype, device = visit.obj, DTYPES[route.result or route.dtype], MOVER.native(route.target)
-    if offer is not None and is_whole(offer) and is_whole(x):
-        # Memory that is mapped from a file can't be resized.
-        is_ready = offer.untyped_storage().resizable() and offer.stride() == x.stride()
-        if is_ready and (offer.dtype, offer.device) == (dtype, torch.device(device)):
+    if offer is not None and can_take(x, offer):
+        if (offer.dtype, offer.device) == (dtype, torch.device(device)):
             return offer.detach()
     count = x.untyped_storage().nbytes() // x.itemsize
     try:

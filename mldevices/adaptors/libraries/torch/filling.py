@@ -58,7 +58,8 @@ def fill(
             finally:
                 if writes.error:
                     raise writes.error
-            _check_result(model, writes)
+            if writes.blank or not prepare:  # Whoever prepares also copies, and runs no hook.
+                _check_result(model, writes)
             late = _write_or_put_off(model, writes, moves_itself)
         finally:
             irreversible.names += writes.lost
