@@ -50,7 +50,8 @@ class TensorKind(Dense):
         return VIEW_OF_TRAINABLE if MOVER.layout(x) else self
 
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
-        if request.loaded and vars(x) and not is_wrapper(x):  # `torch.load` keeps attributes.
+        # `torch.load` and `deepcopy` keep attributes, which `to` drops.
+        if (request.loaded or request.copy) and vars(x) and not is_wrapper(x):
             return TAGGED.plan(x, request, plan)
         return super().plan(x, request, plan)
 
