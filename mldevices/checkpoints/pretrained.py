@@ -30,7 +30,7 @@ def fill(job: Job, otherwise: Callable[[Job], None]) -> None:
         return otherwise(job)
 
     is_empty = any(p.is_meta for p in model.parameters())
-    dtype, is_final = _dtype(job, model, may_be_auto=is_transformers and is_empty)
+    dtype, is_final = _dtype(job, model, is_empty, is_transformers)
     try:
         twin, info = _best_twin(job, model, folder, dtype, is_transformers)
     except DeviceError:
@@ -62,14 +62,16 @@ def fill(job: Job, otherwise: Callable[[Job], None]) -> None:
     return None
 
 
-def _dtype(job: Job, model: Any, may_be_auto: bool) -> tuple[Any, bool]:
+def _dtype(job: Job, model: Any, is_empty: bool, has_auto: bool) -> tuple[Any, bool]:
     """Return the dtype for `from_pretrained`, and whether the model is to get the twin's."""
     from mldevices.adaptors.libraries.torch.tensors import DTYPES
 
     options, float32 = job.dev.adaptor, DTYPES["float32"]
-    if options.dtype is None and not options.strict:
+    is_mixed = not is_empty and len({p.dtype for p in model.parameters()}) > 1
+    if options.dtype is None and not (options.strict or is_mixed):
         # Nobody chose float32 for an empty model, unless its config says so.
-        return "auto" if may_be_auto and model.dtype == float32 else model.dtype, True
+        is_open = has_auto and is_empty and model.dtype == float32
+        return "auto" if is_open else model.dtype, True
     is_plain = options.dtype in ("float16", "bfloat16", "float32", "float64")
     if is_plain and not (options.skip or options.strict):
         return DTYPES[options.dtype], True

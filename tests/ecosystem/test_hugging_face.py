@@ -362,3 +362,11 @@ def test_diffusers_renames_its_old_keys():
     model = md.load("vae", "cpu", into=empty(lambda: type(source).from_config(source.config)))
     x = torch.rand(1, 3, 8, 8)
     assert old.keys() != source.state_dict().keys() and model(x).sample.equal(source(x).sample)
+
+
+def test_a_real_model_keeps_the_dtypes_that_it_was_given():
+    source, dev = llama(), md.cpu_device(dtype={"lm_head": None, "*": "bfloat16"})
+    source.save_pretrained("saved")
+    model = md.load("saved", "cpu", into=llama() | dev)
+    assert (model.dtype, model.lm_head.weight.dtype) == (torch.bfloat16, torch.float32)
+    torch.testing.assert_close(all_of(model), all_of(source | dev), rtol=0, atol=0)
