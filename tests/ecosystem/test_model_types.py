@@ -102,13 +102,14 @@ def compare(cls):
         expected = cls.from_pretrained("saved", dtype=dtype)
         with building():
             model = cls(cls.config_class.from_pretrained("saved"))
+        stays_training = model.training and building is contextlib.nullcontext
         assert md.load("saved", md.cpu_device(dtype=dtype), into=model) is model
         ours, theirs = tensors(model), tensors(expected)
         # from_pretrained leaves some plain attributes with no values, and the model has its own.
         theirs |= {name: ours[name] for name, x in theirs.items() if x.is_meta and ":" in name}
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
         assert ties(model) == ties(expected)
-        assert model.training == (building is contextlib.nullcontext)
+        assert model.training == stays_training
         generation = [getattr(x, "generation_config", None) for x in (model, expected)]
         assert generation[0] == generation[1] and model.config.dtype == expected.config.dtype
 
