@@ -73,9 +73,10 @@ def listed(names: Iterable[object], most: int = 20) -> str:
     return ", ".join(quote(name, 200) for name in names[:most]) + more
 
 
-def summarize(error: BaseException) -> str:
+def summarize(error: BaseException, limit: int = 300) -> str:
     """Return a library's error on one line."""
-    return printable(f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".rstrip(": "))
+    text = " ".join(str(error).split())[:limit]
+    return printable(f"{type(error).__name__}: {text}".rstrip(": "))
 
 
 def unknown(what: str, value: object, choices: Iterable[str]) -> DeviceError:

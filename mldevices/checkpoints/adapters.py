@@ -38,8 +38,7 @@ def fill(job: Job) -> bool:
     saved, needed = Saved(model), _names(peft, model, active)
     with job.source.opened() as data:
         found = nearest([[name] for name in needed], data)
-        whole = nearest(saved.needed, data)[0]
-        if not is_adapters and (not found[0].keys or not whole.missing):
+        if not is_adapters and not (found[0].keys and nearest(saved.needed, data)[0].missing):
             return False
         match = job.the_one([match for match in found if match.keys] or found[:1], data)
         _check_config(job, peft, model.peft_config[active])

@@ -7,7 +7,7 @@ from mldevices.adaptors.move.general import Progress
 from mldevices.checkpoints.names import Match, nearest
 from mldevices.checkpoints.source import Source, refusal
 from mldevices.devices.values import Device
-from mldevices.errors import DeviceError, caused, listed, printable
+from mldevices.errors import DeviceError, listed, summarize
 from mldevices.interrupts import raise_if_interrupt
 
 if TYPE_CHECKING:
@@ -53,8 +53,7 @@ class Job(NamedTuple):
                 raise
             except Exception as error:
                 raise_if_interrupt(error)
-                text = printable(" ".join(str(error).split())[:2000].rstrip("."))
-                problem = f"was refused by the model's loader: {type(error).__name__}: {text}"
-                raise caused(str(self.refusal(problem)), error)
+                text = summarize(error, 2000).rstrip(".")
+                raise self.refusal(f"was refused by the model's loader: {text}") from error
 
         filling.fill(self.model, self.dev, explained, values, self.progress, prepare)

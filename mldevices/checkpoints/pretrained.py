@@ -10,7 +10,7 @@ from mldevices.checkpoints.job import Job
 from mldevices.checkpoints.names import COMPILED, renamed
 from mldevices.checkpoints.recognise import DIFFUSERS, TRANSFORMERS, folder_of
 from mldevices.checkpoints.source import reading
-from mldevices.errors import DeviceError, listed, summarize
+from mldevices.errors import DeviceError, listed, quote, summarize
 from mldevices.interrupts import raise_if_interrupt
 
 # A model and the loading info that `from_pretrained` gives.
@@ -115,7 +115,7 @@ def _check(job: Job, names: Set[str], spare: Set[str], info: dict[str, Any]) -> 
     if wrong:
         name, theirs, ours = wrong[0]
         raise job.refusal(
-            f"does not fit the model: {listed([name])} has the shape {tuple(theirs)}, and the "
+            f"does not fit the model: {quote(name, 200)} has the shape {tuple(theirs)}, and the "
             f"model's {tuple(ours)}. For a new head, call from_pretrained, and pipe the model"
         )
     missing = sorted(names & set(info["missing_keys"]))

@@ -10,14 +10,8 @@ import torch
 
 from mldevices.adaptors.arrays.plan import Plan, Request
 from mldevices.adaptors.libraries.torch import blanks, parameters
-from mldevices.adaptors.libraries.torch.tensors import MOVER
-from mldevices.adaptors.libraries.torch.writes import (
-    Writes,
-    copy,
-    is_dense,
-    memory_of,
-    named_tensors,
-)
+from mldevices.adaptors.libraries.torch.tensors import MOVER, named_tensors
+from mldevices.adaptors.libraries.torch.writes import Writes, copy, is_dense, memory_of
 from mldevices.adaptors.move import general, overrides
 from mldevices.adaptors.move.planning import Planner
 from mldevices.adaptors.move.undo import Irreversible

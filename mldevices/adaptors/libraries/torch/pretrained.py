@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mldevices.adaptors.libraries.torch.tensors import DTYPES
+from mldevices.adaptors.libraries.torch.tensors import DTYPES, named_tensors
 from mldevices.adaptors.walk.classify import table_name
 from mldevices.devices.libraries.torch import private
 from mldevices.interrupts import raise_if_interrupt
@@ -25,20 +25,13 @@ def float32_tensors(model: Any, dtype: str) -> list[Any] | None:
         built = _built_in_float32(model, dtype)
         globs = [glob.replace("*", ".*") for glob in private.float32_globs(model, DTYPES[dtype])]
         wanted = re.compile("|".join(globs) or "(?!)")
-        named = _named_tensors(model) if built or globs else []
+        named = named_tensors(model).items() if built or globs else ()
         return [x for name, x in named if name in built or wanted.search(name)]
     if "diffusers.ModelMixin" in bases:
         layers = set(private.float32_layers(model))
-        named = _named_tensors(model) if layers else []
+        named = named_tensors(model).items() if layers else ()
         return [x for name, x in named if not layers.isdisjoint(name.split("."))]
     return None
-
-
-def _named_tensors(model: Any) -> list[tuple[str, Any]]:
-    return [
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
-    ]
 
 
 def _built_in_float32(model: Any, dtype: str) -> set[str]:
@@ -56,7 +49,7 @@ def _rebuilt(model: Any, dtype: str) -> list[tuple[str, Any]]:
     try:
         torch.set_default_dtype(DTYPES[dtype])
         with torch.random.fork_rng([]), torch.device("meta"):
-            return _named_tensors(type(model)(copy.deepcopy(model.config)))
+            return list(named_tensors(type(model)(copy.deepcopy(model.config))).items())
     except Exception as error:
         raise_if_interrupt(error)
         # Its constructor needs more than a config. Buffers that no file has are computed there.

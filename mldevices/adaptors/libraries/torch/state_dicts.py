@@ -7,13 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from mldevices.adaptors.libraries.torch.writes import (
-    elements_of,
-    is_dense,
-    is_whole,
-    memory_of,
-    named_tensors,
-)
+from mldevices.adaptors.libraries.torch.tensors import named_tensors
+from mldevices.adaptors.libraries.torch.writes import elements_of, is_dense, is_whole, memory_of
 from mldevices.adaptors.move import move
 from mldevices.adaptors.transfer import host
 from mldevices.devices.hardware.places import HOST

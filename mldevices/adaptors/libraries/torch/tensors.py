@@ -299,6 +299,12 @@ def _send(xs: list[Any], device: Any, dtype: Any, non_blocking: bool = False) ->
     return [x.to(device, dtype) for x in xs]
 
 
+def named_tensors(model: Any) -> dict[str, Any]:
+    """Return a module's parameters and buffers, under each name that they have."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    return parameters | dict(model.named_buffers(remove_duplicate=False))
+
+
 def is_wrapper(x: Any) -> bool:
     return type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
 

@@ -7,7 +7,8 @@ import torch
 
 from mldevices.adaptors.libraries.torch import parameters
 from mldevices.adaptors.libraries.torch.blanks import can_take
-from mldevices.adaptors.libraries.torch.writes import elements_of, is_dense, named_tensors
+from mldevices.adaptors.libraries.torch.tensors import named_tensors
+from mldevices.adaptors.libraries.torch.writes import elements_of, is_dense
 
 _OWNERS = ("torch", "transformers", "diffusers")
 

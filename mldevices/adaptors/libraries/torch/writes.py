@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from mldevices.adaptors.libraries.torch.tensors import MOVER, is_wrapper
+from mldevices.adaptors.libraries.torch.tensors import MOVER, is_wrapper, named_tensors
 from mldevices.adaptors.move import chunks, move
 from mldevices.adaptors.move.general import Progress
 from mldevices.adaptors.transfer import host
@@ -49,13 +49,6 @@ def elements_of(x: Any) -> Hashable:
 
 def is_whole(x: Any) -> bool:
     return x.nbytes == x.untyped_storage().nbytes() and host.is_dense(x.shape, x.stride(), 1)
-
-
-def named_tensors(model: Any) -> dict[str, Any]:
-    return {
-        **dict(model.named_parameters(remove_duplicate=False)),
-        **dict(model.named_buffers(remove_duplicate=False)),
-    }
 
 
 def _tensors_in(values: Iterable[Any]) -> Iterator[Any]:
@@ -127,11 +120,12 @@ class Writes(torch.overrides.TorchFunctionMode):
             return False
         if memory not in self._users or source in self._users:
             # Onto itself, a tensor gets no values, unless it has taken over the file's memory.
-            if elements_of(x) == elements_of(value) and source in self.files:
+            is_itself = elements_of(x) == elements_of(value)
+            if is_itself and source in self.files:
                 self.blank.discard(memory)
-            return elements_of(x) == elements_of(value)
-        is_new = self._last.get(memory) != (what := (elements_of(x), elements_of(value)))
-        if is_new:
+            return is_itself
+        what = elements_of(x), elements_of(value)
+        if self._last.get(memory) != what:
             self._check(name, x, value)
             self.pending.setdefault(memory, []).append((name, x, value))
             if source in self.files:
