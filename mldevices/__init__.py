@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from mldevices.adaptors.wrappers import MaskedArray, RawArray, SparseArray
     from mldevices.checkpoints import load
     from mldevices.description import Description, describe
-    from mldevices.devices.defaults import set_device, set_gpu_backend, use_device
     from mldevices.devices.inventory import (
         available_devices,
         functional,
@@ -26,7 +25,14 @@ if TYPE_CHECKING:
     from mldevices.devices.launchers import local_device
     from mldevices.devices.named import cpu_device, xla_device
     from mldevices.devices.options import Adaptor
-    from mldevices.devices.selection import as_device, gpu_device, reset_gpu_device
+    from mldevices.devices.selection import (
+        as_device,
+        gpu_device,
+        reset_gpu_device,
+        set_device,
+        set_gpu_backend,
+        use_device,
+    )
     from mldevices.devices.values import (
         CPUDevice,
         CUDADevice,
@@ -50,12 +56,12 @@ _HOMES = {
     "adaptors.wrappers": "MaskedArray RawArray SparseArray",
     "checkpoints": "load",
     "description": "Description describe",
-    "devices.defaults": "set_device set_gpu_backend use_device",
     "devices.inventory": "available_devices functional loaded supported_gpu_backends",
     "devices.launchers": "local_device",
     "devices.named": "cpu_device xla_device",
     "devices.options": "Adaptor",
-    "devices.selection": "as_device gpu_device reset_gpu_device",
+    "devices.selection": "as_device gpu_device reset_gpu_device set_device set_gpu_backend "
+    "use_device",
     "devices.values": "CPUDevice CUDADevice Device GPUDevice MetalDevice OneAPIDevice "
     "OpenCLDevice ROCmDevice UnknownDevice XLADevice",
     "errors": "DeviceError DeviceWarning MixedDevicesError",

@@ -17,7 +17,7 @@ _HOST_ONLY = "an object of a package that works only on the host"
 class Package(NamedTuple):
     """One package. It is an array library if it has backends.
 
-    An array library has a `DRIVER` in `devices.libraries`, and a `MOVER` in `adaptors.libraries`.
+    An array library has a `DRIVER` in `devices.drivers`, and a `MOVER` in `adaptors`.
     """
 
     module: str
@@ -66,26 +66,26 @@ PACKAGES = [
         backends=("cpu",),
         aliases=("np", "scipy"),
         install="pip install numpy",
-        sparse=("scipy", "libraries.scipy"),
-        kinds={"numpy": "libraries.numpy", "numpy.ma": "packages"},
+        sparse=("scipy", "scipy"),
+        kinds={"numpy": "numpy", "numpy.ma": "packages"},
         open_files=(("numpy.lib.npyio", "NpzFile"),),
     ),
     Package(
         "cupy",
         backends=("cuda", "rocm"),
         install="pip install cupy-cuda13x",
-        sparse=("cupyx", "libraries.cupy.sparse"),
-        kinds={"cupy": "libraries.cupy", "cupyx.scipy.sparse": "libraries.cupy.sparse"},
+        sparse=("cupyx", "cupy.sparse"),
+        kinds={"cupy": "cupy", "cupyx.scipy.sparse": "cupy.sparse"},
     ),
     Package(
         "torch",
         backends=("cpu", "cuda", "rocm", "metal", "oneapi", "plugin"),
         aliases=("pytorch",),
         install="pip install torch",
-        sparse=("torch", "libraries.torch.sparse"),
-        kinds={"torch": "libraries.torch"},
+        sparse=("torch", "torch.sparse"),
+        kinds={"torch": "torch"},
         left_alone={"torch.distributed": "the state of distributed training"},
-        pytrees="libraries.torch.containers",
+        pytrees="torch",
         pipes={"torch.nn.modules.container": ("ParameterDict",)},
     ),
     Package(
@@ -93,19 +93,19 @@ PACKAGES = [
         backends=("cpu", "cuda", "rocm", "oneapi", "tpu", "xla"),
         install="pip install jax",
         greedy=True,
-        sparse=("jax", "libraries.jax.sparse"),
+        sparse=("jax", "jax.sparse"),
         kinds={
-            "jax": "libraries.jax",
-            "jaxlib": "libraries.jax",
-            "jax.experimental.sparse": "libraries.jax.sparse",
+            "jax": "jax",
+            "jaxlib": "jax",
+            "jax.experimental.sparse": "jax.sparse",
         },
-        pytrees="libraries.jax.pytrees",
+        pytrees="jax.pytrees",
     ),
     Package(
         "mlx.core",
         backends=("cpu", "metal"),
         install="pip install mlx",
-        kinds={"mlx": "libraries.mlx", "mlx.optimizers": "packages"},
+        kinds={"mlx": "mlx", "mlx.optimizers": "packages"},
         pipes={"mlx.core": ("array",)},
     ),
     Package(
@@ -113,12 +113,12 @@ PACKAGES = [
         backends=("opencl",),
         aliases=("opencl",),
         install="pip install pyopencl",
-        kinds={"pyopencl": "libraries.pyopencl"},
+        kinds={"pyopencl": "pyopencl"},
         pipes={"pyopencl.array": ("Array",)},
     ),
     Package(
         "scipy",
-        kinds={"scipy.sparse": "libraries.scipy"},
+        kinds={"scipy.sparse": "scipy"},
         left_alone={"scipy": _HOST_ONLY},
         pipes={"scipy.sparse": ("dok_array", "dok_matrix")},
     ),
@@ -171,26 +171,10 @@ PACKAGES = [
 ]
 
 
-class Simulator(NamedTuple):
-    """A backend that is started only when a spec names it."""
-
-    name: str
-    # It has `library()`, `named()` and `start(library)`.
-    module: str
-    # The library of its arrays in a program without torch or JAX, and the module that adds that.
-    library: str
-    library_module: str
-    # It is set in the processes that `mldevices sim` starts, where torch's CUDA is simulated.
-    cuda_variable: str
-
-
-SIMULATOR = Simulator(
-    "sim", "mldevices.sim", "mldevices_sim", "mldevices.sim.numpy", "_MLDEVICES_SIM"
-)
 # A plain dict with this key may be an optimizer's state, if that package is imported. The module
 # of ours has its `dict_constraints`.
 OPTIMIZER_KEY = "param_groups"
-OPTIMIZER_PACKAGE, OPTIMIZER_MODULE = "torch", "libraries.torch.optimizers"
+OPTIMIZER_PACKAGE, OPTIMIZER_MODULE = "torch", "torch.optimizers"
 LIBRARIES = {package.name: package for package in PACKAGES if package.backends}
 
 

@@ -4,9 +4,9 @@ import importlib
 import sys
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from mldevices.catalog import LIBRARIES, PACKAGES, SIMULATOR
+from mldevices.catalog import LIBRARIES, PACKAGES
 from mldevices.errors import DeviceError, quote, summarize
 from mldevices.interrupts import raise_if_interrupt
 
@@ -14,6 +14,24 @@ PROTOCOLS = ("__array_namespace__", "__dlpack__")
 _SIGNS = ("shape", "__array__", *PROTOCOLS)
 _CATALOGED = {module.partition(".")[0] for package in PACKAGES for module in package.kinds}
 _REQUIRED = ("dtype", "place", "holds", "export", "upload", "places", "cast")
+
+
+class Simulator(NamedTuple):
+    """A backend that is started only when a spec names it."""
+
+    name: str
+    # It has `library()`, `named()` and `start(library)`.
+    module: str
+    # The library of its arrays in a program without torch or JAX, and the module that adds that.
+    library: str
+    library_module: str
+    # It is set in the processes that `mldevices sim` starts, where torch's CUDA is simulated.
+    cuda_variable: str
+
+
+SIMULATOR = Simulator(
+    "sim", "mldevices.sim", "mldevices_sim", "mldevices.sim.numpy", "_MLDEVICES_SIM"
+)
 
 
 class Extension:

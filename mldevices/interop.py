@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mldevices.adaptors.libraries import compiler
-from mldevices.devices import patterns
-from mldevices.devices.hardware import detection
-from mldevices.devices.hardware.driver import driver_for
-from mldevices.devices.hardware.places import NOWHERE
+from mldevices.devices import detection, patterns
+from mldevices.devices.drivers import driver_for
 from mldevices.devices.options import options_of
+from mldevices.devices.places import NOWHERE
 from mldevices.devices.selection import as_device
 from mldevices.devices.values import Device
+from mldevices.dispatch import compiler
 from mldevices.errors import DeviceError, quote
 
 _NUMBERS = {cls.__name__: cls for cls in (bool, int, float, complex)}

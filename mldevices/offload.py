@@ -7,14 +7,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
-from mldevices.adaptors.arrays.kinds import Array
-from mldevices.adaptors.move import device_attributes, general, history
-from mldevices.adaptors.move.planning import LeafTarget
-from mldevices.adaptors.walk.collect import Branch, Graph, Visit
-from mldevices.adaptors.walk.kinds import Inert, InPlace, Kind, OptimizerKind
-from mldevices.adaptors.walk.paths import Attr, Path, steps
-from mldevices.devices.hardware.places import Place
+from mldevices.adaptors import attributes, history, transaction
+from mldevices.adaptors.arrays import Array
+from mldevices.adaptors.planner import LeafTarget
+from mldevices.adaptors.walk.graph import Branch, Graph, Visit
+from mldevices.adaptors.walk.kinds import Attr, Inert, InPlace, Kind, OptimizerKind, Path, steps
 from mldevices.devices.options import options_of
+from mldevices.devices.places import Place
 from mldevices.devices.selection import as_device
 from mldevices.devices.values import device_at
 from mldevices.errors import DeviceError, quote
@@ -37,7 +36,7 @@ def offloaded(x: T, to: Any = "cpu") -> Iterator[T]:
         raise DeviceError(f"offloaded only parks, but {dev!r} has options. Pass a bare place.")
     dev = dev.with_options(library=None, non_blocking=False)
     homes = _Homes(x, dev._place)
-    general.move(x, dev, decide=lambda visit: LeafTarget(dev if homes.parks(visit) else None))
+    transaction.move(x, dev, decide=lambda visit: LeafTarget(dev if homes.parks(visit) else None))
     try:
         with homes.watching(x):
             yield x
@@ -164,7 +163,7 @@ class _Homes:
             home: LeafTarget(device_at(home, {})) for home in homes
         }
         for usual in homes[:1]:
-            general.move(
+            transaction.move(
                 (x, removed) if removed else x,
                 device_at(usual, {}),
                 decide=lambda visit: targets.get(self._home_of(visit), LeafTarget(None)),
@@ -190,7 +189,7 @@ def _device_attributes(graph: Graph) -> Iterator[tuple[tuple[int, Hashable], _At
     for branch in graph.branches:
         for key, value in zip(branch.parts.keys, branch.parts.children):
             if isinstance(key, Attr) and type(kind := graph.kinds[type(value)]) is Inert:
-                if device_attributes.is_updated(key, kind) and "dtype" not in key:
+                if attributes.is_updated(key, kind) and "dtype" not in key:
                     yield (id(branch.obj), key), _Attribute(branch.obj, key, value)
 
 

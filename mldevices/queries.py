@@ -6,18 +6,18 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from mldevices.adaptors.arrays.kinds import Array, Dense
-from mldevices.adaptors.libraries import compiler
+from mldevices.adaptors import fast
+from mldevices.adaptors.arrays import Array, Dense
 from mldevices.adaptors.transfer.host import STANDARD
 from mldevices.adaptors.transfer.mover import mover_for
-from mldevices.adaptors.walk import plain
-from mldevices.adaptors.walk.collect import Graph, Visit
+from mldevices.adaptors.walk.graph import Graph, Visit
 from mldevices.adaptors.walk.registry import kind_of
+from mldevices.devices import detection
 from mldevices.devices.dtypes import FLOATS, PRECISIONS, parse_dtype, spell
-from mldevices.devices.hardware import detection
-from mldevices.devices.hardware.places import NOWHERE, UNCOMMITTED, Place
 from mldevices.devices.named import cpu_device, device_like
+from mldevices.devices.places import NOWHERE, UNCOMMITTED, Place
 from mldevices.devices.values import Converting, Device, device_at
+from mldevices.dispatch import compiler
 from mldevices.errors import DeviceError, MixedDevicesError
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ def _device(place: Place, library: str | None, handle: Any) -> Device:
 
 def _locate_quickly(x: Any) -> Device | None:
     """Answer for a plain tree with one type of array in one place, and for nothing else."""
-    tree = plain.gather(x)
+    tree = fast.gather(x)
     if tree is None or len(tree.arrays) != 1:
         return None
     ((cls, arrays),) = tree.arrays.items()

@@ -10,10 +10,10 @@ from typing import Any, cast
 
 from mldevices.adaptors.transfer.mover import Random, Sampler, mover_for
 from mldevices.catalog import LIBRARIES
+from mldevices.devices import detection
+from mldevices.devices.drivers import driver_for
 from mldevices.devices.dtypes import FLOATS
-from mldevices.devices.hardware import detection
-from mldevices.devices.hardware.driver import driver_for
-from mldevices.devices.hardware.places import Target
+from mldevices.devices.places import Target
 from mldevices.devices.selection import as_device
 from mldevices.devices.values import device_at
 from mldevices.errors import DeviceError, quote

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 from support import CUDA_STANDIN, GPU_TARGETS, SECOND_TORCH, SIMULATED_CUDA, TARGETS, device_or_skip
 
 import mldevices
-from mldevices.adaptors.move import fast_path
+from mldevices.adaptors import fast
 
 # A shell's background job starts with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -108,7 +108,7 @@ def opencl():
 @pytest.fixture
 def general_path(monkeypatch):
     """The fast path declines everything."""
-    monkeypatch.setattr(fast_path, "try_move", lambda *args: fast_path.DECLINED)
+    monkeypatch.setattr(fast, "try_move", lambda *args: fast.DECLINED)
 
 
 @pytest.fixture(params=["fast", "general"])

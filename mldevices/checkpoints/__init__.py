@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any, TypeVar, overload
 
-from mldevices.adaptors.move import general
+from mldevices.adaptors import transaction
 from mldevices.checkpoints.keys import Selected
 from mldevices.checkpoints.recognise import recognise
 from mldevices.checkpoints.source import Mappings, Part, Source
-from mldevices.devices.hardware import detection
+from mldevices.devices import detection
 from mldevices.devices.selection import as_device
 from mldevices.devices.values import Device
 
@@ -77,10 +77,10 @@ def _read(source: Source, dev: Device, mappings: Mappings) -> Any:
                 # Waiting for each batch is what bounds the memory in transit.
                 target = dev.with_options(library=library, copy=part.mapped, non_blocking=False)
                 if not part.is_piece:
-                    return general.move(part.data, target, loading=progress)
-                whole.update(general.move(part.data, target, loading=progress))
+                    return transaction.move(part.data, target, loading=progress)
+                whole.update(transaction.move(part.data, target, loading=progress))
                 del part
-        return source.join(whole if dev.adaptor.share else general.unshare(whole))
+        return source.join(whole if dev.adaptor.share else transaction.unshare(whole))
     except BaseException:
         whole.clear()  # The traceback keeps this frame, which must not keep the device's memory.
         raise
@@ -97,9 +97,9 @@ def _library_for(dev: Device, part: Part) -> str | None:
 
 
 @contextmanager
-def _progress(source: Source) -> Iterator[general.Progress]:
+def _progress(source: Source) -> Iterator[transaction.Progress]:
     if not (sys.stderr and sys.stderr.isatty()):
-        yield general.UNWATCHED
+        yield transaction.UNWATCHED
         return
     from tqdm import tqdm
 

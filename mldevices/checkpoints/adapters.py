@@ -33,7 +33,7 @@ def fill(job: Job) -> bool:
                 "one. Load the base model, and add the adapter with PeftModel.from_pretrained"
             )
         return False
-    from mldevices.adaptors.libraries.torch.state_dicts import Saved
+    from mldevices.adaptors.torch.state_dicts import Saved
 
     saved, needed = Saved(model), _names(peft, model, active)
     with job.source.opened() as data:

@@ -29,8 +29,8 @@ def load_into(job: Job) -> Any:
 
 
 def _fill_module(job: Job) -> None:
-    from mldevices.adaptors.libraries.torch.state_dicts import Saved
-    from mldevices.devices.libraries.torch.private import may_rename_keys
+    from mldevices.adaptors.torch.private import may_rename_keys
+    from mldevices.adaptors.torch.state_dicts import Saved
 
     saved = Saved(job.model)
     with job.source.opened() as data:

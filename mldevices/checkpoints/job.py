@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mldevices.adaptors.move.general import Progress
+from mldevices.adaptors.transaction import Progress
 from mldevices.checkpoints.names import Match, nearest
 from mldevices.checkpoints.source import Source, refusal
 from mldevices.devices.values import Device
@@ -11,7 +11,7 @@ from mldevices.errors import DeviceError, listed, summarize
 from mldevices.interrupts import raise_if_interrupt
 
 if TYPE_CHECKING:
-    from mldevices.adaptors.libraries.torch.state_dicts import Saved
+    from mldevices.adaptors.torch.state_dicts import Saved
 
 
 class Job(NamedTuple):
@@ -44,7 +44,7 @@ class Job(NamedTuple):
 
     def fill(self, load: Callable[[], object], values: Iterable[Any], prepare: Any = None) -> None:
         """Run the model's loader, and move the model."""
-        from mldevices.adaptors.libraries.torch import filling
+        from mldevices.adaptors.torch import loading
 
         def explained() -> None:
             try:
@@ -56,4 +56,4 @@ class Job(NamedTuple):
                 text = summarize(error, 2000).rstrip(".")
                 raise self.refusal(f"was refused by the model's loader: {text}") from error
 
-        filling.fill(self.model, self.dev, explained, values, self.progress, prepare)
+        loading.fill(self.model, self.dev, explained, values, self.progress, prepare)

@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from mldevices.adaptors.walk.paths import Path
+from mldevices.adaptors.walk.kinds import Path
 
 # The child under which `torch.compile` keeps the module that it wraps.
 COMPILED = "_orig_mod"

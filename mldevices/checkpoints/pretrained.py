@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Set
 from typing import Any
 
-from mldevices.adaptors.walk.classify import table_name
+from mldevices.adaptors.walk.registry import table_name
 from mldevices.checkpoints.job import Job
 from mldevices.checkpoints.names import COMPILED, renamed
 from mldevices.checkpoints.recognise import DIFFUSERS, TRANSFORMERS, folder_of
@@ -20,7 +20,7 @@ _HOW = {"output_loading_info": True, "ignore_mismatched_sizes": True, "local_fil
 
 def fill(job: Job, otherwise: Callable[[Job], None]) -> None:
     """`otherwise` is for other modules, and for one that its config doesn't describe."""
-    from mldevices.adaptors.libraries.torch.twins import Twin
+    from mldevices.adaptors.torch.state_dicts import Twin
 
     model = dict(job.model.named_children()).get(COMPILED, job.model)
     bases = set(map(table_name, type(model).__mro__))
@@ -64,7 +64,7 @@ def fill(job: Job, otherwise: Callable[[Job], None]) -> None:
 
 def _dtype(job: Job, model: Any, is_empty: bool, has_auto: bool) -> tuple[Any, bool]:
     """Return the dtype for `from_pretrained`, and whether the model is to get the twin's."""
-    from mldevices.adaptors.libraries.torch.tensors import DTYPES
+    from mldevices.adaptors.torch.tensors import DTYPES
 
     options, float32 = job.dev.adaptor, DTYPES["float32"]
     is_mixed = not is_empty and len({p.dtype for p in model.parameters()}) > 1
@@ -97,7 +97,7 @@ def _best_twin(
 
 def _states(job: Job, model: Any) -> Iterator[dict[Any, Any]]:
     """Yield the model's part of a file with our names and with its own, the likelier first."""
-    from mldevices.adaptors.libraries.torch.state_dicts import Saved
+    from mldevices.adaptors.torch.state_dicts import Saved
 
     saved = Saved(model)
     with job.source.opened() as data:

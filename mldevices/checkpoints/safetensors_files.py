@@ -18,7 +18,7 @@ from mldevices.checkpoints.source import (
     pieces,
     reading,
 )
-from mldevices.devices.hardware import detection
+from mldevices.devices import detection
 from mldevices.errors import summarize
 
 _CUT_SHORT = re.compile("incomplete|header ?length|header ?too ?(small|large)", re.IGNORECASE)

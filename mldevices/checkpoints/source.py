@@ -9,8 +9,7 @@ from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from mldevices.adaptors.move.batching import batched
-from mldevices.adaptors.move.chunks import CHUNK
+from mldevices.adaptors.batches import CHUNK, batched
 from mldevices.errors import DeviceError, printable, summarize
 from mldevices.interrupts import raise_if_interrupt
 

@@ -10,7 +10,7 @@ from functools import partial
 
 from mldevices import __version__
 from mldevices.cli import bench, report, settings, sim
-from mldevices.devices.config.settings import KEYS
+from mldevices.devices.config import KEYS
 from mldevices.errors import DeviceError
 
 

@@ -6,11 +6,10 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
-from mldevices.devices.hardware.detection import default_library
+from mldevices.devices.detection import default_library
 from mldevices.devices.named import cpu_device
 from mldevices.devices.selection import as_device
-from mldevices.errors import DeviceError
-from mldevices.text import format_bytes, format_table
+from mldevices.errors import DeviceError, format_bytes, format_table
 
 _LIMITS = {"mib": 4096, "repeats": 1000}
 

@@ -6,14 +6,12 @@ from typing import Any
 
 from mldevices import __version__, extensions
 from mldevices.catalog import LIBRARIES
-from mldevices.devices import free, selection
-from mldevices.devices.hardware import claims, detection
-from mldevices.devices.hardware.driver import driver_for
-from mldevices.devices.hardware.places import Place
+from mldevices.devices import detection, free, selection
+from mldevices.devices.drivers import GPU_BACKENDS, driver_for
 from mldevices.devices.named import named_device
 from mldevices.devices.options import options_of
-from mldevices.errors import DeviceError, summarize
-from mldevices.text import format_bytes, format_table
+from mldevices.devices.places import Place
+from mldevices.errors import DeviceError, format_bytes, format_table, summarize
 
 
 def gather(args: Namespace) -> dict[str, Any]:
@@ -31,7 +29,7 @@ def gather(args: Namespace) -> dict[str, Any]:
         found["error"] = str(error)
     found["backends"] = [
         _survey(backend, library)
-        for backend in (*detection.GPU_BACKENDS, "xla", "cpu")
+        for backend in (*GPU_BACKENDS, "xla", "cpu")
         for library, known in LIBRARIES.items()
         if backend in known.backends
     ]
@@ -59,7 +57,7 @@ def _survey(backend: str, library: str) -> dict[str, Any]:
         found = [named_device(Place(backend, i), {"library": library}) for i in probe.indices]
         driver = driver_for("numpy" if backend == "cpu" else library)
         for dev, key, memory in free.survey(found):
-            name, live = driver.model(dev._place, dev._handle), claims.look(key).live
+            name, live = driver.model(dev._place, dev._handle), free.look(key).live
             devices.append({"spec": dev._spec, "name": name, **memory._asdict(), "claims": live})
     except Exception as error:
         problem = summarize(error)

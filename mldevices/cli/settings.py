@@ -5,17 +5,16 @@ import os
 from argparse import Namespace
 from typing import Any
 
-from mldevices.devices.config import files, writer
-from mldevices.devices.config.settings import ENVIRONMENT, KEYS, layers
-from mldevices.errors import printable
-from mldevices.text import format_table
+from mldevices.devices import config
+from mldevices.devices.config import ENVIRONMENT, KEYS, layers, writer
+from mldevices.errors import format_table, printable
 
 
 def gather(args: Namespace) -> dict[str, Any]:
     if args.key is not None:
         path = None
         if args.project:
-            path = files.find_project(os.getcwd()) or os.path.abspath(files.PROJECT_FILE)
+            path = config.find_project(os.getcwd()) or os.path.abspath(config.PROJECT_FILE)
         written = writer.store(args.key, args.value, path)
         return {"key": args.key.strip().lower(), "value": args.value, "file": str(written)}
     settings: dict[str, Any] = {key: {"value": None, "source": None} for key in KEYS}
@@ -24,7 +23,7 @@ def gather(args: Namespace) -> dict[str, Any]:
             shown = value.backend if key == "backend" else value
             source = layer.name(key) if layer.source == ENVIRONMENT else layer.source
             settings[key] = {"value": shown, "source": source}
-    return {"settings": settings, "user_file": files.user_file()}
+    return {"settings": settings, "user_file": config.user_file()}
 
 
 def render(found: dict[str, Any]) -> str:

@@ -26,9 +26,9 @@ def supports(dev: Any, dtype: Any) -> bool:
 
 
 def read_prefix(tree: Any) -> Any:
-    from mldevices.adaptors.move import prefixes
+    from mldevices.adaptors.jax.shardings import read
 
-    return prefixes.read(tree)
+    return read(tree)
 
 
 def interop() -> Any:

@@ -1,18 +1,95 @@
-"""``gpu_device("free")``: the emptiest device that no other process has claimed."""
+"""``gpu_device("free")``: the emptiest device that no other process has claimed.
 
+A claim is a lock on an empty file in the temporary folder, so the system ends it with its process.
+A device has a numbered file for each claim. Nothing is ever written to one, or removed.
+"""
+
+import itertools
 import os
 import re
+import stat
+import tempfile
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mldevices.devices.hardware import claims, detection, nvidia
-from mldevices.devices.hardware.driver import MemoryInfo
+from mldevices.devices import detection
+from mldevices.devices.drivers import MemoryInfo, claimed, nvidia
 from mldevices.devices.named import device_beside
 from mldevices.devices.options import options_of
 from mldevices.devices.values import Device
-from mldevices.errors import DeviceError, quote, summarize, warn
-from mldevices.text import format_bytes
+from mldevices.errors import DeviceError, format_bytes, quote, summarize, warn
+
+# By path: the process that locked a file. Closing any descriptor of it would drop that lock.
+_mine: dict[str, int] = {}
+
+
+class Claims(NamedTuple):
+    """A device's live claims, and the file for the next."""
+
+    live: int
+    vacancy: str | None
+
+
+def _open(path: str, flags: int = 0) -> int:
+    file = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | flags, 0o666)
+    if not stat.S_ISREG(os.fstat(file).st_mode):
+        os.close(file)
+        raise PermissionError(path)
+    return file
+
+
+def _is_locked(file: int) -> bool:
+    try:
+        os.lockf(file, os.F_TEST, 0)
+    except (BlockingIOError, PermissionError):
+        return True
+    finally:
+        os.close(file)
+    return False
+
+
+def look(key: str) -> Claims:
+    """Count the claims on the device that has this name in every process."""
+    if not hasattr(os, "lockf"):
+        return Claims(0, None)
+    stem = os.path.join(
+        tempfile.gettempdir(), f"mldevices-claim-{re.sub(r'[^0-9A-Za-z]', '-', key)}"
+    )
+    live, vacancy = 0, None
+    for slot in itertools.count():
+        path = f"{stem}.{slot}"
+        if not os.path.lexists(path):
+            break
+        try:
+            locked = _mine.get(path) == os.getpid() or _is_locked(_open(path))
+        except OSError:
+            continue  # It is somebody else's, and no claim.
+        live += locked
+        vacancy = vacancy or (None if locked else path)
+    return Claims(live, vacancy or path)
+
+
+def take(path: str) -> bool:
+    """Claim a vacancy for the life of this process. Return False if another was first."""
+    try:
+        if os.path.lexists(path):
+            file = _open(path)
+        else:
+            file = _open(path, os.O_CREAT | os.O_EXCL)
+            os.fchmod(file, 0o666)  # Other users must be able to lock it after us.
+    except FileExistsError:
+        return False
+    try:
+        os.lockf(file, os.F_TLOCK, 0)
+    except OSError as error:
+        os.close(file)
+        if isinstance(error, BlockingIOError | PermissionError):
+            return False
+        raise
+    _mine[path] = os.getpid()
+    return True
+
 
 # The variables that give a device another index in each process. Of each group the first that is
 # set counts, and its numbers are indices into the next group's.
@@ -84,7 +161,7 @@ def choose(dev: Device, indices: Sequence[int], min_memory: Any, claim: bool) ->
             index = _least_claimed(_with_room(survey(list(devices.values())), least), claim).index
         if claim:
             _chosen[devices[indices[0]]] = index, least
-            claims.chosen.add(devices[index]._place)
+            claimed.add(devices[index]._place)
     return devices[index]
 
 
@@ -102,9 +179,9 @@ def _least_claimed(candidates: list[Candidate], claim: bool) -> Device:
     best = max(candidates, key=lambda candidate: candidate.room)
     try:
         while True:
-            seen = [(claims.look(candidate.key), candidate) for candidate in candidates]
+            seen = [(look(candidate.key), candidate) for candidate in candidates]
             found, best = min(seen, key=lambda pair: (pair[0].live, -pair[1].room))
-            if not claim or found.vacancy is None or claims.take(found.vacancy):
+            if not claim or found.vacancy is None or take(found.vacancy):
                 break
     except OSError as error:
         warn(

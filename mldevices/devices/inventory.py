@@ -3,11 +3,11 @@
 from contextlib import suppress
 
 from mldevices import extensions
-from mldevices.devices.hardware import detection
-from mldevices.devices.hardware.driver import ask, driver_for
-from mldevices.devices.hardware.places import Place
-from mldevices.devices.hardware.specs import parse_spec
+from mldevices.devices import detection
+from mldevices.devices.drivers import GPU_BACKENDS, ask, driver_for
 from mldevices.devices.named import cpu_device, named_device
+from mldevices.devices.places import Place
+from mldevices.devices.specs import parse_spec
 from mldevices.devices.values import Device
 from mldevices.errors import DeviceError
 
@@ -18,7 +18,7 @@ def supported_gpu_backends() -> tuple[str, ...]:
     >>> supported_gpu_backends()
     ('cuda', 'rocm', 'metal', 'oneapi', 'opencl')
     """
-    return detection.GPU_BACKENDS
+    return GPU_BACKENDS
 
 
 def _backends(backend: str | Device | type[Device]) -> tuple[str, ...]:
@@ -26,7 +26,7 @@ def _backends(backend: str | Device | type[Device]) -> tuple[str, ...]:
     if name in ("unknown", "plugin"):
         return (str(name),)
     name = parse_spec(name).backend
-    return detection.GPU_BACKENDS if name == "auto" else (name,)
+    return GPU_BACKENDS if name == "auto" else (name,)
 
 
 def loaded(backend: str | Device | type[Device]) -> bool:

@@ -4,12 +4,11 @@ import os
 from typing import Any, Unpack
 
 from mldevices.catalog import LIBRARIES
-from mldevices.devices import selection
-from mldevices.devices.hardware import detection
-from mldevices.devices.hardware.driver import driver_for
-from mldevices.devices.hardware.specs import parse_index
+from mldevices.devices import detection, selection
+from mldevices.devices.drivers import driver_for
 from mldevices.devices.named import device_beside
 from mldevices.devices.options import options_of
+from mldevices.devices.places import parse_index
 from mldevices.devices.values import Device
 from mldevices.errors import DeviceError, warn
 

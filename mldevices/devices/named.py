@@ -5,13 +5,12 @@ from functools import cache, lru_cache, partial
 from types import FunctionType, MethodType
 from typing import Any, Unpack, cast, overload
 
-from mldevices.devices import call
+from mldevices.devices import call, detection
+from mldevices.devices.drivers import driver_for
 from mldevices.devices.dtypes import PRECISIONS
-from mldevices.devices.hardware import detection
-from mldevices.devices.hardware.driver import driver_for
-from mldevices.devices.hardware.places import HOST, NOWHERE, ON_META, Place, Placement
-from mldevices.devices.hardware.specs import ANY_INDEX, parse_native, parse_spec
 from mldevices.devices.options import Library, Options, OtherOptions, make_adaptor
+from mldevices.devices.places import HOST, NOWHERE, ON_META, Place, Placement
+from mldevices.devices.specs import ANY_INDEX, parse_native, parse_spec
 from mldevices.devices.values import (
     ConvertingCPU,
     CPUDevice,

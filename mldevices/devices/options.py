@@ -10,7 +10,7 @@ from mldevices import extensions
 from mldevices.catalog import LIBRARIES
 from mldevices.devices import call, patterns
 from mldevices.devices.dtypes import parse_dtype
-from mldevices.devices.pipe import _Destination, make_way
+from mldevices.devices.hooks import _Destination, make_way
 from mldevices.errors import DeviceError, quote, unknown
 
 T = TypeVar("T")

@@ -1,21 +1,20 @@
 """The choice of a device, from arguments, defaults, configuration and the hardware."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Integral
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Unpack, overload
 
 from mldevices.catalog import LIBRARIES
-from mldevices.devices import automatic
-from mldevices.devices.config import settings
-from mldevices.devices.config.settings import Layer
-from mldevices.devices.hardware import detection
-from mldevices.devices.hardware.driver import ask, driver_for
-from mldevices.devices.hardware.places import HOST, Place
-from mldevices.devices.hardware.specs import ANY_INDEX, FREE
+from mldevices.devices import config, detection
+from mldevices.devices.config import Layer
+from mldevices.devices.config.writer import store
+from mldevices.devices.drivers import ask, driver_for
 from mldevices.devices.named import (
     cpu_device,
     default_index,
@@ -26,8 +25,10 @@ from mldevices.devices.named import (
     parse_target,
 )
 from mldevices.devices.options import Library, OtherOptions, make_adaptor, options_of
+from mldevices.devices.places import HOST, Place
+from mldevices.devices.specs import ANY_INDEX, FREE
 from mldevices.devices.values import Converting, Device, UnknownDevice, check_index
-from mldevices.errors import DeviceError, warn
+from mldevices.errors import DeviceError, quote, warn
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +114,7 @@ def gpu_device(
         arguments = (index, backend, force, tuple(options.items()), types)  # As 1 == True.
     # The number of modules stands for which libraries are imported, and is quicker to get.
     modules = len(sys.modules)
-    key = (arguments, block_default.get(), process_default, settings.fingerprint(), modules)
+    key = (arguments, block_default.get(), process_default, config.fingerprint(), modules)
     choice = _remembered(*key)
     if len(choice.indices) > 1:
         choice = _remembered(*key, default_index(choice.device.backend, choice.indices))
@@ -158,7 +159,7 @@ def reset_gpu_device() -> None:
     """
     detection.forget()
     _warned.clear()
-    settings.forget()
+    config.forget()
 
 
 def resolve(spec: Any, options: Mapping[str, Any], *, ambient: bool) -> Device:
@@ -208,7 +209,7 @@ def choose(
     """Decide what `gpu_device` gives, without warning."""
     defaults = (block_default.get(), process_default) if ambient else ()
     arguments = _arguments(index, backend, force, options)
-    configured = settings.layers()
+    configured = config.layers()
     layers = [arguments, *(default.layer() for default in defaults if default), *configured]
     given = {key: value for layer in reversed(layers) for key, value in layer.values.items()}
     force, quiet = given.pop("force", False), given.pop("quiet", False)
@@ -239,7 +240,7 @@ def choose(
         choice = choice._replace(device=_freest(choice.device, choice.indices, min_memory, claim))
     warning = choice.warning
     if failure:
-        warning = f"{failure}\nUsing {choice.device._spec}. {automatic.ADVICE}"
+        warning = f"{failure}\nUsing {choice.device._spec}. {detection.ADVICE}"
     return choice._replace(warning="" if quiet else warning, quiet=quiet)
 
 
@@ -255,7 +256,7 @@ def _arguments(index: Any, backend: Any, force: bool, options: Mapping[str, Any]
     if isinstance(backend, type) and issubclass(backend, Device):
         backend = backend.backend
     if isinstance(backend, str) and not isinstance(backend, Device):
-        values |= settings.parse_setting("backend", backend)
+        values |= config.parse_setting("backend", backend)
     elif backend is not None:
         values = _settings_of(as_device(backend)) | values
     if index is not None:
@@ -300,16 +301,16 @@ def _automatic(
 ) -> Choice:
     if library and library not in LIBRARIES:
         return _best_of_extension(library, index, force, options)
-    found = automatic.find(library)
+    found = detection.find(library)
     if isinstance(found, str):
         if index or force:
             cause = f"index {index} is out of range" if index else "force is set"
-            raise DeviceError(f"No accelerator works, and {cause}.\n{found}\n{automatic.ADVICE}")
+            raise DeviceError(f"No accelerator works, and {cause}.\n{found}\n{detection.ADVICE}")
         return Choice(
             cpu_device(**host_options(options)),
             "chosen automatically, as no accelerator works",
             f"No accelerator works, so the CPU is used.\n{found}\n"
-            f"{automatic.ADVICE} Set MLDEVICES_BACKEND=cpu to silence this.",
+            f"{detection.ADVICE} Set MLDEVICES_BACKEND=cpu to silence this.",
         )
     backend, default_library, indices = found
     place = Place(backend, default_index(backend, indices) if index is None else index)
@@ -332,3 +333,58 @@ def _best_of_extension(
         raise DeviceError(f"{library} has no accelerator, and force is set.")
     place = best if index is None else best._replace(index=index)
     return Choice(named_device(place, options), f"the best place of {library}")
+
+
+def _default(source: str, spec: Any, options: Mapping[str, Any]) -> Default:
+    # Without `ambient=False`, "auto" would mean the default that it replaces.
+    return Default(source, resolve(spec, options, ambient=False), options)
+
+
+def set_device(spec: Any, **options: Unpack[SpecOptions]) -> Device | None:
+    """Make ``spec`` what `gpu_device` gives in this process, and return it. ``None`` undoes it.
+
+    >>> from mldevices import gpu_device
+    >>> _ = set_device("cpu")
+    >>> gpu_device()
+    CPUDevice('cpu')
+    >>> set_device(None)
+    """
+    global process_default
+    default = None if spec is None else _default("set_device", spec, options)
+    process_default = default
+    return default.device if default else None
+
+
+@contextmanager
+def use_device(spec: Any, **options: Unpack[SpecOptions]) -> Iterator[Device]:
+    """Make ``spec`` what `gpu_device` gives inside a block, in this thread or task alone.
+
+    >>> from mldevices import gpu_device
+    >>> with use_device("cpu", dtype="float16"):
+    ...     gpu_device()
+    CPUDevice('cpu', dtype='float16')
+    """
+    default = _default("use_device", spec, options)
+    token = block_default.set(default)
+    try:
+        yield default.device
+    finally:
+        block_default.reset(token)
+
+
+def set_gpu_backend(name: str | Device | None) -> Path:
+    """Store the preferred backend in the user's config file, and return the file's path.
+
+    ``name`` is any spec, and ``None`` removes the preference. It applies at once, in this
+    process and in later ones, unless the environment or a project's file names a backend.
+    """
+    if not isinstance(name, Device):
+        return store("backend", name)
+    # `library` doesn't count, since we often set it ourselves.
+    lost = [option for option in options_of(name.adaptor) if option != "library"]
+    if lost:
+        raise DeviceError(
+            f"set_gpu_backend stores only a place, so {quote(name)} would lose {', '.join(lost)}. "
+            f"Pass {name._spec!r}, and store options with `mldevices config set`."
+        )
+    return store("backend", name._spec)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from types import ModuleType
@@ -17,18 +18,9 @@ from typing import (
     overload,
 )
 
-from mldevices.devices import call, patterns, torch_names
-from mldevices.devices.hardware import detection
-from mldevices.devices.hardware.driver import Driver, MemoryInfo, ask, driver_for
-from mldevices.devices.hardware.places import (
-    NOWHERE,
-    ON_META,
-    TORCH_TYPES,
-    Place,
-    Placement,
-    Target,
-)
-from mldevices.devices.imports import when_imported
+from mldevices.devices import call, detection, patterns
+from mldevices.devices.drivers import Driver, MemoryInfo, ask, driver_for
+from mldevices.devices.hooks import _Destination, when_imported
 from mldevices.devices.options import (
     TORCH_SAVE,
     Adaptor,
@@ -39,8 +31,56 @@ from mldevices.devices.options import (
     options_of,
     parse_library,
 )
-from mldevices.devices.pipe import _Destination
+from mldevices.devices.places import NOWHERE, ON_META, TORCH_TYPES, Place, Placement, Target
 from mldevices.errors import DeviceError, quote
+
+# torch's numbers for its types of device, from which it makes their hashes.
+_NUMBERS = {"cpu": 0, "cuda": 1, "xpu": 12, "mps": 13, "meta": 14}
+_PLUGIN = 20
+
+
+def key_of(place: Place) -> tuple[str, int | None] | None:
+    """Return the type and index of a tensor's device there, or None if torch has no such place."""
+    if place.backend in ("cpu", "unknown"):
+        return ("cpu" if place.backend == "cpu" else "meta"), None
+    if place.backend == "plugin":
+        return str(place.detail), place.index
+    return (TORCH_TYPES[place.backend], place.index) if place.backend in TORCH_TYPES else None
+
+
+def name_of(place: Place) -> str:
+    kind, index = key_of(place) or (str(place), None)
+    return kind if index is None else f"{kind}:{index}"
+
+
+def hash_of(place: Place) -> int:
+    """Return the hash of the `torch.device` that a device equals, without importing torch."""
+    key = key_of(place)
+    if key is None:
+        return hash(place)
+    kind, index = key
+    return _NUMBERS.get(kind, _PLUGIN) << 16 | (255 if index is None else index)
+
+
+def is_torch_device(x: object) -> bool:
+    return isinstance(x, getattr(sys.modules.get("torch"), "device", ()))
+
+
+def reduce(place: Place) -> tuple[Any, ...] | None:
+    """Return how the `torch.device` of a place is pickled, if the program has one."""
+    torch = sys.modules.get("torch")
+    try:
+        return torch.device(name_of(place)).__reduce__() if torch else None
+    except RuntimeError:  # It is another library's plug-in.
+        return None
+
+
+def teach_torch_load(restore_device: Any) -> None:
+    """Let `torch.load` read a stored device that has options."""
+    serialization: Any = getattr(sys.modules["torch"], "serialization", None)
+    if hasattr(serialization, "add_safe_globals"):
+        serialization.add_safe_globals([restore_device])
+
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -95,7 +135,7 @@ else:
             place = private.get("_place") or Place(cls.backend, index)
             if place == NOWHERE and private.get("_default_library") != "torch":
                 return super().__new__(cls, "cpu")
-            return super().__new__(cls, torch_names.name_of(place))
+            return super().__new__(cls, name_of(place))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -152,8 +192,8 @@ class Device(_Base):
             *where, adaptor.memory_format, adaptor.non_blocking, self._placement, self._narrows
         )
         object.__setattr__(self, "_target", target)
-        object.__setattr__(self, "_torch_key", torch_names.key_of(self._place))
-        object.__setattr__(self, "_hash", torch_names.hash_of(self._place))
+        object.__setattr__(self, "_torch_key", key_of(self._place))
+        object.__setattr__(self, "_hash", hash_of(self._place))
         when_imported("torch", _teach_torch_load)
         if detection.is_simulated(self._place) and adaptor.library in (None, "torch"):
             when_imported("torch", detection.start_simulator_in_torch)
@@ -205,7 +245,7 @@ class Device(_Base):
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Device):
             return self._place == other._place and self._casts_like(other)
-        if torch_names.is_torch_device(other):
+        if is_torch_device(other):
             return self._torch_key == (other.type, other.index)  # type: ignore[attr-defined]
         if isinstance(other, str):
             names = str(self), self._spec
@@ -229,7 +269,7 @@ class Device(_Base):
     def __str__(self) -> str:
         # Packages hand this text to torch, whose names for these backends are not ours.
         is_renamed = self.backend in TORCH_TYPES
-        return torch_names.name_of(self._place) if is_renamed else self._spec
+        return name_of(self._place) if is_renamed else self._spec
 
     def __format__(self, spec: str) -> str:
         return format(str(self), spec)
@@ -248,7 +288,7 @@ class Device(_Base):
         # A checkpoint must open without mldevices, as it did when its script had a `torch.device`.
         is_torchs = isinstance(self, str) and self._spec != "unknown"
         if protocol == TORCH_SAVE and is_torchs and not options_of(self.adaptor):
-            return torch_names.reduce(self._place) or self.__reduce__()
+            return reduce(self._place) or self.__reduce__()
         return self.__reduce__()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -446,7 +486,7 @@ def device_at(place: Place, options: Mapping[str, Any], **private: Any) -> Devic
 
 
 def _teach_torch_load() -> None:
-    torch_names.teach_torch_load(restore_device)
+    teach_torch_load(restore_device)
 
 
 def check_index(index: Any) -> int:

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from mldevices.adaptors.move import move
-from mldevices.adaptors.transfer.gpu import staging
+from mldevices.adaptors.transfer import gpu
 from mldevices.adaptors.transfer.mover import Threaded
 from mldevices.devices.values import Device
 from mldevices.errors import DeviceError
@@ -277,7 +277,7 @@ def _move(batch: Any, dev: Device, snapshot: bool = False) -> Any:
 
 def _move_pinned(batch: Any, dev: Device, snapshot: bool) -> Any:
     try:
-        staging.thread.has_pinned_batch = True
+        gpu.thread.has_pinned_batch = True
         return _move(batch, dev, snapshot)
     finally:
-        staging.thread.has_pinned_batch = False
+        gpu.thread.has_pinned_batch = False

@@ -14,14 +14,14 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from mldevices import interrupts
-from mldevices.adaptors.arrays.kinds import Array
-from mldevices.adaptors.transfer.gpu import staging
+from mldevices.adaptors import fast
+from mldevices.adaptors.arrays import Array
+from mldevices.adaptors.transfer import gpu
 from mldevices.adaptors.transfer.mover import Threaded, mover_for
-from mldevices.adaptors.walk import plain
-from mldevices.adaptors.walk.collect import Graph
+from mldevices.adaptors.walk.graph import Graph
 from mldevices.catalog import LIBRARIES
-from mldevices.devices.hardware import detection
-from mldevices.devices.hardware.driver import driver_for
+from mldevices.devices import detection
+from mldevices.devices.drivers import driver_for
 from mldevices.devices.values import Device
 
 # A loader may block for ever, so a loop that ends waits no longer than this for its thread.
@@ -80,7 +80,7 @@ class Worker:
         step: Callable[["Worker"], None],
         fail: Callable[[Exception], None],
     ) -> None:
-        staging.thread.prefetching = True
+        gpu.thread.prefetching = True
         _running.add(self)
         try:
             with ExitStack() as stack:
@@ -118,7 +118,7 @@ def allows_threads(dev: Device) -> bool:
 def arrays_in(batch: Any) -> dict[Threaded, list[Any]]:
     """Return the arrays that need care when they pass from one thread to another."""
     arrays: dict[Threaded, list[Any]] = {}
-    tree = plain.gather(batch)
+    tree = fast.gather(batch)
     if tree:
         found = [(tree.kinds[cls], x) for cls, xs in tree.arrays.items() for x in xs]
     else:

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from mldevices.adaptors.walk.classify import may_be_iterated
-from mldevices.adaptors.walk.registry import verdict_on
+from mldevices.adaptors.walk.registry import may_be_iterated, verdict_on
 
 
 def is_loader(x: Any) -> bool:

@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mldevices.adaptors.arrays.kinds import dense_parts
+from mldevices.adaptors.arrays import dense_parts
 from mldevices.adaptors.transfer import host
-from mldevices.adaptors.walk.collect import Graph
+from mldevices.adaptors.walk.graph import Graph
 from mldevices.adaptors.walk.kinds import ATOMS
 from mldevices.catalog import PACKAGES
 from mldevices.errors import DeviceError, quote

@@ -10,8 +10,8 @@ from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
-from mldevices.devices.imports import when_imported
-from mldevices.devices.libraries import find
+from mldevices.devices.drivers import find
+from mldevices.devices.hooks import when_imported
 from mldevices.errors import DeviceError
 from mldevices.loaders import private
 

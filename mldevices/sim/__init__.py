@@ -7,9 +7,9 @@ Starting it in a library adds a `VirtualDevice` to that library's driver.
 import importlib
 import os
 
-from mldevices.catalog import SIMULATOR
-from mldevices.devices.hardware import detection
-from mldevices.devices.hardware.driver import driver_for
+from mldevices.devices import detection
+from mldevices.devices.drivers import driver_for
+from mldevices.extensions import SIMULATOR
 from mldevices.sim import jax, recorder
 from mldevices.sim.recorder import PLACE
 

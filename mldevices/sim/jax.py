@@ -3,7 +3,7 @@
 import os
 import sys
 
-from mldevices.devices.libraries.jax import DRIVER
+from mldevices.devices.drivers.jax import DRIVER
 from mldevices.sim import recorder
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from mldevices import extensions
-from mldevices.catalog import SIMULATOR
-from mldevices.devices.hardware.driver import driver_for
+from mldevices.devices.drivers import driver_for
+from mldevices.extensions import SIMULATOR
 from mldevices.plugins import ArrayLibrary
 from mldevices.sim import recorder
 

@@ -11,11 +11,10 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
-from mldevices.catalog import SIMULATOR
-from mldevices.devices.hardware.driver import Driver, VirtualDevice
-from mldevices.devices.hardware.places import Place
-from mldevices.errors import PACKAGE
-from mldevices.text import format_bytes, format_table
+from mldevices.devices.drivers import Driver, VirtualDevice
+from mldevices.devices.places import Place
+from mldevices.errors import PACKAGE, format_bytes, format_table
+from mldevices.extensions import SIMULATOR
 
 PLACE = Place("plugin", 0, SIMULATOR.name)
 _STANDARD = sysconfig.get_path("stdlib") + os.sep

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from mldevices.devices.defaults import use_device
 from mldevices.devices.free import parse_size
+from mldevices.devices.selection import use_device
 from mldevices.errors import unknown
 from mldevices.sim import jax, recorder
 

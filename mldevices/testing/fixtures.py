@@ -6,11 +6,11 @@ from contextlib import nullcontext
 
 import pytest
 
-from mldevices.catalog import SIMULATOR
-from mldevices.devices.defaults import use_device
-from mldevices.devices.hardware import detection
+from mldevices.devices import detection
 from mldevices.devices.inventory import available_devices
+from mldevices.devices.selection import use_device
 from mldevices.devices.values import Device
+from mldevices.extensions import SIMULATOR
 from mldevices.sim.recorder import PLACE
 from mldevices.testing import simulate
 

@@ -9,8 +9,7 @@ import pytest
 from support import need
 
 import mldevices as md
-from mldevices.adaptors.move import fast_path
-from mldevices.adaptors.walk import plain
+from mldevices.adaptors import fast
 from mldevices.devices.options import OPTIONS
 
 torch = need("torch")
@@ -51,7 +50,7 @@ OTHER_OPTIONS = {
 
 
 def takes(x, dev):
-    return fast_path.try_move(x, dev) is not fast_path.DECLINED
+    return fast.try_move(x, dev) is not fast.DECLINED
 
 
 @pytest.mark.parametrize("name", TAKEN | DECLINED)
@@ -61,7 +60,7 @@ def test_the_types_that_it_takes(name):
 
 
 def test_the_options_that_it_takes():
-    assert set(OPTIONS) == fast_path.OPTIONS | set(OTHER_OPTIONS)
+    assert set(OPTIONS) == fast.OPTIONS | set(OTHER_OPTIONS)
     assert takes([T], md.cpu_device(dtype="float16", library="numpy", non_blocking=True))
     for name, value in OTHER_OPTIONS.items():
         assert not takes([T], md.cpu_device(**{name: value})), name
@@ -69,7 +68,7 @@ def test_the_options_that_it_takes():
 
 def test_it_takes_a_model_only_if_nothing_is_to_be_done():
     model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.BatchNorm1d(1))
-    assert fast_path.try_move(model, md.cpu_device()) is model
+    assert fast.try_move(model, md.cpu_device()) is model
     model[0].table = {"on the meta device": torch.ones(1, device="meta")}
     with pytest.raises(md.DeviceError, match="meta tensor"):
         model | md.cpu_device()
@@ -82,7 +81,7 @@ def test_one_object_gives_one_result_beside_its_alias(either_path):
 
 
 def test_a_fault_of_its_own_is_not_swallowed(monkeypatch):
-    monkeypatch.setattr(plain, "rebuild", None)
+    monkeypatch.setattr(fast, "rebuild", None)
     with pytest.warns(md.DeviceWarning, match="second try, after TypeError"):
         assert ([T] | HALF)[0].dtype == torch.float16
     with pytest.raises(md.DeviceWarning):  # As in every other test.

@@ -146,7 +146,7 @@ def test_out_of_memory_in_the_middle_of_a_move():
     python(
         """
         import mldevices as md, numpy as np
-        from mldevices.adaptors.libraries.pyopencl.buffers import pool_of
+        from mldevices.adaptors.pyopencl.transfers import pool_of
         dev, mib = md.gpu_device(), 2**20
         assert dev.memory_info().total == 128 * mib
         for sizes in ([20, 200], [20, 50, 70]):

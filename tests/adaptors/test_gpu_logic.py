@@ -7,18 +7,18 @@ import pytest
 from support import assert_same, need
 
 import mldevices as md
-from mldevices.adaptors.transfer.gpu import packing
+from mldevices.adaptors.transfer import gpu
 from mldevices.adaptors.transfer.mover import mover_for
 from mldevices.adaptors.transfer.routes import find_route
 
 
 def test_packs_hold_each_small_array_once():
-    full = packing.PACK // packing.SMALL
+    full = gpu.PACK // gpu.SMALL
     shapes = [(64, 1024)] * (2 * full + 3) + [(1, 1024)] * 13 + [(65, 1024), (0, 1024), (), (9,)]
-    packs, alone = packing.packs(shapes, [4 * int(np.prod(shape)) for shape in shapes])
-    assert [len(pack) for pack in packs] == [full, full, packing.FEWEST]
+    packs, alone = gpu.packs(shapes, [4 * int(np.prod(shape)) for shape in shapes])
+    assert [len(pack) for pack in packs] == [full, full, gpu.FEWEST]
     assert sorted(sum(packs, alone)) == list(range(len(shapes)))
-    assert packing.packs([(2,), (2,)], [8, 8]) == ([], [0, 1])
+    assert gpu.packs([(2,), (2,)], [8, 8]) == ([], [0, 1])
 
 
 def test_views_are_matched_within_one_storage(monkeypatch):

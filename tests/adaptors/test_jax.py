@@ -9,7 +9,7 @@ from support import HOME, assert_same, need
 import mldevices as md
 
 jax, jnp = need("jax"), need("jax.numpy")
-uploads = need("mldevices.adaptors.libraries.jax.uploads")
+uploads = need("mldevices.adaptors.jax")
 P = jax.sharding.PartitionSpec
 A = np.arange(8, dtype="float32").reshape(4, 2)
 

@@ -9,8 +9,8 @@ from support import HOME, assert_same, need, python
 import mldevices as md
 
 cl, cla = need("pyopencl"), need("pyopencl.array")
-buffers = need("mldevices.adaptors.libraries.pyopencl.buffers")
-private = need("mldevices.devices.libraries.pyopencl.private")
+buffers = need("mldevices.adaptors.pyopencl.transfers")
+private = need("mldevices.adaptors.pyopencl.private")
 A = np.arange(24, dtype="float32").reshape(4, 6)
 
 

@@ -64,7 +64,7 @@ def test_torchs_compiler(name):
 def test_torch_without_the_names_that_have_public_equals(monkeypatch):
     monkeypatch.delattr(torch, "_has_compatible_shallow_copy_type")
     monkeypatch.delattr(torch.utils.data.dataloader, "_BaseDataLoaderIter")
-    importlib.reload(need("mldevices.adaptors.libraries.torch"))
+    importlib.reload(need("mldevices.adaptors.torch"))
     assert (nn.Linear(1, 1) | HALF).weight.dtype == torch.float16
 
 
@@ -93,7 +93,7 @@ def test_numpy(name):
 @pytest.mark.parametrize("name", [*NAMES["pyopencl"], "the constructor's arguments"])
 def test_pyopencl(opencl, name):
     cls = need("pyopencl.array").Array
-    private = need("mldevices.devices.libraries.pyopencl.private")
+    private = need("mldevices.adaptors.pyopencl.private")
     with contextlib.ExitStack() as stack:
         if name in NAMES["pyopencl"]:
             stack.enter_context(hidden("pyopencl", name))

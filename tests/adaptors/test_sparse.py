@@ -74,7 +74,7 @@ def test_indices_keep_their_type_and_the_result_can_be_written_to(form):
     st.sampled_from(["csr", "csc", "bsr"]),
 )
 def test_compressing_agrees_with_scipy(cells, form):
-    from mldevices.adaptors.arrays.sparse_formats import convert
+    from mldevices.adaptors.arrays.sparse import convert
 
     rows, columns = np.int32(cells).reshape(-1, 2).T
     values = np.arange(1.0, len(cells) + 1)

@@ -100,7 +100,7 @@ def test_a_file_loads_and_is_then_not_needed(dev, name, dtype):
 @pytest.mark.parametrize("dtype", [None, "float16"])
 @pytest.mark.parametrize("step", [1, 1 << 20], ids=["in pieces", "at once"])
 def test_safetensors_with_one_dtype_for_all_is_then_not_needed(dev, dtype, step, monkeypatch):
-    monkeypatch.setattr("mldevices.adaptors.move.chunks.WHOLE", step)
+    monkeypatch.setattr("mldevices.adaptors.batches.WHOLE", step)
     arrays = {"a": A, "empty": A[:0], "ids": np.int32([7]), "one": A[:1] + 1, "z": A + 2}
     save("a.safetensors", arrays)
     out = md.load("a.safetensors", dev.with_options(dtype=dtype))

@@ -12,8 +12,8 @@ from hypothesis.extra import numpy as hnp
 from support import HOME, library_of, read
 
 import mldevices as md
-from mldevices.adaptors.move import fast_path
-from mldevices.adaptors.move.general import move as move_generally
+from mldevices.adaptors import fast as fast_path
+from mldevices.adaptors.transaction import move as move_generally
 
 Pair = collections.namedtuple("Pair", "left right")
 

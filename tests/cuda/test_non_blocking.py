@@ -9,7 +9,7 @@ from support import GPU_TARGETS, assert_same, need
 from support.gpus import CuPy, count, logged
 
 import mldevices as md
-from mldevices.adaptors.transfer.gpu import staging
+from mldevices.adaptors.transfer import gpu as staging
 
 torch = need("torch")
 SIZES = {"tiny": (8, 2), "small": (50_000, 2), "packed": (64, 20), "large": (1 << 20, 2)}

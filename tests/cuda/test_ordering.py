@@ -7,7 +7,8 @@ from support.gpus import Torch
 from support.private import NAMES, hidden
 
 import mldevices as md
-from mldevices.adaptors.transfer.gpu import packing, staging
+from mldevices.adaptors.transfer import gpu as packing
+from mldevices.adaptors.transfer import gpu as staging
 
 pytestmark = pytest.mark.usefixtures("packed")
 

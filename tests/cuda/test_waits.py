@@ -6,7 +6,8 @@ from support import need
 from support.gpus import count, logged
 
 import mldevices as md
-from mldevices.adaptors.transfer.gpu import lead, staging
+from mldevices.adaptors.transfer import gpu as lead
+from mldevices.adaptors.transfer import gpu as staging
 
 pytestmark = [pytest.mark.standin, pytest.mark.usefixtures("packed")]
 torch = need("torch")

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from support import ROOT, need, run
 
 import mldevices as md
-from mldevices.devices.config.files import user_file
+from mldevices.devices.config import user_file
 
 pytestmark = pytest.mark.usefixtures("fresh")
 CLEAN = '# Café settings\nbackend = "opencl"\nindex = 1\ndtype = "float16"\nforce = true\n'

@@ -267,7 +267,7 @@ def test_a_first_move_imports_no_slow_module_of_its_own_accord():
         before = set(sys.modules)
         from mldevices import cpu_device
         [numpy.ones(2)] | cpu_device(dtype="float16")
-        slow = {"pathlib", "random", "mldevices.adaptors.move.general"}
+        slow = {"pathlib", "random", "mldevices.adaptors.transaction"}
         assert slow.isdisjoint({*sys.modules} - before)
     """)
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import need
 
 import mldevices as md
-from mldevices.devices.hardware.specs import parse_spec
+from mldevices.devices.specs import parse_spec
 
 
 def test_a_device_is_a_frozen_value(dev):

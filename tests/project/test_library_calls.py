@@ -37,8 +37,8 @@ def test_every_name_exists(library):
         need(module)
     files = [
         p
-        for p in ROOT.glob("mldevices/*/libraries/**/*.py")
-        if f"libraries/{library}" in p.as_posix()
+        for p in ROOT.glob("mldevices/**/*.py")
+        if re.search(f"(drivers|adaptors)/{library}", p.relative_to(ROOT).as_posix())
     ]
     chains = {
         ast.unparse(node)

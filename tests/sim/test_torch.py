@@ -139,7 +139,7 @@ def test_what_it_lacks_says_so(sim):
 
 @pytest.mark.parametrize("name", ["a.npz", "a.safetensors"])
 def test_a_load_that_runs_out_of_memory_keeps_none(name, monkeypatch):
-    monkeypatch.setattr("mldevices.adaptors.move.chunks.WHOLE", 1)
+    monkeypatch.setattr("mldevices.adaptors.batches.WHOLE", 1)
     arrays = {key: np.ones(16 << 20, "uint8") for key in "abc"}
     np.savez("a.npz", **arrays), need("safetensors.numpy").save_file(arrays, "a.safetensors")
     with simulate(memory="40MiB"):

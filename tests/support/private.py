@@ -18,12 +18,17 @@ _ATTRIBUTES = {
     "jax": ["jax.sharding:SingleDeviceSharding._device"],
     "numpy": ["numpy.ma:MaskedArray._fill_value", "numpy.ma:MaskedArray._optinfo"],
 }
+FILES = {
+    path.parent.name: path
+    for side in ("devices/drivers", "adaptors")
+    for path in ROOT.glob(f"mldevices/{side}/*/private.py")
+}
 NAMES = {
     path.parent.name: [
         *map(":".join, re.findall(r'find\("([\w.]+)", "([\w.]+)"\)', path.read_text())),
         *_ATTRIBUTES.get(path.parent.name, ()),
     ]
-    for path in ROOT.glob("mldevices/devices/libraries/*/private.py")
+    for path in FILES.values()
 }
 
 
@@ -56,7 +61,7 @@ class _Shy:
 
 @contextlib.contextmanager
 def hidden(library, name):
-    private = need(f"mldevices.devices.libraries.{library}.private")
+    private = need(".".join(FILES[library].relative_to(ROOT).with_suffix("").parts))
     module, path = name.split(":")
     *steps, last = path.split(".")
     owner = functools.reduce(getattr, steps, importlib.import_module(module))

@@ -7,7 +7,7 @@ import pytest
 from support import SECOND_TORCH, need, python
 
 import mldevices as md
-from mldevices.adaptors.move import chunks
+from mldevices.adaptors import batches
 
 torch = need("torch")
 nn = torch.nn
@@ -15,8 +15,8 @@ nn = torch.nn
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "WHOLE", 300)
-    monkeypatch.setattr(chunks, "CHUNK", 100)
+    monkeypatch.setattr(batches, "WHOLE", 300)
+    monkeypatch.setattr(batches, "CHUNK", 100)
 
 
 class OwnWay(nn.Sequential):
@@ -50,7 +50,7 @@ def contents(model, optimizer):
 
 def at_call(monkeypatch, number, action):
     """Have torch's mover meet `action` before one of its transfers."""
-    from mldevices.adaptors.libraries.torch import MOVER
+    from mldevices.adaptors.torch import MOVER
 
     move, calls = MOVER.to, []
 
@@ -73,7 +73,7 @@ def test_chunks_give_what_one_piece_gives(place, dtype, cls, monkeypatch):
     ours, whole, dev = trained(cls), trained(cls), place.with_options(dtype=dtype)
     parameters = list(ours[0].parameters())
     ours | dev
-    monkeypatch.setattr(chunks, "WHOLE", 1 << 30)
+    monkeypatch.setattr(batches, "WHOLE", 1 << 30)
     whole | dev
     assert contents(*ours) == contents(*whole)
     assert all(p is q for p, q in zip(parameters, ours[0].parameters(), strict=True))
@@ -100,7 +100,7 @@ def test_a_change_that_loses_nothing_is_moved_back(place, monkeypatch, error, cl
 
 @pytest.mark.parametrize("cls", [nn.Sequential, OwnWay])
 def test_a_narrowing_cast_finishes_before_ctrl_c(monkeypatch, cls):
-    monkeypatch.setattr(chunks, "WHOLE", 100)
+    monkeypatch.setattr(batches, "WHOLE", 100)
     pair, half = trained(cls), md.cpu_device(dtype="bfloat16")
     expected = contents(*(trained(cls) | half))
     at_call(monkeypatch, 4, lambda: signal.raise_signal(signal.SIGINT))
@@ -111,7 +111,7 @@ def test_a_narrowing_cast_finishes_before_ctrl_c(monkeypatch, cls):
 
 @pytest.mark.parametrize("cls", [nn.Sequential, OwnWay])
 def test_a_narrowing_cast_that_fails_says_what_changed(monkeypatch, cls):
-    monkeypatch.setattr(chunks, "WHOLE", 100)
+    monkeypatch.setattr(batches, "WHOLE", 100)
     model, half = trained(cls)[0], md.cpu_device(dtype="bfloat16")
     with monkeypatch.context() as patch, pytest.raises(md.DeviceError, match="out of memory") as e:
         at_call(patch, 3, run_out)
@@ -197,7 +197,7 @@ def test_a_full_gpu_leaves_a_models_weights_as_they_were(monkeypatch, is_big):
         return nn.Sequential(*(nn.Linear(32, 32, False) for _ in range(20)))
 
     if is_big:
-        monkeypatch.setattr("mldevices.adaptors.move.chunks.WHOLE", 0)
+        monkeypatch.setattr("mldevices.adaptors.batches.WHOLE", 0)
     source, model, x = make(), make(), torch.ones(32)
     torch.save(source.state_dict(), "file")
     before = model(x)

@@ -9,7 +9,7 @@ from support import need
 from support.models import looks
 
 import mldevices as md
-from mldevices.adaptors.move import chunks
+from mldevices.adaptors import batches
 
 torch = need("torch")
 nn = torch.nn
@@ -20,13 +20,13 @@ X = torch.ones(3, 2)
 def building(request, monkeypatch):
     """A big model has no room for its old values."""
     if request.param == "big":
-        monkeypatch.setattr(chunks, "WHOLE", 0)
+        monkeypatch.setattr(batches, "WHOLE", 0)
     return lambda: torch.device("meta") if request.param == "empty" else contextlib.nullcontext()
 
 
 @pytest.fixture
 def big(monkeypatch):
-    monkeypatch.setattr(chunks, "WHOLE", 0)
+    monkeypatch.setattr(batches, "WHOLE", 0)
 
 
 class Upgrading(nn.Linear):
@@ -215,7 +215,7 @@ def test_a_layer_that_is_shared_is_copied_once(monkeypatch, building):
     with building():
         model = nn.Sequential(*[nn.Linear(2, 2)] * 50)
     sizes = []
-    monkeypatch.setattr(md.checkpoints.general, "UNWATCHED", sizes.append)
+    monkeypatch.setattr(md.checkpoints.transaction, "UNWATCHED", sizes.append)
     md.load("file", "cpu", into=model)
     assert model(X).equal(source(X)) and sum(sizes) == 24
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from support import need
 
 import mldevices as md
-from mldevices.adaptors.move import fast_path
-from mldevices.adaptors.move.general import move as move_generally
+from mldevices.adaptors import fast
+from mldevices.adaptors.transaction import move as move_generally
 
 torch = need("torch")
 nn = torch.nn
@@ -139,8 +139,8 @@ def test_the_quick_and_general_walks_agree(place, recipe, dtype):
     expected = outcome(recipe, lambda x: move_generally(x, dev))
     # The second move finds the routes that the first has left on the device.
     assert outcome(recipe, dev) == outcome(recipe, dev) == expected
-    if fast_path.try_move(build(recipe), dev) is not fast_path.DECLINED:
-        assert outcome(recipe, lambda x: fast_path.try_move(x, dev)) == expected
+    if fast.try_move(build(recipe), dev) is not fast.DECLINED:
+        assert outcome(recipe, lambda x: fast.try_move(x, dev)) == expected
 
 
 @settings(max_examples=100)

@@ -10,7 +10,7 @@ import pytest
 from support import need, script
 
 import mldevices as md
-from mldevices.adaptors.move import history
+from mldevices.adaptors import history
 
 torch = need("torch")
 nn = torch.nn

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from mldevices.adaptors.arrays.kinds import Array, keeping_class
-from mldevices.adaptors.arrays.plan import Plan, Request, Result
+from mldevices.adaptors.arrays import Array, keeping_class
+from mldevices.adaptors.plan import Plan, Request, Result
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.mover import Mover, OwnDtypes
-from mldevices.adaptors.transfer.policy import destination
+from mldevices.adaptors.transfer.routes import destination
 from mldevices.adaptors.walk.registry import kind_of
 from mldevices.adaptors.wrappers import MaskedArray, RawArray
-from mldevices.devices.hardware.places import HOST
-from mldevices.devices.libraries.numpy import private
+from mldevices.devices.drivers.numpy import private
+from mldevices.devices.places import HOST
 from mldevices.errors import LeafError
 
 

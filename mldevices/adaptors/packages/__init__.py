@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from mldevices.adaptors.arrays.composite import MASKED
-from mldevices.adaptors.walk.collect import Graph
 from mldevices.adaptors.walk.containers import Structure, structure_for
+from mldevices.adaptors.walk.graph import Graph
 from mldevices.adaptors.walk.kinds import Constraint, Fields, Inert, InPlace
 from mldevices.adaptors.walk.registry import kind_of
 

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mldevices.adaptors.walk.kinds import Inert, Parts, Rebuilt
-from mldevices.adaptors.walk.paths import Attr
+from mldevices.adaptors.walk.kinds import Attr, Inert, Parts, Rebuilt
 from mldevices.errors import LeafError, summarize
 
 _TABLES = ("layers", "obsm", "varm", "obsp", "varp")

@@ -3,16 +3,16 @@
 from functools import partial
 from typing import Any
 
+from mldevices.adaptors.arrays import Array, Likeness
 from mldevices.adaptors.arrays.composite import MASKED, RAW
-from mldevices.adaptors.arrays.kinds import Array, Likeness
-from mldevices.adaptors.arrays.plan import Plan, Request, Result
 from mldevices.adaptors.arrays.sparse import WRAPPED
+from mldevices.adaptors.plan import Plan, Request, Result
 from mldevices.adaptors.transfer.mover import Mover, mover_for
-from mldevices.adaptors.transfer.policy import destination, result_dtype
+from mldevices.adaptors.transfer.routes import destination, result_dtype
 from mldevices.adaptors.walk.kinds import A_DEVICE, RUNTIME
 from mldevices.adaptors.wrappers import MaskedArray, RawArray, SparseArray
-from mldevices.devices.hardware.places import NOWHERE, Place
 from mldevices.devices.options import Adaptor
+from mldevices.devices.places import NOWHERE, Place
 from mldevices.devices.values import Device
 from mldevices.errors import LeafError
 

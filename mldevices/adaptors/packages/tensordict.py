@@ -4,10 +4,9 @@ import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from mldevices.adaptors.libraries.torch.modules import ModuleNode
+from mldevices.adaptors.torch.modules import ModuleNode
 from mldevices.adaptors.walk.containers import Structure
-from mldevices.adaptors.walk.kinds import Kind, Parts
-from mldevices.adaptors.walk.paths import NO_STEP
+from mldevices.adaptors.walk.kinds import NO_STEP, Kind, Parts
 
 # What describes the old tensors' memory, or the old parents.
 _STALE = (

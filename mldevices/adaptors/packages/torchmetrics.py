@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mldevices.adaptors.libraries.torch.modules import ModuleNode
-from mldevices.adaptors.walk.collect import Graph
+from mldevices.adaptors.torch.modules import ModuleNode
+from mldevices.adaptors.walk.graph import Graph
 from mldevices.adaptors.walk.kinds import Constraint
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from mldevices.adaptors.transfer.host import Layout, Shape, chunks, extent, numpy_dtype
 from mldevices.catalog import LIBRARIES, adaptor
-from mldevices.devices.hardware.driver import Driver, driver_for
-from mldevices.devices.hardware.places import Place, Placement, Target
+from mldevices.devices.drivers import Driver, driver_for
+from mldevices.devices.places import Place, Placement, Target
 
 # DLPack's device type for CUDA's managed memory, which not every library takes.
 MANAGED_MEMORY = 13
@@ -270,5 +270,5 @@ def grouped(keys: Iterable[Hashable], xs: list[Any]) -> dict[Hashable, list[Any]
 
 def mover_for(library: str) -> Mover:
     if library in LIBRARIES:
-        return cast(Mover, adaptor(f"libraries.{library}").MOVER)
-    return cast(Mover, adaptor("libraries.extended").mover(driver_for(library)))
+        return cast(Mover, adaptor(library).MOVER)
+    return cast(Mover, adaptor("plugin").mover(driver_for(library)))

@@ -1,17 +1,54 @@
 """Step three of a move: copy the containers above changed leaves, and list the edits to others."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from operator import setitem
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from mldevices.adaptors.walk.builtin_nodes import Cell, Frozen, Function
-from mldevices.adaptors.walk.collect import Branch, Graph, Visit
-from mldevices.adaptors.walk.commit import Edit
-from mldevices.adaptors.walk.containers import MUTABLE, Attachments, PlainObject, Structure
+from mldevices.adaptors.walk.containers import (
+    MUTABLE,
+    Attachments,
+    Cell,
+    Frozen,
+    Function,
+    PlainObject,
+    Structure,
+)
+from mldevices.adaptors.walk.graph import Branch, Graph, Visit
 from mldevices.adaptors.walk.kinds import InPlace, Rebuilt
 from mldevices.adaptors.walk.registry import Registered
 from mldevices.errors import DeviceError, LeafError, summarize
+
+
+class Edit(NamedTuple):
+    """One change. `undo` is safe whether `do` ran wholly, partly or not at all."""
+
+    do: Callable[[], Any]
+    undo: Callable[[], Any]
+    visit: Visit
+
+
+def commit(edits: list[Edit], changed: Iterable[Visit]) -> None:
+    """Make all the edits, or, if anything at all interrupts them, none."""
+    started = 0
+    try:
+        for edit in edits:
+            started += 1
+            try:
+                edit.do()
+            except DeviceError:
+                raise
+            except Exception as error:
+                raise edit.visit.fault(f"cannot be changed in place: {summarize(error)}.", error)
+        for branch in changed:
+            if isinstance(branch.kind, InPlace):
+                branch.kind.after_move(branch.obj)
+    except BaseException:
+        with ExitStack() as undoing:  # It runs them all, last first, even if one fails.
+            for edit in edits[:started]:
+                undoing.callback(edit.undo)
+        raise
 
 
 def rebuild(graph: Graph, made: dict[Visit, Any], edits: list[Edit], also: Iterable[Visit]) -> Any:

@@ -1,21 +1,31 @@
-"""The kind of each type, cached, and the types that users teach the walk."""
+"""The kind of each type, and the types that users teach the walk.
 
+The nearest base class that a table knows wins.
+"""
+
+import enum
+import io
+import numbers
+import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import partial
-from types import MappingProxyType
-from typing import Any
+from types import BuiltinFunctionType, MappingProxyType, ModuleType, NoneType
+from typing import Any, NamedTuple, cast
 
-from mldevices.adaptors.walk.classify import (
-    Verdict,
-    classify,
-    declared,
-    fields_of,
-    is_listed,
-    is_loader,
-)
+from mldevices import extensions
+from mldevices.adaptors.walk import containers
+from mldevices.adaptors.walk.containers import BASES, Structure, structure_for
 from mldevices.adaptors.walk.kinds import (
+    BUILT_ON_RUNTIME,
+    FINALIZED,
+    GENERATOR,
+    LOADER,
     NO_FIELDS,
+    NUMBER,
+    OPAQUE,
+    OPEN_FILE,
+    RUNTIME,
     Custom,
     Fields,
     Inert,
@@ -24,7 +34,194 @@ from mldevices.adaptors.walk.kinds import (
     Parts,
     Rebuilt,
 )
+from mldevices.catalog import LIBRARIES, PACKAGES, adaptor
 from mldevices.errors import DeviceError, quote
+
+_KINDS: dict[type, Kind] = {
+    **dict.fromkeys((bool, int, float, complex), NUMBER),
+    **dict.fromkeys((str, bytes, bytearray, memoryview), Inert("text or bytes")),
+    **dict.fromkeys((NoneType, range, slice, type(...)), Inert("not an array")),
+    **dict.fromkeys((type, ModuleType, BuiltinFunctionType), RUNTIME),
+    **containers.KINDS,
+}
+# By package and name, as importing these would add a quarter to the time of a first move.
+_NAMED = {("pathlib", "PurePath"): _KINDS[NoneType], ("random", "Random"): GENERATOR}
+_RUNTIME_PACKAGES = frozenset(
+    "_thread _weakrefset asyncio concurrent contextvars http logging multiprocessing queue "  # noqa: SIM905
+    "sched selectors socket sqlite3 ssl subprocess tarfile tempfile threading unittest weakref "
+    "zipfile".split()
+)
+_KNOWN = {module: ours for entry in PACKAGES for module, ours in entry.kinds.items()}
+_LEFT_ALONE = {module: what for entry in PACKAGES for module, what in entry.left_alone.items()}
+_LOADERS = {(m, n) for entry in PACKAGES for m, names in entry.loaders.items() for n in names}
+_OPEN_FILES = {pair for entry in PACKAGES for pair in entry.open_files}
+# A package comes before those that it builds on.
+_REGISTRIES = [(entry.module, entry.pytrees) for entry in reversed(PACKAGES) if entry.pytrees]
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+class Verdict(NamedTuple):
+    kind: Kind
+    # Whether to ask `declared` each time: a class can be registered as a pytree at any moment.
+    tentative: bool = False
+    # The built-in base that its objects can be copied by, if any.
+    builtin: type | None = None
+    fields: Fields = NO_FIELDS
+    # Whether its objects are sources of batches beyond doubt.
+    is_loader: bool = False
+
+
+def _module_of(cls: type) -> str:
+    module = getattr(cls, "__module__", "")
+    return module if isinstance(module, str) else ""
+
+
+def table_name(cls: type) -> str:
+    """Return what our tables call a class that they don't import, such as ``monai.MetaTensor``."""
+    return f"{_module_of(cls).partition('.')[0]}.{cls.__name__}"
+
+
+def package_module(cls: type) -> Any:
+    """Return our module about the package of `cls`, if the catalog names one."""
+    module = _module_of(cls)
+    while module and module not in _KNOWN:
+        module = module.rpartition(".")[0]
+    return adaptor(_KNOWN[module]) if module else None
+
+
+def is_listed(cls: type) -> bool:
+    """Return whether our module about its package holds `cls` itself."""
+    return cls in getattr(package_module(cls), "KINDS", ())
+
+
+def _cataloged(base: type, cls: type) -> Kind | None:
+    if (_module_of(base), base.__name__) in _LOADERS:
+        return LOADER
+    if (_module_of(base), base.__name__) in _OPEN_FILES:
+        return OPEN_FILE
+    kinds = getattr(package_module(base), "KINDS", {})
+    kind = kinds.get(base) or kinds.get(table_name(base))
+    # A kind that depends on the subclass is listed as the function that makes it.
+    return kind if kind is None or isinstance(kind, Kind) else kind(cls)
+
+
+def _left_alone(cls: type) -> Kind | None:
+    for base in cls.__mro__:
+        module = _module_of(base)
+        while module:
+            if module in _LEFT_ALONE:
+                return Inert(_LEFT_ALONE[module], may_hold_arrays=True)
+            module = module.rpartition(".")[0]
+    return None
+
+
+def fields_of(cls: type, registered: Mapping[type, Fields]) -> Fields:
+    found = NO_FIELDS
+    for base in cls.__mro__:
+        known = getattr(package_module(base), "FIELDS", {}).get(table_name(base), NO_FIELDS)
+        found = found.merged(known).merged(registered.get(base, NO_FIELDS))
+    return found
+
+
+def may_be_iterated(cls: type, kind: Kind) -> bool:
+    """Return whether a class is iterable, and is taken for data only if nothing says otherwise."""
+    # Users build loaders on threads and queues.
+    is_guess = kind in (BUILT_ON_RUNTIME, FINALIZED) or (
+        isinstance(kind, Structure) and kind.is_guess
+    )
+    is_iterable = is_guess and any("__iter__" in vars(base) for base in cls.__mro__)
+    return is_iterable and not issubclass(cls, Mapping | Sequence | Set)
+
+
+def is_loader(cls: type, kind: Kind) -> bool:
+    if kind is OPAQUE:
+        return issubclass(cls, Iterator) or cls.__name__.endswith("Loader")
+    if may_be_iterated(cls, kind):
+        return issubclass(cls, Iterator) or cls.__name__.endswith(("Loader", "Generator", "Stream"))
+    return kind is LOADER or any(
+        _module_of(b).startswith("mldevices.loaders.") for b in cls.__mro__
+    )
+
+
+def _is_written_in_python(cls: type) -> bool:
+    flags, new = cls.__flags__, vars(cls).get("__new__")
+    native = isinstance(new, BuiltinFunctionType) or flags & _IMMUTABLE_TYPE
+    return bool(flags & _HEAP_TYPE) and not native
+
+
+def classify(cls: type, registered: Mapping[type, Kind]) -> Verdict:
+    builtin: type | None = None
+    hidden = False
+    if cls in containers.WEAK_KINDS and cls not in registered:
+        return Verdict(containers.WEAK_KINDS[cls])
+    for base in cls.__mro__:
+        kind = registered.get(base)
+        if kind:
+            return Verdict(kind)
+        if issubclass(cls, enum.Enum):  # An IntEnum is a name, not a number.
+            continue
+        plugin = extensions.plugin_for(base)
+        if plugin:
+            return Verdict(_array_kind(plugin.name))
+        package = _module_of(base).partition(".")[0]
+        kind = _KINDS.get(base) or _NAMED.get((package, base.__name__))
+        if kind:
+            return Verdict(kind)
+        kind = _cataloged(base, cls)
+        if kind:
+            return Verdict(kind)
+        if package in _RUNTIME_PACKAGES:
+            return Verdict(RUNTIME if base is cls else BUILT_ON_RUNTIME)
+        if base in BASES:
+            builtin = builtin or base
+        elif not _is_written_in_python(base) and not hasattr(base, "n_sequence_fields"):
+            # Python 3.12 writes `Generic` in C, but it stores nothing.
+            hidden = hidden or base.__name__ != "Generic"
+    return _by_shape(cls, None if hidden else builtin)
+
+
+def _by_shape(cls: type, builtin: type | None) -> Verdict:
+    """Classify a type that no table names."""
+    if issubclass(cls, enum.Enum):
+        return Verdict(Inert("an enum"))
+    if issubclass(cls, io.IOBase):
+        return Verdict(RUNTIME)
+    if issubclass(cls, numbers.Number):
+        return Verdict(Inert("a number with no dtype"))
+    owner = _owner_of_protocols(cls)
+    if owner:
+        return Verdict(_array_kind(extensions.package_of(owner)), True, builtin)
+    if builtin not in (dict, tuple) and (left := _left_alone(cls)):  # A result tuple is only data.
+        return Verdict(left)
+    if builtin is None:
+        return Verdict(OPAQUE, tentative=True)
+    if hasattr(cls, "__del__"):
+        return Verdict(FINALIZED)
+    return Verdict(structure_for(cls, builtin), not issubclass(cls, dict | list | tuple), builtin)
+
+
+def _owner_of_protocols(cls: type) -> type | None:
+    """Return the first base that has an array protocol, unless its package has a mover of ours."""
+    for base in reversed(cls.__mro__):
+        if any(vars(base).get(name) for name in extensions.PROTOCOLS):
+            return None if extensions.package_of(base) in LIBRARIES else base
+    return None
+
+
+def _array_kind(library: str) -> Kind:
+    return cast(Kind, adaptor("plugin").kind(library))
+
+
+def declared(cls: type, builtin: type | None) -> Kind | None:
+    """Return the kind of a class that is in an imported package's registry of containers."""
+    for module, reader in _REGISTRIES:
+        try:
+            if sys.modules.get(module) and (kind := adaptor(reader).node_for(cls, builtin)):
+                return cast(Kind, kind)
+        except (ImportError, AttributeError):
+            continue  # A library that is too old for us must not stop those who don't use it.
+    return None
+
 
 REGISTERED: dict[type, Kind] = {}
 _FIELDS: dict[type, Fields] = {}

@@ -1,1 +1,236 @@
 """Settings from the environment and the config files."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from itertools import starmap
+from typing import Any, NamedTuple
+
+from mldevices.devices import patterns
+from mldevices.devices.dtypes import parse_dtype
+from mldevices.devices.options import parse_library
+from mldevices.devices.places import parse_index
+from mldevices.devices.specs import ANY_INDEX, FREE, parse_spec
+from mldevices.errors import DeviceError, printable, quote, unknown
+
+MAX_BYTES = 1 << 20
+PROJECT_FILE, PYPROJECT = "mldevices.toml", "pyproject.toml"
+# Settings get pasted from web pages. The second is how Latin-1's no-break space decodes.
+_SPACES = str.maketrans("\xa0\udca0", "  ")
+
+
+class Text(NamedTuple):
+    """A file's text with plain newlines, and what it takes to save the rest as it was."""
+
+    text: str
+    encoding: str = "utf-8"
+    # The text as it was saved.
+    raw: str = ""
+
+
+def user_file() -> str:
+    try:
+        import platformdirs
+    except ImportError:  # A bare checkout on a GPU host has no dependencies installed.
+        home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+        return os.path.join(home, "mldevices", "config.toml")
+    return os.path.join(platformdirs.user_config_dir("mldevices", appauthor=False), "config.toml")
+
+
+def read_text(path: str) -> Text:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise DeviceError(f"{printable(path)} cannot be read: {error.strerror}.") from error
+    if len(data) > MAX_BYTES:
+        raise DeviceError(f"{printable(path)} is over 1 MiB, the limit for a config file.")
+    encoding = json.detect_encoding(data)
+    try:
+        raw = data.decode(encoding, "surrogateescape")
+    except UnicodeError as error:
+        raise DeviceError(f"{printable(path)} is not {encoding}. Save it as UTF-8.") from error
+    return Text(re.sub(r"\r\n?", "\n", raw.translate(_SPACES)), encoding, raw)
+
+
+def parse_toml(path: str, text: str) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        # tomllib takes time and memory in the square of a key's dots.
+        if re.search(r"""(?m)^[ \t\[]*+(?:[\w"' \t-]++\.){100}""", text):
+            raise RecursionError
+        return tomllib.loads(text)
+    except RecursionError:
+        raise DeviceError(f"{printable(path)} is nested too deeply for a config file.") from None
+    except ValueError as error:
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().split("\n")[-1]
+        raise DeviceError(
+            f"{printable(path)} is not valid TOML: {printable(str(error)[:200])}, in {quote(line)}."
+            ' Write each setting once, as key = "value" with straight quotes.'
+        ) from None
+
+
+def settings_table(document: Any) -> Any:
+    """Return the table of settings. People also head it as they would in pyproject.toml."""
+    for header in ("tool", "mldevices"):
+        if list(document) == [header] and isinstance(document[header], dict):
+            document = document[header]
+    return document
+
+
+def _read_pyproject(path: str) -> dict[str, Any] | None:
+    text = read_text(path).text
+    try:
+        tool = parse_toml(path, text).get("tool")
+    except DeviceError:
+        if re.search(r"tool\W+mldevices", text):
+            raise
+        return None  # Another tool's broken file is not ours to report.
+    table = tool.get("mldevices") if isinstance(tool, dict) else None
+    if table is not None and not isinstance(table, dict):
+        raise DeviceError(f"{printable(path)}: write the settings under [tool.mldevices].")
+    return table
+
+
+def find_project(folder: str) -> str | None:
+    """Return the nearest project file at or above `folder`."""
+    while folder:
+        path = os.path.join(folder, PROJECT_FILE)
+        if os.path.isfile(path):
+            return path
+        path = os.path.join(folder, PYPROJECT)
+        if os.path.isfile(path) and _read_pyproject(path) is not None:
+            return path
+        parent = os.path.dirname(folder)
+        folder = "" if parent == folder else parent
+    return None
+
+
+def read_settings(path: str) -> dict[str, Any]:
+    if os.path.basename(path) == PYPROJECT:
+        return _read_pyproject(path) or {}
+    table: dict[str, Any] = settings_table(parse_toml(path, read_text(path).text))
+    return table
+
+
+def read_all(folder: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the path and table of the nearest project file, then of the user's file."""
+    for path in (find_project(folder), user_file()):
+        if path and os.path.isfile(path):
+            yield path, read_settings(path)
+
+
+ENVIRONMENT = "the environment"
+_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+
+
+def _parse_flag(text: str) -> bool:
+    if text.lower() not in _FLAGS:
+        raise unknown("value", text, _FLAGS)
+    return _FLAGS[text.lower()]
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "backend": parse_spec,
+    "index": lambda text: "free" if text.lower() == "free" else parse_index(text),
+    "dtype": lambda text: None if text.lower() == "none" else parse_dtype(text),
+    "library": lambda text: None if text.lower() == "none" else parse_library(text),
+    "skip": lambda text: [text],
+    "non_blocking": _parse_flag,
+    "force": _parse_flag,
+    "quiet": _parse_flag,
+}
+# In a variable or a command, these are written as in TOML.
+_PATTERNS: dict[str, tuple[type, Callable[[Any], patterns.Patterns]]] = {
+    "dtype": (dict, patterns.parse_dtypes),
+    "skip": (list, patterns.parse_skip),
+}
+KEYS = tuple(_PARSERS)
+_VARIABLES = {key: f"MLDEVICES_{key.upper()}" for key in KEYS}
+
+
+class Layer(NamedTuple):
+    """The checked settings of one source."""
+
+    source: str
+    values: dict[str, Any]
+
+    def name(self, key: str) -> str:
+        """Return what a user would call the setting `key` of this source."""
+        if self.source == ENVIRONMENT:
+            return _VARIABLES[key]
+        return f"{key} in {self.source}" if self.source.endswith(".toml") else self.source
+
+
+def parse_key(key: str) -> str:
+    if key.strip().lower() not in KEYS:
+        raise unknown("key", key, KEYS)
+    return key.strip().lower()
+
+
+def parse_setting(key: str, value: Any) -> dict[str, Any]:
+    """Return the settings that one key gives: a backend such as "cuda:1" gives an index too."""
+    if key in _PATTERNS and isinstance(value, str) and re.match(r"""\s*({|\[\s*["'\]])""", value):
+        value = parse_toml("The value", f"value = {value}")["value"]
+    if key in _PATTERNS and isinstance(value, _PATTERNS[key][0]):
+        return {key: _PATTERNS[key][1](value).plain}
+    if key == "skip" and not isinstance(value, str):
+        raise DeviceError(f"{quote(value)} is not a pattern or a list of patterns.")
+    if not isinstance(value, str | int):
+        raise DeviceError(f"{quote(value)} is not text, a whole number, true or false.")
+    parsed = _PARSERS[key](value.strip() if isinstance(value, str) else quote(value))
+    if key == "backend" and parsed.index != ANY_INDEX:
+        return {key: parsed, "index": "free" if parsed.index == FREE else parsed.index}
+    return {key: parsed}
+
+
+def parse_layer(source: str, table: Mapping[str, Any]) -> Layer:
+    layer = Layer(printable(source), {})
+    for written, value in table.items():
+        where = layer.source
+        try:
+            key = parse_key(written)
+            where = layer.name(key)
+            if isinstance(value, str) and not value.strip():
+                continue
+            for name, setting in parse_setting(key, value).items():
+                if layer.values.setdefault(name, setting) != setting:
+                    raise DeviceError(f"{name} is given twice, with different values. Keep one.")
+        except DeviceError as error:
+            raise DeviceError(f"{where}: {error}") from None
+    return layer
+
+
+_WATCHED = (*_VARIABLES.values(), "XDG_CONFIG_HOME", "HOME")
+_edition = 0
+
+
+def fingerprint() -> tuple[Any, ...]:
+    """Return a value that changes with the working directory, the variables, and `forget`."""
+    try:
+        folder = os.getcwdb()
+    except OSError:
+        folder = b""
+    return (folder, _edition, *map(os.environ.get, _WATCHED))
+
+
+@lru_cache(maxsize=1)
+def _file_layers(folder: bytes, *rest_of_fingerprint: Any) -> list[Layer]:
+    return list(starmap(parse_layer, read_all(os.fsdecode(folder))))
+
+
+def layers() -> list[Layer]:
+    """Return the environment, the project's file and the user's file, strongest first."""
+    variables = {key: os.environ.get(name, "") for key, name in _VARIABLES.items()}
+    return [parse_layer(ENVIRONMENT, variables), *_file_layers(*fingerprint())]
+
+
+def forget() -> None:
+    global _edition
+    _edition += 1

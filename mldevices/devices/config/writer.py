@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mldevices.devices.config import files, settings
+from mldevices.devices import config
 from mldevices.errors import DeviceError, printable, summarize, warn
 
 _LOCK_SECONDS = 10
@@ -16,32 +16,32 @@ _LOCK_SECONDS = 10
 
 def store(key: str, value: Any, path: str | None = None) -> Path:
     """Set `key` in the file at `path`, by default the user's; a `value` of None removes it."""
-    path = path or files.user_file()
+    path = path or config.user_file()
     key = key.strip().lower()
     # A misspelt key can be removed, if the file has it.
     if value is not None or not os.path.isfile(path) or key not in _keys_in(path):
-        settings.parse_key(key)
+        config.parse_key(key)
     if value is not None:
-        parsed = settings.parse_setting(key, value)[key]
+        parsed = config.parse_setting(key, value)[key]
         value = value.strip() if key == "backend" or parsed is None else parsed
     if value is not None or os.path.exists(path):
         try:
             _edit(path, key, value)
         except (OSError, ImportError) as error:
             raise DeviceError(f"{printable(path)} cannot be written: {summarize(error)}") from error
-    settings.forget()
+    config.forget()
     if value is not None:
         _warn_if_overridden(key, path)
     return Path(path)
 
 
 def _keys_in(path: str) -> list[str]:
-    return [key.strip().lower() for key in files.read_settings(path)]
+    return [key.strip().lower() for key in config.read_settings(path)]
 
 
 def _warn_if_overridden(key: str, path: str) -> None:
     with contextlib.suppress(DeviceError):  # A broken file is reported when it is used.
-        for layer in settings.layers():
+        for layer in config.layers():
             if key in layer.values:
                 if layer.source != printable(path):
                     warn(f"{key} is stored, but {layer.name(key)} overrides it here.")
@@ -68,14 +68,14 @@ def _edit(path: str, key: str, value: Any) -> None:
     folder, name = os.path.split(target)
     os.makedirs(folder, exist_ok=True)
     with _locked(os.path.join(folder, f".{name}.lock")):
-        old = files.read_text(target) if os.path.exists(target) else files.Text("")
-        files.parse_toml(path, old.text)
+        old = config.read_text(target) if os.path.exists(target) else config.Text("")
+        config.parse_toml(path, old.text)
         document: Any = tomlkit.parse(old.text)
         before = tomlkit.dumps(document)
-        if os.path.basename(path) == files.PYPROJECT:
+        if os.path.basename(path) == config.PYPROJECT:
             table = document["tool"]["mldevices"]
         else:
-            table = files.settings_table(document)
+            table = config.settings_table(document)
         written = next((k for k in table if k.strip().lower() == key), key)
         if value is None:
             table.pop(written, None)
@@ -88,7 +88,7 @@ def _edit(path: str, key: str, value: Any) -> None:
         _replace(target, _spliced(old, before, tomlkit.dumps(document)))
 
 
-def _spliced(old: files.Text, before: str, after: str) -> bytes:
+def _spliced(old: config.Text, before: str, after: str) -> bytes:
     """Return the file with the change from `before` to `after`, and no other byte changed."""
     start, end = _difference(before, after)
     table = before[before.rfind("\n[", 0, start) + 1 : len(before) - end]
@@ -117,7 +117,7 @@ def _check_index_agrees(path: str, table: Any) -> None:
     """Refuse to write `backend = "cuda:1"` beside `index = 0`, which could not be read."""
     given = {k.strip().lower(): v for k, v in table.unwrap().items()}
     if ":" in str(given.get("backend")) and "index" in given:
-        settings.parse_layer(path, {key: given[key] for key in ("backend", "index")})
+        config.parse_layer(path, {key: given[key] for key in ("backend", "index")})
 
 
 def _replace(path: str, data: bytes) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mldevices.devices.imports import when_imported
+from mldevices.devices.hooks import when_imported
 from mldevices.sim.cuda.bindings import lacking
 
 

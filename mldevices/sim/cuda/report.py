@@ -7,9 +7,9 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
+from mldevices.errors import format_bytes
 from mldevices.sim import recorder
 from mldevices.sim.cuda import settings
-from mldevices.text import format_bytes
 
 
 def begin(runtime: Any) -> None:

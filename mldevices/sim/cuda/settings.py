@@ -4,7 +4,7 @@ import json
 import os
 from typing import NamedTuple
 
-from mldevices.catalog import SIMULATOR
+from mldevices.extensions import SIMULATOR
 
 MOST_GPUS = 16  # As in runtime.cpp.
 

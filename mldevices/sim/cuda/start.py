@@ -5,7 +5,7 @@ import importlib
 from functools import cache
 from typing import Any
 
-from mldevices.devices.imports import when_imported
+from mldevices.devices.hooks import when_imported
 from mldevices.sim.cuda import build, settings
 
 _loaded: list[Any] = []

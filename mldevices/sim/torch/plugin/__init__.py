@@ -7,7 +7,7 @@ import sys
 
 from torch.utils import backend_registration
 
-from mldevices.devices.hardware.driver import driver_for
+from mldevices.devices.drivers import driver_for
 from mldevices.sim import recorder
 from mldevices.sim.torch import registration
 from mldevices.sim.torch.plugin import accelerator, autocast, generator, module, operators
@@ -22,4 +22,4 @@ accelerator.install()
 
 recorder.add_to(driver_for("torch"))
 # Stored pickles of the device's generators name this.
-sys.modules["mldevices.devices.libraries.torch_sim.module"] = generator
+sys.modules["mldevices.devices.drivers.torch_sim.module"] = generator

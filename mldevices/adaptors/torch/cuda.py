@@ -1,0 +1,468 @@
+"""torch's side of the copies to, from and between CUDA or ROCm GPUs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from mldevices.adaptors.torch import private
+from mldevices.adaptors.transfer import gpu as staging
+from mldevices.adaptors.transfer import host, pending
+from mldevices.adaptors.transfer.gpu import Lead, leads
+from mldevices.adaptors.transfer.mover import Carrier
+from mldevices.adaptors.walk.kinds import ATOMS
+from mldevices.errors import LeafError
+from mldevices.interrupts import raise_if_interrupt
+
+is_capturing = torch.cuda.is_current_stream_capturing
+_HELD = 32
+_pinned_addresses: set[int] = set()
+
+
+class Queue:
+    """A stream of the caller's. Making torch's objects costs as much as a copy, so it is kept."""
+
+    def __init__(self, gpu: int) -> None:
+        self.stream = torch.cuda.current_stream(gpu)
+        self._is_default = not self.stream.cuda_stream  # That one can't be captured.
+        # The sources of the latest uploads, and those of earlier ones, behind their events.
+        self._held: list[Any] = []
+        self._earlier = Lead()
+
+    def is_capturing(self) -> bool:
+        return not self._is_default and bool(is_capturing())
+
+    def is_free(self) -> bool:
+        """Return whether a move may copy on it and wait: it holds no work but this move's."""
+        if self.is_capturing():
+            return False
+        return self.stream.query() or self in pending.thread.started
+
+    def finish(self) -> None:
+        self.stream.synchronize()
+
+    def send_later(self, x: Any, device: Any) -> Any:
+        """Start an upload that the host won't wait for. The stream must not be capturing."""
+        if x.nbytes > staging.ASYNC and not (_seems_pinned(x) and x.is_contiguous()):
+            x = _pinned(x)
+        # torch keeps only its own pinned memory until the copy has run. Asking whether memory is
+        # pinned, or for an event, costs as much as the copy, so small sources share one event.
+        memory, sent = x.untyped_storage(), x.cuda(device, True)
+        is_large = memory.nbytes() > staging.DIRECT
+        if not is_large or x.is_pinned():
+            self._held.append(memory)
+            if is_large or len(self._held) >= _HELD:
+                self.release()
+        return sent
+
+    def release(self) -> None:
+        """Drop the sources whose uploads have ended, and have the rest follow when theirs do."""
+        held, self._held = self._held, []
+        if held:
+            self._earlier.kept.append((self.stream.record_event(), held))
+        self._earlier.release(torch.cuda.Event.query)
+
+
+# By GPU, and then by handle.
+_queues: dict[int, dict[int, Queue]] = defaultdict(dict)
+
+
+def current_queue(gpu: int) -> Queue:
+    queues = _queues[gpu]
+    if not queues:
+        torch.cuda.init()  # Asking for a handle would start the driver without torch's settings.
+    handle = private.current_stream_handle(gpu)
+    return queues.get(handle) or queues.setdefault(handle, Queue(gpu))
+
+
+def release(gpu: int) -> None:
+    for queue in list(_queues[gpu].values()):
+        queue.release()
+    _pinned_addresses.clear()
+
+
+@cache
+def device_of(gpu: int) -> Any:
+    return torch.device("cuda", gpu)
+
+
+def upload(xs: list[Any], gpu: int, dtype: Any, non_blocking: bool) -> list[Any] | None:
+    """Start the copies on the current stream. Return None if they are for a `Link`."""
+    if staging.thread.prefetching or not staging.is_small(xs):
+        return None
+    queue = current_queue(gpu)
+    if non_blocking and not queue.is_capturing():
+        return _send(xs, gpu, dtype, queue.send_later)
+    if not queue.is_free():
+        return None
+    try:
+        return _send(xs, gpu, dtype, _send_now)
+    finally:
+        pending.thread.started[queue] = queue
+
+
+def _send(xs: list[Any], gpu: int, dtype: Any, send: Callable[[Any, Any], Any]) -> list[Any]:
+    device, sent = device_of(gpu), []
+    for x in xs:
+        wanted = dtype or x.dtype
+        if x.dtype is not wanted and not x.is_pinned():  # A pinned one is cast on the GPU.
+            x = x.to(wanted)
+        x = send(x, device)
+        sent.append(x if x.dtype is wanted else x.to(wanted))
+    return sent
+
+
+def _send_now(x: Any, device: Any) -> Any:
+    return x.cuda(device, True)
+
+
+def _seems_pinned(x: Any) -> bool:
+    """Pinned memory is used again and again. A stale answer could only make the host wait."""
+    address = x.data_ptr()
+    if address not in _pinned_addresses and x.is_pinned():
+        if len(_pinned_addresses) > 1024:
+            _pinned_addresses.clear()
+        _pinned_addresses.add(address)
+    return address in _pinned_addresses
+
+
+def _pinned(x: Any) -> Any:
+    """Return a pinned copy, which leaves the driver no reason to wait for the stream."""
+    if not x.is_cpu or x.is_quantized or x.is_nested or private.is_traced():
+        return x
+    return torch.empty_like(x, pin_memory=True).copy_(x)
+
+
+def capture(xs: list[Any], gpu: int, dtype: Any) -> list[Any]:
+    for x in xs:
+        check_capturable(x)
+    return _send(xs, gpu, dtype, _send_now)
+
+
+def check_capturable(x: Any) -> None:
+    """Each replay of the graph reads the source again, so nothing may be staged."""
+    if not (x.is_cpu and x.is_pinned() and host.is_dense(x.shape, x.stride(), 1)):
+        raise LeafError(staging.CAPTURING)
+
+
+Tensor = torch.Tensor
+_CPU = torch.device("cpu")
+_DEVICE, _SHAPE = attrgetter("device"), attrgetter("shape")
+_has_names = getattr(Tensor, "has_names", None)  # Newer versions have no named tensors.
+
+
+@cache
+def _side_stream(gpu: int) -> Any:
+    # With priority, a cast on it needn't wait until the caller's kernels leave room.
+    return torch.cuda.Stream(gpu, priority=-1)
+
+
+class Link(staging.Link):
+    packs_by_default = True
+
+    def __init__(self, gpu: int, may_overtake: bool, non_blocking: bool) -> None:
+        self.device = device_of(gpu)
+        super().__init__(gpu, may_overtake, non_blocking)
+
+    def current_stream(self) -> Any:
+        return current_queue(self.gpu).stream
+
+    def side_stream(self) -> Any:
+        return _side_stream(self.gpu)
+
+    def call(self, work: Callable[[Any], staging.T]) -> staging.T:
+        if not self.overtakes:
+            return work(self)
+        return private.call_on_stream(self.stream, self.current, partial(work, self))
+
+    def record(self, stream: Any) -> Any:
+        return stream.record_event()
+
+    @staticmethod
+    def is_done(stream_or_event: Any) -> bool:
+        return bool(stream_or_event.query())
+
+    def is_capturing(self) -> bool:
+        return bool(is_capturing())
+
+    def follow(self, event: Any) -> None:
+        self.current.wait_event(event)
+
+    def wait(self) -> None:
+        self.stream.synchronize()
+
+    def pinned(self, size: int) -> Any:
+        return torch.empty(size, dtype=torch.uint8, device=_CPU, pin_memory=True)
+
+    is_pinned = staticmethod(Tensor.is_pinned)
+    is_contiguous = staticmethod(Tensor.is_contiguous)
+
+    def empty(self, like: Any, dtype: Any) -> Any:
+        return torch.empty_like(like, device=self.device, dtype=dtype)
+
+    def empty_on_host(self, like: Any, dtype: Any) -> Any:
+        return torch.empty_like(like, device=_CPU, dtype=dtype)
+
+    def in_memory_order(self, dense: Any, other: Any) -> tuple[Any, Any]:
+        if dense.is_contiguous():
+            return dense, other
+        axes = host.memory_order(dense.stride())[0]
+        return dense.permute(axes), other.permute(axes)
+
+    def copy(self, target: Any, source: Any) -> None:
+        target.copy_(source, non_blocking=True)
+
+    def send(self, x: Any, dtype: Any) -> Any:
+        return (x if x.dtype is dtype else x.to(dtype)).to(self.device, non_blocking=True)
+
+    def fetch(self, x: Any, dtype: Any) -> Any:
+        return x.cpu().to(dtype)
+
+    def upload(self, xs: list[Any], dtype: Any) -> list[Any]:
+        results = super().upload(xs, dtype)
+        if self.overtakes:
+            for x in results:
+                x.record_stream(self.current)
+        return results
+
+    # Each result owns its memory. Views of a pack would keep all of it alive, be saved whole,
+    # and share one version counter in autograd.
+
+    def upload_pack(self, xs: list[Any], dtype: Any) -> Sequence[Any]:
+        lengths = [x.shape[0] for x in xs]
+        staged = self.stage((sum(lengths), *xs[0].shape[1:]), xs[0].dtype)
+        arrived = torch.cat(xs, out=staged).to(self.device, non_blocking=True).to(dtype)
+        results = _allocate(xs, self.device, dtype)
+        torch.split_with_sizes_copy(arrived, lengths, out=results)
+        return results
+
+    def download_pack(self, xs: list[Any], dtype: Any) -> Sequence[Any]:
+        def unpack(staged: Any) -> None:
+            torch.split_with_sizes_copy(staged.to(dtype), [x.shape[0] for x in xs], out=results)
+
+        results = _allocate(xs, _CPU, dtype)
+        self.receive(torch.cat(xs), unpack)
+        return results
+
+
+def _allocate(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
+    """Return an empty tensor for each of a pack. A call with no options is much the quickest."""
+    results: list[Any] = []
+    for _, alike in groupby(xs, _SHAPE):
+        first, *rest = alike
+        empty = torch.empty_like(first, device=device, dtype=dtype)
+        results += [empty, *map(torch.empty_like, [empty] * len(rest))]
+    return results
+
+
+@contextmanager
+def on_stream(stream: Any) -> Iterator[None]:
+    """Give a new thread the caller's stream, and touch no other GPU."""
+    with torch.cuda.device(stream.device_index):
+        torch.cuda.set_stream(stream)
+        yield
+
+
+def _carry(xs: list[Any], gpu: int, non_blocking: bool, moved: dict[int, Any]) -> bool:
+    """Start to move a few tensors of any dtypes between the host and a GPU, if they are plain."""
+    if private.is_traced() or len(set(map(_DEVICE, xs))) > 1 or not _are_plain(xs):
+        return False
+    moved.update(zip(map(id, xs), _by_link(xs, gpu, None, non_blocking)))
+    return True
+
+
+def send(xs: list[Any], device: Any, dtype: Any, non_blocking: bool) -> list[Any]:
+    """Start to move tensors to another place, where both places are the host or a GPU."""
+    if private.is_traced():
+        return [x.to(device, dtype) for x in xs]
+    torch.cuda.init()  # In a forked process this says what is wrong, and a stream's calls don't.
+    source = xs[0].device
+    if source.type == device.type:  # torch orders both GPUs' current streams.
+        if _need_not_wait(non_blocking):
+            return [x.to(device, dtype) for x in xs]
+        return Link.run(device.index, lambda _: [x.to(device, dtype) for x in xs])
+    gpu = device.index if source.type == "cpu" else source.index
+    if _are_plain(xs):
+        return _send_plain(xs, gpu, dtype, non_blocking)
+    plain = [x for x in xs if _are_plain([x])]
+    moved = dict(zip(map(id, plain), _send_plain(plain, gpu, dtype, non_blocking))) if plain else {}
+    return [
+        moved[id(x)] if id(x) in moved else _send_special(x, device, dtype, non_blocking)
+        for x in xs
+    ]
+
+
+def _need_not_wait(non_blocking: bool) -> bool:
+    return bool((non_blocking and not staging.thread.prefetching) or is_capturing())
+
+
+def keep_pinned(xs: list[Any], gpu: int) -> None:
+    """Keep other libraries' pinned memory until its upload has ended. torch only keeps its own."""
+    pinned = list(filter(Tensor.is_pinned, xs))
+    if pinned and not is_capturing():
+        Link.run(gpu, lambda link: link.hold(pinned), non_blocking=True)
+
+
+def _are_plain(xs: list[Any]) -> bool:
+    """Return whether the tensors are only their values."""
+    grads = torch.is_grad_enabled()
+    for x in xs:
+        if type(x) is not Tensor or x.layout is not torch.strided or x.is_nested or x.is_quantized:
+            return False
+        # torch resolves a lazy conjugate or negation on the host before an async copy has arrived.
+        if x.is_conj() or x.is_neg() or (grads and x.requires_grad):
+            return False
+    return not (_has_names and any(map(_has_names, xs)))
+
+
+def _send_plain(xs: list[Any], gpu: int, dtype: Any, non_blocking: bool) -> list[Any]:
+    if xs[0].is_cpu:
+        sent = upload(xs, gpu, dtype, non_blocking)
+        return sent or _by_link(xs, gpu, dtype, non_blocking)
+    if staging.is_small(xs) and not is_capturing():
+        return [x.cpu().to(dtype) for x in xs]
+    return _by_link(xs, gpu, dtype, non_blocking)
+
+
+def _by_link(xs: list[Any], gpu: int, dtype: Any, non_blocking: bool) -> list[Any]:
+    if is_capturing():
+        return capture(xs, gpu, dtype)
+    if xs[0].is_cpu:
+        return Link.start_upload(gpu, xs, dtype, non_blocking)
+    return Link.run(gpu, lambda link: link.download(xs, dtype))
+
+
+def _send_special(x: Any, device: Any, dtype: Any, non_blocking: bool) -> Any:
+    """Use the tensor's own `to`; on the side stream, if all its memory can be recorded."""
+
+    def upload(link: Link) -> Any:
+        link.follow_writes(_parts(x) or [])
+        result = x.to(device, dtype, non_blocking=True)
+        if link.overtakes:
+            _record([result], link.current)
+        return result
+
+    if is_capturing():
+        check_capturable(x)
+    if device.type == "cpu":
+        return x.to(device, dtype)
+    if _need_not_wait(non_blocking):
+        sent = x.to(device, dtype, non_blocking=True)
+        keep_pinned(_parts(x) or [], device.index)
+        return sent
+    return Link.run(device.index, upload, may_overtake=_parts(x) is not None)
+
+
+def _parts(root: Any) -> list[Any] | None:
+    """Return plain tensors that hold all the memory of `root`, or None if they aren't known."""
+    tensors, parts = [root], []
+    for x in tensors:
+        cls, attributes = type(x), list(vars(x).values())
+        if cls.to is not Tensor.to or x.is_quantized:
+            return None
+        if x.is_sparse and not private.READS_UNCOALESCED:
+            return None
+        if hasattr(cls, "__tensor_flatten__"):
+            attributes = [getattr(x, name) for name in x.__tensor_flatten__()[0]]
+        elif cls.__torch_dispatch__ is Tensor.__torch_dispatch__:
+            parts += _own_parts(x)
+        # Any other wrapper's memory is that of its attributes, if they hide none.
+        elif not attributes or not all(isinstance(v, (Tensor, *ATOMS)) for v in attributes):
+            return None
+        inner = [value for value in attributes if isinstance(value, Tensor)]
+        tensors += [value for value in inner if not any(value is seen for seen in tensors)]
+    return parts
+
+
+def _own_parts(x: Any) -> list[Any]:
+    x = x.detach()
+    if x.is_nested:
+        return [x.values()]
+    if x.layout == torch.strided or x.is_mkldnn:
+        return [x if type(x) is Tensor else x.as_subclass(Tensor)]
+    if x.layout == torch.sparse_coo:
+        return list(private.coo_parts(x))
+    if x.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [x.values(), x.crow_indices(), x.col_indices()]
+    return [x.values(), x.ccol_indices(), x.row_indices()]
+
+
+def _record(xs: list[Any], stream: Any) -> None:
+    """Tell the allocator that `stream` uses memory which may have come from another."""
+    for part in xs if _are_plain(xs) else [part for x in xs for part in _parts(x) or ()]:
+        # Memory from DLPack can't be resized. It is another allocator's, and torch's may assert.
+        if part.is_cuda and part.untyped_storage().resizable():
+            part.record_stream(stream)
+
+
+def claim(xs: list[Any]) -> None:
+    """Take over prefetched tensors, on a stream that may not be the one they were sent for."""
+    on_gpu = [x for x in xs if x.is_cuda]
+    if on_gpu:
+        _record(on_gpu, torch.cuda.current_stream(on_gpu[0].get_device()))
+
+
+def empty_cache(gpu: int) -> None:
+    leads[Link, gpu].release(Link.is_done)
+    release(gpu)
+    if torch.cuda.is_initialized():
+        private.empty_pinned_cache()
+
+
+def to_gpu(gpu: int, non_blocking: bool) -> Carrier:
+    device = device_of(gpu)
+
+    def carry(xs: list[Any], moved: dict[int, Any]) -> bool:
+        size = xs[0].is_cpu and _size(xs)
+        if not size:
+            return False
+        if size <= staging.DIRECT and not staging.thread.prefetching:
+            queue = current_queue(gpu)
+            if non_blocking and not queue.is_capturing():
+                for x in xs:
+                    moved[id(x)] = queue.send_later(x, device)
+                return True
+            if not private.is_recorded() and queue.is_free():
+                try:
+                    for x in xs:
+                        moved[id(x)] = x.cuda(device, True)
+                finally:  # A blocking last copy won't do: it may be empty, or end with a kernel.
+                    queue.stream.synchronize()
+                return True
+        return _carry(xs, gpu, non_blocking, moved)
+
+    return carry
+
+
+def to_host(xs: list[Any], moved: dict[int, Any]) -> bool:
+    size = xs[0].is_cuda and _size(xs)
+    if not size:
+        return False
+    if size > staging.DIRECT or current_queue(xs[0].get_device()).is_capturing():
+        return _carry(xs, xs[0].get_device(), False, moved)
+    for x in xs:
+        moved[id(x)] = x.cpu()
+    return True
+
+
+def _size(xs: list[Any]) -> int:
+    """Return the bytes of `xs`, or 0 if one is special or shares its memory.
+
+    This is `TorchMover.may_overlap` and the sum of `staging.is_small` in one pass, for speed.
+    """
+    if type(xs[0]) is not Tensor:
+        return 0
+    size, addresses = 0, {0}  # Memory that is empty or was freed is at 0.
+    try:
+        for x in xs:
+            size += x.nbytes
+            addresses.add(x.untyped_storage().data_ptr())
+    except RuntimeError as error:  # It is sparse or wrapped.
+        raise_if_interrupt(error)
+        return 0
+    return size if len(addresses) > len(xs) else 0

@@ -1,0 +1,278 @@
+"""Running a module's own loader and then a move, as one step that a failure undoes."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from mldevices.adaptors import history, overrides, transaction
+from mldevices.adaptors.journal import Irreversible
+from mldevices.adaptors.plan import Plan, Request
+from mldevices.adaptors.planner import Planner, blame, tied_to
+from mldevices.adaptors.torch import parameters
+from mldevices.adaptors.torch.parameters import DENSE
+from mldevices.adaptors.torch.tensors import DTYPES, MOVER, named_tensors
+from mldevices.adaptors.torch.writes import Writes, copy, elements_of, is_dense, is_whole, memory_of
+from mldevices.adaptors.transfer.routes import Route
+from mldevices.adaptors.walk.graph import Graph, Visit
+from mldevices.devices.places import HOST, NOWHERE, Target
+from mldevices.devices.values import Device
+from mldevices.errors import DeviceError, LeafError, listed, quote, summarize
+
+
+def is_meta(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.is_meta
+
+
+def can_take(x: Any, value: Any) -> bool:
+    """Return whether `value`'s memory would do for `x`. What is mapped can't be resized."""
+    is_alike = is_whole(x) and is_whole(value) and x.stride() == value.stride()
+    return bool(is_alike and value.untyped_storage().resizable())
+
+
+def allocate(
+    model: Any, planner: Planner, offers: Mapping[int, Any], undoing: ExitStack
+) -> set[Hashable]:
+    """Return the new memory. By a tensor's id, `offers` has tensors whose memory it may take."""
+    routes = _plan(planner)
+    empty = [visit for visit in planner.graph.leaves if is_meta(visit.obj)]
+    _tie_parameters(planner, empty, undoing)
+    users: dict[Hashable, list[Any]] = {}
+    for visit in empty:
+        users.setdefault(_typed_memory(visit.obj), []).append(visit.obj)
+    made = set()
+    for memory, (visit, route) in routes.items():
+        flat = _new_memory(visit, route, offers.get(id(visit.obj)))
+        made.add(memory_of(flat))
+        for x in users[memory]:
+            undoing.callback(parameters.assign, x, x.data, None)
+            undoing.callback(history.moved_early.drop, x)
+            # With this note, the move updates attributes such as `self.device`.
+            history.moved_early.put(x, model, history.Form(NOWHERE, MOVER.dtype(x)))
+            parameters.assign(x, flat.as_strided(x.shape, x.stride(), x.storage_offset()), None)
+    return made
+
+
+def _typed_memory(x: Any) -> Hashable:
+    return memory_of(x), x.dtype
+
+
+def _plan(planner: Planner) -> dict[Hashable, tuple[Visit, Route]]:
+    """Refuse what the move would, and return where each meta tensor's memory is to be."""
+    trial, plan = Plan(dry=True), Plan(dry=True)
+    routes: dict[Hashable, tuple[Visit, Route]] = {}
+    for visit in planner.graph.leaves:
+        if not is_meta(visit.obj):
+            planner.plan_leaf(trial, visit)
+        elif not is_dense(visit.obj):
+            problem = (
+                f"is an empty {type(visit.obj).__name__}, and load can give memory only to plain "
+                "tensors. Load the model before you shard or wrap it, or give it memory with "
+                "to_empty and fill it by that package's loader."
+            )
+            raise blame(visit, LeafError(problem))
+        elif _typed_memory(visit.obj) not in routes:
+            dev, dtype = planner.target_of(visit)
+            is_placed = dev is not None and dev._place != NOWHERE
+            request = Request(dev._target if dev and is_placed else Target(HOST), dtype)
+            blank, plan.visit = torch.empty(0, dtype=visit.obj.dtype, device="cpu"), visit
+            try:
+                request = tied_to("torch", DENSE, blank, request)
+                plan.add_dense(MOVER, blank, request)
+            except LeafError as error:
+                raise blame(visit, error)
+            routes[_typed_memory(visit.obj)] = visit, plan.route(MOVER, blank, request)
+    plan.check()
+    return routes
+
+
+def _tie_parameters(planner: Planner, empty: list[Visit], undoing: ExitStack) -> None:
+    """accelerate's `init_empty_weights` makes two parameters of one that is assigned twice."""
+    first: dict[Hashable, Any] = {}
+    for visit in empty:
+        x = visit.obj
+        if isinstance(x, torch.nn.Parameter):
+            same = first.setdefault((elements_of(x), x.requires_grad), x)
+            for branch, position in planner.graph.parents[visit]:
+                if same is not x and branch.parts.slots:
+                    _, store, key = branch.parts.slots[position]
+                    undoing.callback(store.__setitem__, key, x)
+                    store[key] = same
+
+
+def _new_memory(visit: Visit, route: Route, offer: Any) -> Any:
+    x, dtype, device = visit.obj, DTYPES[route.result or route.dtype], MOVER.native(route.target)
+    if offer is not None and can_take(x, offer):
+        if (offer.dtype, offer.device) == (dtype, torch.device(device)):
+            return offer.detach()
+    count = x.untyped_storage().nbytes() // x.itemsize
+    try:
+        return torch.empty(count, dtype=dtype, device=device)
+    except Exception as error:
+        problem = (
+            f"needs {count * dtype.itemsize} bytes, which {route.target} could not give "
+            f"({summarize(error)}). The model is as it was. Free memory there, or pass a smaller "
+            'dtype such as "bfloat16".'
+        )
+        raise visit.fault(problem, error)
+
+
+# It changes the model's form before the loading, and returns the offers of `blanks.allocate`.
+Prepare = Callable[[ExitStack], Mapping[int, Any]]
+
+
+def fill(
+    model: Any,
+    dev: Device,
+    load: Callable[[], object],
+    values: Iterable[Any],
+    progress: transaction.Progress,
+    prepare: Prepare | None = None,
+) -> None:
+    """Call `load`, which gives `model` some of the file's `values`, and move the model."""
+    dev = dev.with_options(copy=False)
+    files = {memory_of(x) for x in values if is_dense(x) and not x.is_meta}
+    with Irreversible() as irreversible, ExitStack() as undoing:
+        undoing.callback(_snapshot(model))
+        offers = prepare(undoing) if prepare else {}
+        planner = Planner(model, dev)
+        check = partial(_check, _casts(planner) if dev.adaptor.strict else {})
+        moves_itself = bool(overrides.find(planner.graph))
+        blank = allocate(model, planner, offers, undoing)
+        del planner
+        writes = Writes(model, blank, files, check, undoing, progress)
+        try:
+            _start_counters(model, writes)
+            try:
+                with writes:
+                    load()
+            finally:
+                if writes.error:
+                    raise writes.error
+            if writes.blank or not prepare:  # Whoever prepares also copies, and runs no hook.
+                _check_result(model, writes)
+            late = _write_or_put_off(model, writes, moves_itself)
+        finally:
+            irreversible.names += writes.lost
+            writes.release()
+        transaction.move(model, dev)
+        undoing.pop_all()
+        try:
+            _write_after_the_move(model, late, irreversible, progress)
+        except DeviceError as error:
+            error.args = (f"{error}. The model had moved by then, and stays on {dev}.",)
+            raise
+
+
+def _snapshot(model: Any) -> Callable[[], None]:
+    """Return a function that restores the modules' attributes, and what is registered in them."""
+    tables = [vars(module) for module in model.modules()]
+    tables += [x for table in tables for x in table.values() if type(x) in (dict, OrderedDict, set)]
+    saved = [table.copy() for table in tables]
+
+    def restore() -> None:
+        for table, old in zip(tables, saved):
+            table.clear()
+            table.update(old)
+
+    return restore
+
+
+def _start_counters(model: Any, writes: Writes) -> None:
+    """Old files lack a batch norm's counter. torch then keeps the model's, or else starts at 0."""
+    for module in model.modules() if writes.blank else ():
+        if getattr(module, "track_running_stats", False):
+            counter = getattr(module, "num_batches_tracked", None)
+            if counter is not None and memory_of(counter) in writes.blank:
+                writes.blank.discard(memory_of(counter.zero_()))
+
+
+def _casts(planner: Planner) -> dict[int, tuple[Visit, str | None]]:
+    return {id(v.obj): (v, planner.target_of(v).dtype) for v in planner.graph.leaves}
+
+
+def _check(casts: dict[int, tuple[Visit, str | None]], name: str, x: Any, value: Any) -> None:
+    """Refuse a value that the model would not hold. Floats may round, unless that is `strict`."""
+    if value.is_meta:
+        raise DeviceError(f"{quote(name, 200)} was saved from the meta device, with no values.")
+    rounds = x.is_complex() or (x.is_floating_point() and not value.is_complex())
+    if value.dtype != x.dtype and not rounds:
+        if value.is_complex() or not torch.equal(value.to(x.dtype).to(value.dtype), value):
+            raise DeviceError(
+                f"{quote(name, 200)} is {MOVER.dtype(value)} in the file, with values that the "
+                f"model's {MOVER.dtype(x)} lacks."
+            )
+    if id(x) in casts and x.is_floating_point():
+        plan = Plan(strict=True, dry=True)
+        plan.visit, asked = casts[id(x)]
+        plan.add_dense(MOVER, value, Request(Target(NOWHERE), asked or MOVER.dtype(x)))
+        plan.check()
+
+
+def _check_result(model: Any, writes: Writes) -> None:
+    """Refuse what has no values, and copy what a hook has kept of the file."""
+    unfilled, copies = [], {}
+    for visit in Graph(model).leaves:
+        x = visit.obj
+        memory: Hashable = memory_of(x)
+        if memory in writes.blank or is_meta(x):
+            unfilled.append(visit.name().removeprefix("x").lstrip("."))
+        elif memory in writes.files and not x.untyped_storage().resizable():
+            if memory not in copies:
+                copies[memory] = x.untyped_storage().clone()
+            free = x.new_empty(0).set_(copies[memory], x.storage_offset(), x.shape, x.stride())
+            parameters.assign(x, free, None)
+    if unfilled:
+        raise DeviceError(
+            f"The file gives no values to {listed(unfilled)}, which the model has on the meta "
+            "device. Build the model with real weights, or under accelerate's "
+            "init_empty_weights(), which gives buffers their values."
+        )
+
+
+def _write_or_put_off(
+    model: Any, writes: Writes, moves_itself: bool
+) -> list[tuple[str, Any, torch.dtype | None]]:
+    """Return the names and values for after the move, each with its dtype if it is written.
+
+    A big model is moved first, since that may fail and its old values can't be kept. But a module
+    that moves itself may compute from its weights.
+    """
+    names = {id(x): name for name, x in named_tensors(model).items()} if writes.pending else {}
+    now = moves_itself or writes.can_undo_all()
+    late: list[tuple[str, Any, torch.dtype | None]] = []
+    for memory, copies in list(writes.pending.items()):
+        is_written = now or not all(id(x) in names for _, x, _ in copies)
+        for _, x, value in copies:
+            if id(x) in names:
+                late.append((names[id(x)], value, x.dtype if is_written else None))
+        if is_written:
+            writes.flush(memory)
+    return late
+
+
+def _write_after_the_move(
+    model: Any,
+    late: list[tuple[str, Any, torch.dtype | None]],
+    irreversible: Irreversible,
+    progress: transaction.Progress,
+) -> None:
+    tensors = named_tensors(model) if late else {}
+    for name, value, written_as in late:
+        x = tensors.get(name)
+        # What was rounded to the model's old dtype is written again in the new.
+        was_rounded = written_as not in (None, value.dtype) and is_dense(x)
+        if not written_as or (was_rounded and _is_widened(x, value, written_as)):
+            irreversible.hold_interrupts()
+            irreversible.names.append(name)
+            copy(x, value, name)
+            progress(0 if written_as else value.nbytes)
+
+
+def _is_widened(x: Any, value: Any, old: torch.dtype) -> bool:
+    return bool(x.is_floating_point() and x.dtype != old and x.shape == value.shape) and (
+        x.itemsize >= old.itemsize
+    )

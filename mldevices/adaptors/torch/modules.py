@@ -1,0 +1,173 @@
+"""Modules, which change in place."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache, partial, wraps
+from itertools import chain, filterfalse
+from typing import Any
+
+import torch
+
+from mldevices.adaptors import fast
+from mldevices.adaptors.overrides import Overridable, OverrideRun
+from mldevices.adaptors.torch import overrides, pretrained, private
+from mldevices.adaptors.torch.overrides import Converter, own_tensors
+from mldevices.adaptors.torch.parameters import DENSE
+from mldevices.adaptors.torch.tensors import MOVER
+from mldevices.adaptors.walk.kinds import ATOMS, Attr, Parts, Slot, Steps
+from mldevices.adaptors.walk.registry import Kinds, verdict_on
+from mldevices.devices.places import Place, Target
+
+Module = torch.nn.Module
+# It is given a module, its own tensors by name, and where the call would send those of a place.
+Watcher = Callable[[Any, dict[str, Any], Callable[[Place], Place | None]], None]
+
+_watchers: list[Watcher] = []
+_lock = threading.Lock()
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    with _lock:
+        if private.HAS_APPLY and not _watchers:
+            setattr(Module, private.APPLY, _watched(getattr(Module, private.APPLY)))
+        _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        with _lock:
+            _watchers.remove(watcher)
+            if private.HAS_APPLY and not _watchers:
+                setattr(Module, private.APPLY, getattr(Module, private.APPLY).__wrapped__)
+
+
+def _watched(apply: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(apply)
+    def watched(module: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        result = apply(module, fn, *args, **kwargs)
+        for watcher in [] if isinstance(fn, Converter) else list(_watchers):
+            tensors = own_tensors(module) | own_tensors(module, private.BUFFERS)
+            watcher(module, tensors, partial(_destination, fn))
+        return result
+
+    return watched
+
+
+def _destination(fn: Callable[[Any], Any], place: Place) -> Place | None:
+    try:
+        return MOVER.place(fn(torch.empty(0, device=MOVER.native(Target(place)))))
+    except Exception:  # It is a function of the user's, for real tensors only.
+        return None
+
+
+# torch's own attributes are not entered. A hook's closure would be copied, with the dict it fills.
+_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) | {
+    private.COMPILED_CALL,
+    private.APPLY,
+    private.DDP_ENTRY,
+}
+_attr = lru_cache(maxsize=4096)(Attr)  # Layers repeat their names.
+_COPYING = ("__deepcopy__", "__getstate__", "__setstate__")
+_REGISTERS = (private.PARAMETERS, private.BUFFERS, private.MODULES)
+
+
+class ModuleNode(Overridable):
+    library = "torch"
+    is_model = True
+
+    def slots(self, obj: Any) -> Iterable[Slot]:
+        state = vars(obj)
+        stores = [state[register] for register in _REGISTERS if state.get(register)]
+        slots: list[Slot] = [
+            (_attr(name), store, name) for store in stores for name, _ in store.items()
+        ]
+        others = filterfalse(_MODULE_ATTRIBUTES.__contains__, state)
+        return slots + [(_attr(name), state, name) for name in others]
+
+    def split_to_locate(self, obj: Any) -> Parts:
+        named = dict([*obj.named_parameters(), *obj.named_buffers()])
+        if not named:
+            return self.split(obj)
+        on_host = tuple(
+            f"{prefix}.{name}.".lstrip(".")
+            for prefix, module in obj.named_modules()
+            for name in verdict_on(type(module)).fields.keep_on_host
+        )
+        named = {name: x for name, x in named.items() if not f"{name}.".startswith(on_host)}
+        return Parts([Steps(map(Attr, name.split("."))) for name in named], list(named.values()))
+
+    def state(self, obj: Any) -> dict[str, Any]:
+        return {k: v for k, v in vars(obj).items() if k != private.COMPILED_CALL}  # As torch does.
+
+    def fill_copy(self, new: Any, obj: Any, memo: dict[int, Any]) -> None:
+        if not any(
+            getattr(type(obj), n, None) is not getattr(torch.nn.Module, n, None) for n in _COPYING
+        ):
+            return super().fill_copy(new, obj, memo)
+        # The class knows how, but others already refer to `new`. So the two share all their state.
+        del memo[id(obj)]
+        for value in vars(obj).values():
+            if memo.get(id(value)) is value and isinstance(value, torch.fx.Graph):
+                del memo[id(value)]
+        twin = copy.deepcopy(obj, memo)
+        memo[id(obj)], cls = new, type(twin)
+        if torch.nn.utils.parametrize.is_parametrized(twin):  # Removing one edits the class.
+            cls = type(cls.__name__, cls.__bases__, dict(vars(cls)))
+        for each in (new, twin):
+            object.__setattr__(each, "__class__", cls)
+        object.__setattr__(new, "__dict__", vars(twin))
+
+    def holds(self, obj: Any, array: Any) -> bool:
+        return any(x is array for x in chain(obj.parameters(), obj.buffers()))
+
+    def count_writes(self, array: Any) -> int | None:
+        return private.count_writes(array)
+
+    def plain_arrays(self, obj: Any) -> list[Any] | None:
+        if type(self) is not ModuleNode:
+            return None
+        modules, seen, kinds = [obj], {id(obj)}, Kinds()
+        tensors, others = [], []
+        for module in modules:
+            state = vars(module)
+            tensors += state[private.PARAMETERS].values()
+            tensors += state[private.BUFFERS].values()
+            for child in state[private.MODULES].values():
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    modules.append(child)
+            for name in state.keys() - _MODULE_ATTRIBUTES:
+                if type(state[name]) not in ATOMS:
+                    others.append(state[name])
+        for cls in set(map(type, modules)):
+            if kinds[cls] is not self or overrides.overrides_moves(cls):
+                return None
+        rest = fast.gather(others)
+        if rest is None or not rest.arrays.keys() <= {torch.Tensor}:
+            return None
+        tensors = [x for x in tensors if x is not None] + rest.arrays.get(torch.Tensor, [])
+        for cls in set(map(type, tensors)):
+            if cls not in (torch.Tensor, torch.nn.Parameter) or kinds[cls] is not DENSE:
+                return None
+        return None if kinds.fields else tensors
+
+    def has_overrides(self, obj: Any) -> bool:
+        return overrides.has_overrides(obj)
+
+    def members(self, obj: Any) -> list[Any]:
+        return list(obj.modules())
+
+    def run_overrides(self, obj: Any, run: OverrideRun) -> None:
+        overrides.run_all(obj, run)
+
+    def float32_arrays(self, obj: Any, dtype: str) -> Iterable[Any] | None:
+        return pretrained.float32_tensors(obj, dtype)
+
+    def watching(self, watcher: Watcher) -> AbstractContextManager[None]:
+        return watching(watcher)
+
+    def after_move(self, obj: Any) -> None:
+        if isinstance(obj, torch.nn.RNNBase):
+            obj.flatten_parameters()  # cuDNN wants the weights in one block.

@@ -1,0 +1,265 @@
+"""Tensors that are more than their values.
+
+Above all these are parameters. A model's keep their identity, which optimizers rely on.
+"""
+
+import copy
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from mldevices.adaptors.arrays import Array, Dense
+from mldevices.adaptors.plan import Job, Plan, Request, Result
+from mldevices.adaptors.torch import gradients, private, replicas
+from mldevices.adaptors.torch.sparse import LAYOUTS, SPARSE
+from mldevices.adaptors.torch.tensors import MOVER, is_wrapper
+from mldevices.adaptors.transfer import host
+from mldevices.adaptors.transfer.mover import Mover
+from mldevices.adaptors.walk.kinds import Kind
+from mldevices.adaptors.walk.rebuild import Edit
+from mldevices.errors import LeafError
+from mldevices.interrupts import raise_if_interrupt
+
+_SPARSE_LAYOUTS = frozenset(LAYOUTS.values())
+
+
+class TensorKind(Dense):
+    def refine(self, x: Any, owned: bool = False) -> Kind:
+        is_subclass = type(x) is not torch.Tensor
+        if is_subclass and isinstance(x, torch.nn.Parameter):
+            return TRAINABLE
+        if owned and x.requires_grad and x.is_leaf:
+            return TRAINABLE
+        if x.layout in _SPARSE_LAYOUTS:
+            return SPARSE
+        if is_subclass:
+            if isinstance(x, torch.nn.UninitializedBuffer):
+                return LAZY_BUFFER
+            # As with a parameter, `to` then gives a plain tensor.
+            forgets = type(x).__torch_function__ is torch.nn.Parameter.__torch_function__
+            return TAGGED if (vars(x) or forgets) and not is_wrapper(x) else self
+        if _is_freed(x):
+            return FREED
+        base = private.base_of(x) if x.grad_fn else None
+        if base is None or not base.is_leaf or (base.dtype, base.layout) != (x.dtype, x.layout):
+            return self
+        return VIEW_OF_TRAINABLE if MOVER.layout(x) else self
+
+    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        # `torch.load` and `deepcopy` keep attributes, which `to` drops.
+        if (request.loaded or request.copy) and vars(x) and not is_wrapper(x):
+            return TAGGED.plan(x, request, plan)
+        return super().plan(x, request, plan)
+
+    def attachments(self, x: Any) -> dict[str, Any] | None:
+        # On a plain tensor or parameter, attributes are other code's notes.
+        is_subclass = type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter
+        return vars(x) if is_subclass and not is_wrapper(x) else None
+
+    def are_plain(self, xs: Sequence[Any]) -> bool:
+        # A view of a parameter is special only beside a model, which no plain tree holds.
+        return type(xs[0]) is torch.Tensor or all(self.refine(x) is self for x in xs)
+
+
+class _Special(Array):
+    def dense_part(self, x: Any) -> tuple[Mover, Any]:
+        return MOVER, x
+
+    def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
+        return MOVER.summary(x.data)
+
+
+def _is_freed(x: Any) -> bool:
+    try:
+        return not x.untyped_storage().nbytes() and x.numel() > 0 and not private.is_zero_tensor(x)
+    except RuntimeError as error:  # It has no storage of its own.
+        raise_if_interrupt(error)
+        return False
+
+
+class Freed(_Special):
+    """Sharded training frees the memory under a tensor. To read it would crash the process."""
+
+    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        if plan.route(MOVER, x, request).idle:
+            return None
+        raise LeafError("is a tensor whose memory was freed. Leave it out with skip=.")
+
+
+class LazyBuffer(Array):
+    """A lazy layer's buffer has only a device and a dtype. Most of a tensor's methods raise."""
+
+    def dense_part(self, x: Any) -> tuple[Mover, Any]:
+        return MOVER, torch.empty(0, dtype=x.dtype, device=x.device)
+
+    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        _, blank = self.dense_part(x)
+        if plan.route(MOVER, blank, request).dst is not MOVER:
+            raise LeafError("is a lazy layer's buffer, with no values yet. Call the layer first.")
+        moved = plan.add_dense(MOVER, blank, request)
+        return moved and (lambda: _new_like(x, moved()))
+
+
+def _source(result: Result, x: Any) -> Result:
+    """Return a function that gives `x`. Only the job refers to it, so that a chunk can free it."""
+    return partial(getattr, result, "source") if isinstance(result, Job) else lambda: x
+
+
+class Trainable(_Special):
+    def alias(self, x: Any, made: dict[int, Any]) -> Any:
+        if id(x) not in made:
+            lazy = torch.nn.parameter.is_lazy(x)
+            made[id(x)] = new = copy.deepcopy(x) if lazy else _new_like(x, x.data)
+            if hasattr(x, "grad_dtype") and x.grad_dtype != x.dtype:
+                new.grad_dtype = x.grad_dtype
+            new.grad = None if x.grad is None else x.grad.detach()
+        return made[id(x)]
+
+    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        route = plan.route(MOVER, x, request)
+        if route.dst is not MOVER or (request.keeps_graph and not request.owned):
+            x = x.detach() if request.loaded and route.dst is not MOVER else x
+            return (DENSE if x.layout == torch.strided else SPARSE).plan(x, request, plan)
+        old_data, old_grad = x.data, x.grad
+        if route.idle and (old_grad is None or plan.route(MOVER, old_grad, request).idle):
+            return None
+        # A dtype that the user has fixed for the gradient is not the policy's to change.
+        grad_dtype = getattr(x, "grad_dtype", x.dtype)
+        fixed = {} if grad_dtype == x.dtype else {"grad_dtype": grad_dtype}
+        data = plan.add(old_data, request)
+        grad = plan.add(old_grad, request._replace(dtype=None) if fixed else request)
+
+        before, grad_before = _source(data, old_data), _source(grad, old_grad)
+
+        def finish(make: Any) -> Any:
+            new = data() if route.changes_layout else _with_strides(data(), before())
+            return _restore(make(x, new), fixed, grad())
+
+        if not request.owned:
+            if request.copy or request.loaded:
+                return lambda: finish(_new_like)
+            return lambda: gradients.link(finish(_new_like), x)
+        if replicas not in plan.done and replicas.look_for_wrappers(x):
+            plan.done.add(replicas)
+        undo = lambda: _restore(_assign(x, before()), fixed, grad_before())  # noqa: E731
+        plan.edits.append(Edit(lambda: finish(_assign), undo, plan.visit))
+        return None
+
+
+class ViewOfBase:
+    """Where a view lies in its base, noted before that is edited."""
+
+    def __init__(self, view: Any) -> None:
+        self.view, self.base = view, private.base_of(view)
+        self._address, self._strides = self.base.data_ptr(), self.base.stride()
+        self._offset = view.storage_offset() - self.base.storage_offset()
+
+    def can_remake(self) -> bool:
+        """Return whether the base has new memory, in the same layout."""
+        return bool(self.base.data_ptr() != self._address and self.base.stride() == self._strides)
+
+    def remake(self) -> Any:
+        offset = self.base.storage_offset() + self._offset
+        with torch.enable_grad():
+            return self.base.as_strided(self.view.shape, self.view.stride(), offset)
+
+
+class ViewOfTrainable(_Special):
+    """A view of a parameter, such as its transpose. It is made anew if the parameter is edited."""
+
+    def alias(self, x: Any, made: dict[int, Any]) -> Any:
+        with torch.enable_grad():
+            return TRAINABLE.alias(private.base_of(x), made).as_strided(
+                x.shape, x.stride(), x.storage_offset()
+            )
+
+    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        moved = plan.add_dense(MOVER, x, request)
+        old = ViewOfBase(x)
+
+        def follow() -> None:
+            result: Any = moved and moved()
+            if not old.can_remake() or type(result) is not torch.Tensor:
+                return
+            if (old.base.dtype, old.base.device) == (result.dtype, result.device):
+                private.swap(result, old.remake())
+
+        plan.last_edits.append(Edit(follow, lambda: None, plan.visit))
+        return moved
+
+
+class Tagged(_Special):
+    """An instance of a subclass, whose attributes `Tensor.to` would drop."""
+
+    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+        moved = plan.add_dense(MOVER, x, request)
+
+        def finish() -> Any:
+            result = moved() if moved else x
+            if type(result) is torch.Tensor:
+                result = result.as_subclass(type(x))
+            if type(result) is type(x):
+                result.__dict__.update(x.__dict__ | result.__dict__)
+            return result
+
+        return moved and finish
+
+
+def _with_strides(new: Any, old: Any) -> Any:
+    """Restore the gaps between elements, which `Tensor.to` closes."""
+    if old.layout != torch.strided or new.stride() == old.stride():
+        return new
+    reach = 1
+    for stride, size in sorted(zip(old.stride(), old.shape, strict=True)):
+        if size > 1 and stride < reach:  # Its elements overlap, so it can't be copied into.
+            return new
+        reach += (size - 1) * stride
+    if host.is_dense(old.shape, old.stride(), 1):  # Only the strides of unit axes differ.
+        return new.as_strided(old.shape, old.stride())
+    return new.new_empty_strided(old.shape, old.stride()).copy_(new)
+
+
+def _new_like(x: Any, data: Any) -> Any:
+    if type(data) is not torch.Tensor:
+        return torch.nn.Parameter(data, x.requires_grad)
+    new = torch.nn.Parameter.__new__(type(x), data, x.requires_grad)
+    vars(new).update(vars(x))
+    return new
+
+
+def _assign(x: Any, data: Any) -> Any:
+    x.grad = None
+    replicas.leave(x)
+    if type(data) is not torch.Tensor:  # A wrapper subclass keeps its state in attributes.
+        torch.utils.swap_tensors(x, torch.nn.Parameter(data, x.requires_grad))
+    elif x.layout != torch.strided or not _set_data(x, data):
+        private.swap(x, data.detach().requires_grad_(x.requires_grad))
+    replicas.come_home(x)
+    return x
+
+
+def assign(x: Any, data: Any, grad: Any) -> Any:
+    """Give `x` other contents, and keep its identity."""
+    return _restore(_assign(x, data), {}, grad)
+
+
+def _restore(x: Any, settings: dict[str, Any], grad: Any) -> Any:
+    for name, value in settings.items():
+        setattr(x, name, value)
+    x.grad = grad
+    return x
+
+
+def _set_data(x: Any, data: Any) -> bool:
+    try:
+        x.data = data
+    except RuntimeError as error:  # torch refuses that between some devices.
+        raise_if_interrupt(error)
+        return False
+    return True
+
+
+DENSE, FREED, LAZY_BUFFER = TensorKind(MOVER), Freed(), LazyBuffer()
+TRAINABLE, VIEW_OF_TRAINABLE, TAGGED = Trainable(), ViewOfTrainable(), Tagged()

@@ -1,0 +1,459 @@
+"""Dense torch tensors."""
+
+import math
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter, countOf
+from typing import Any
+
+import numpy as np
+import torch
+
+from mldevices.adaptors.torch import cuda, private
+from mldevices.adaptors.transfer import host, pending
+from mldevices.adaptors.transfer.host import Layout, Shape
+from mldevices.adaptors.transfer.mover import (
+    Carrier,
+    Lending,
+    Mover,
+    Random,
+    Reversible,
+    Sampler,
+    Threaded,
+    Views,
+    grouped,
+)
+from mldevices.devices.drivers.torch import DRIVER
+from mldevices.devices.places import HOST, NOWHERE, ON_META, Place, Placement, Target
+from mldevices.errors import LeafError
+from mldevices.interrupts import raise_if_interrupt
+
+META = torch.device("meta")
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def has_format(x: Any, memory_format: str | None) -> bool:
+    if memory_format is None or x.layout != torch.strided or x.is_nested or not x.numel():
+        return True
+    if memory_format == "contiguous":
+        return bool(x.is_contiguous())
+    # Kernels tell the format from the strides, even those of axes of length 1.
+    step = 1
+    for axis in reversed(host.wanted_order(memory_format, x.ndim) or ()):
+        if x.stride(axis) != step:
+            return False
+        step *= x.shape[axis]
+    return True
+
+
+def with_format(x: Any, memory_format: str | None) -> Any:
+    if has_format(x, memory_format):
+        return x
+    contiguous = memory_format == "contiguous"
+    return x.clone(memory_format=torch.contiguous_format if contiguous else _CHANNELS_LAST[x.ndim])
+
+
+def has_placement(x: Any, placement: Placement | None) -> bool:
+    if placement is None or placement.kind == "uncommitted":
+        return True
+    return bool(x.is_meta) if placement.kind == "meta" else hasattr(x, "device_mesh")
+
+
+def with_placement(x: Any, placement: Placement | None) -> Any:
+    if placement is None or has_placement(x, placement):
+        return x
+    if placement.kind == "meta":
+        return x.to(META)
+    return torch.distributed.tensor.DTensor.from_local(x, placement.mesh)
+
+
+class TorchSampler(Sampler):
+    def __init__(self, device: Any, seed: int) -> None:
+        self._device = device
+        try:
+            self.native = torch.Generator(device)
+        except RuntimeError:  # A plug-in device may have no generator of its own.
+            self.native = torch.Generator("cpu")
+        # The CPU's reads only the low 32 bits.
+        self.native.manual_seed(seed ^ ((seed >> 32) * 0x9E3779B1 & 0xFFFFFFFF))
+
+    def _draw(self, function: Any, dtype: str, *args: Any) -> Any:
+        generator = self.native
+        drawn = function(
+            *args, generator=generator, dtype=getattr(torch, dtype), device=generator.device
+        )
+        return drawn.to(self._device)
+
+    def uniform(self, shape: Shape, dtype: str) -> Any:
+        return self._draw(torch.rand, dtype, shape)
+
+    def normal(self, shape: Shape, dtype: str) -> Any:
+        return self._draw(torch.randn, dtype, shape)
+
+    def integers(self, low: int, high: int, shape: Shape, dtype: str) -> Any:
+        return self._draw(torch.randint, dtype, low, high, shape)
+
+
+def memory_of(x: Any) -> tuple[Any, int] | None:
+    plain = type(x) is torch.Tensor and x.layout == torch.strided and not x.is_nested
+    if not plain or x.requires_grad or x.is_quantized or x.is_conj() or x.is_neg():
+        return None
+    address = x.untyped_storage().data_ptr()
+    return (x.device, address) if address and not host.is_broadcast(x.shape, x.stride()) else None
+
+
+def _layout(x: Any) -> tuple[Any, ...]:
+    return x.storage_offset(), x.shape, x.stride()
+
+
+def make_undo(xs: list[Any]) -> Callable[[list[Any]], list[Any]]:
+    notes: list[Any] = [
+        (weakref.ref(x), memory_of(x), x.untyped_storage().nbytes(), x.dtype, *_layout(x))
+        for x in xs
+    ]
+
+    def remake(results: list[Any]) -> list[Any]:
+        storages, made = {}, []
+        for (alive, memory, size, dtype, *layout), result in zip(notes, results, strict=True):
+            assert memory
+            x = alive()
+            if x is None:  # Otherwise the user still has the tensor itself.
+                if memory not in storages:
+                    blank = torch.empty(size, dtype=torch.uint8, device=memory[0])
+                    storages[memory] = blank.untyped_storage()
+                x = torch.empty(0, dtype=dtype, device=memory[0]).set_(storages[memory], *layout)
+                x.copy_(result.detach())
+            made.append(x)
+        return made
+
+    return remake
+
+
+Tensor = torch.Tensor
+_NAMES = {d: str(d).rpartition(".")[2] for d in vars(torch).values() if type(d) is torch.dtype}
+DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+# torch names these, but can't compute with them or fill them from NumPy's.
+_HOLLOW = {f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)}
+_BITS = {1: "uint8", 2: "int16", 4: "int32"}
+_IS_CPU, _DEVICE, _DTYPE = attrgetter("is_cpu"), attrgetter("device"), attrgetter("dtype")
+_SIGNATURE = attrgetter("dtype", "device")
+_CPU = torch.device("cpu")
+# These skip the argument parsing of `Tensor.to`, which costs as much as a small cast.
+_CASTS = {
+    "float16": Tensor.half,
+    "bfloat16": Tensor.bfloat16,
+    "float32": Tensor.float,
+    "float64": Tensor.double,
+}
+_BY_CUDA = {("cpu", "cuda"), ("cuda", "cpu"), ("cuda", "cuda")}
+
+
+class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
+    routes_cacheable = wraps_numpy = True
+
+    def dtype(self, x: Any) -> str:
+        return _NAMES[x.dtype]
+
+    def place(self, x: Any) -> Place:
+        return HOST if x.is_cpu else DRIVER.place_of(x.device)
+
+    def groups(self, xs: list[Any]) -> dict[Hashable, list[Any]]:
+        # Asking a tensor for its device makes an object, so the CPU is told apart without.
+        return grouped(map(_DTYPE if all(map(_IS_CPU, xs)) else _SIGNATURE, xs), xs)
+
+    def group_of(self, x: Any) -> Hashable:
+        return x.dtype if x.is_cpu else (x.dtype, x.device)
+
+    def places(self, xs: Sequence[Any]) -> set[Place]:
+        if all(map(_IS_CPU, xs)):
+            return {HOST}
+        return set(map(DRIVER.place_of, set(map(_DEVICE, xs))))
+
+    def resides(self, xs: Sequence[Any], target: Target) -> bool:
+        if target.place.backend == "cpu":
+            if all(map(_IS_CPU, xs)):
+                return True
+            if xs[0].is_cuda:
+                return False
+        elif xs and xs[0].is_cpu:
+            return False
+        places = self.places(xs)
+        if NOWHERE in places and target.place != NOWHERE:
+            raise LeafError(
+                "is a meta tensor, which has no values to move. To fill its model from a "
+                "checkpoint, call load(path, dev, into=model)."
+            )
+        return places == {target.place}
+
+    def holds(self, dtype: str, place: Place) -> bool:
+        if DRIVER.lacks(dtype, place):
+            return False
+        if place.backend == "metal":
+            return dtype in DTYPES and not dtype.startswith(("float64", "complex128", "float8"))
+        if place.backend == "oneapi" and dtype in ("float64", "complex128"):
+            return bool(torch.xpu.get_device_properties(place.index).has_fp64)
+        return dtype in DTYPES and dtype not in _HOLLOW
+
+    def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
+        if type(x) is not Tensor and torch.nn.parameter.is_lazy(x):  # It has no shape yet.
+            return self.dtype(x), (0,), 0
+        shape = () if x.is_nested else tuple(x.shape)
+        return _NAMES[x.dtype], shape, x.numel() * x.itemsize
+
+    def native_dtype(self, name: str) -> Any:
+        return DTYPES[name]
+
+    def largest(self, x: Any) -> float:
+        x = x.detach()
+        if x.is_nested or x.layout != torch.strided:
+            x = private.coo_parts(x)[0] if x.is_sparse else x.values()
+        if x.is_meta or not x.numel():
+            return 0
+        x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+        return float((x.float() if x.itemsize < 2 else x).nan_to_num(0, 0, 0).abs().max())
+
+    def smallest(self, x: Any, with_zeros: bool) -> float:
+        x = x.detach()
+        x = x.to_local() if hasattr(x, "device_mesh") else x
+        x = private.coo_parts(x)[0] if x.is_sparse else x
+        return math.inf if x.is_meta or is_wrapper(x) else super().smallest(x, with_zeros)
+
+    def to(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
+        first, place = xs[0], target.place
+        if dtype in _CASTS and (place == NOWHERE or place == self.place(first)):
+            # A subclass may give `to` a meaning that it doesn't give `half`.
+            if countOf(map(type, xs), Tensor) == len(xs):
+                return list(map(_CASTS[dtype], xs))
+            return [x.to(DTYPES[dtype]) for x in xs]
+        device = first.device if place == NOWHERE else self.native(target)
+        return _send(xs, device, DTYPES[dtype] if dtype else first.dtype, target.non_blocking)
+
+    def carrier(self, target: Target) -> Carrier | None:
+        if target.place.backend in ("cuda", "rocm"):
+            return cuda.to_gpu(target.place.index, target.non_blocking)
+        return cuda.to_host if target.place == HOST else None
+
+    def export(self, xs: list[Any], leaving: bool) -> list[Any]:
+        name = self.dtype(xs[0])
+        bare = [_bare(x) for x in xs]
+        if not xs[0].is_cpu:
+            bare = _send(bare, _CPU, xs[0].dtype)
+            pending.finish()
+        if host.numpy_dtype(name) is None or name == "complex32":
+            bare = [x.to(torch.complex64 if x.is_complex() else torch.float32) for x in bare]
+        return _as_numpy(bare)
+
+    def download(self, xs: list[Any], dtype: str | None) -> list[Any] | None:
+        name = dtype or self.dtype(xs[0])
+        shareable = name in DTYPES and name != "complex32" and host.numpy_holds(name)
+        # torch rounds float64 to 16 bits by way of float32, where NumPy rounds once.
+        rounds_twice = dtype and xs[0].dtype == torch.float64 and dtype != "float32"
+        if not (xs[0].is_cuda and shareable) or rounds_twice:
+            return None
+        return _as_numpy(_send([_bare(x) for x in xs], _CPU, DTYPES[name]))
+
+    def upload(self, hosts: list[Any], target: Target, dtype: str | None) -> list[Any]:
+        name = host.dtype_name(hosts[0].dtype)
+        staged = None if name in DTYPES else dtype  # NumPy must cast what torch can't take.
+        tensors = [_from_numpy(x, staged) for x in hosts]
+        if target.place == HOST:
+            return self.to(tensors, target, dtype) if dtype else tensors
+        device = self.native(target)
+        sent = _send(tensors, device, DTYPES[dtype or name], target.non_blocking)
+        if target.non_blocking and device.type == "cuda":
+            cuda.keep_pinned(tensors, device.index)
+        return sent
+
+    def copy(self, x: Any) -> Any:
+        return x.clone()
+
+    def likeness(self, x: Any) -> tuple[Place, Any, Placement | None]:
+        if type(x) is not Tensor and hasattr(x, "device_mesh"):  # A DTensor.
+            return self.place(x), None, Placement("mesh", x.device_mesh)
+        return self.place(x), None, ON_META if x.is_meta else None
+
+    def has_layout(self, x: Any, target: Target) -> bool:
+        return has_format(x, target.memory_format) and has_placement(x, target.placement)
+
+    def with_layout(self, x: Any, target: Target) -> Any:
+        return with_placement(with_format(x, target.memory_format), target.placement)
+
+    def computes(self, dtype: str, place: Place) -> bool:
+        if dtype == "bfloat16" and place.backend == "cuda":  # Older GPUs only emulate it.
+            return bool(torch.cuda.get_device_capability(place.index)[0] >= 8)
+        return super().computes(dtype, place) and dtype not in ("uint16", "uint32", "uint64")
+
+    def shares_host_memory(self, place: Place) -> bool:
+        if place.backend in ("cuda", "rocm"):
+            return bool(torch.cuda.get_device_properties(place.index).is_integrated)
+        return place == HOST or place in DRIVER.virtual or place.backend == "metal"
+
+    memory_of = staticmethod(memory_of)
+    make_undo = staticmethod(make_undo)
+
+    def spans(self, x: Any) -> list[tuple[Hashable, int, int]]:
+        return super().spans(x.data if type(x) is torch.nn.Parameter else x)
+
+    def addresses(self, x: Any) -> list[tuple[Hashable, int, int]]:
+        if x.is_mps:  # Its pointer is a handle.
+            return self.spans(x)
+        return [
+            ((self.place(x), 0), x.data_ptr(), x.data_ptr() + high - low)
+            for _, low, high in self.spans(x)
+        ]
+
+    def lending(self, x: Any) -> AbstractContextManager[Any]:
+        return torch.cuda.device(x.device) if x.is_cuda else nullcontext()
+
+    def lend(self, x: Any, shared: bool) -> Any:
+        bare = _bare(x)
+        if not x.numel() or x.is_mps:
+            return None
+        if not shared or host.is_broadcast(x.shape, x.stride()):
+            return bare.clone(memory_format=torch.contiguous_format)
+        plain = type(x) is Tensor and not (x.requires_grad or x.is_conj() or x.is_neg())
+        return x if plain else bare
+
+    def borrow(self, lent: Any) -> Any:
+        return torch.from_dlpack(lent)
+
+    def hold(self, lent: list[Any], target: Target) -> None:
+        if target.place.backend not in ("cuda", "rocm"):
+            return DRIVER.synchronize(target.place, None)
+        cuda.Link.run(target.place.index, lambda link: link.hold(lent))
+
+    def may_overlap(self, xs: Sequence[Any]) -> bool:
+        try:
+            addresses = set(map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, xs)))
+        except RuntimeError as error:
+            raise_if_interrupt(error)
+            return True  # A sparse or wrapped tensor has no storage to compare.
+        return 0 in addresses or len(addresses) < len(xs)
+
+    def layout(self, x: Any) -> Layout | None:
+        if type(x) is not Tensor or x.layout != torch.strided or x.is_nested or x.is_quantized:
+            return None
+        try:
+            # Only offsets within one storage can be compared: on Metal its pointer is a handle.
+            storage = x.untyped_storage().data_ptr()
+        except RuntimeError as error:
+            raise_if_interrupt(error)
+            return None
+        if not storage or x.is_conj() or x.is_neg():
+            return None
+        size = x.itemsize
+        strides = tuple(n * size for n in x.stride())
+        return Layout(storage, x.storage_offset() * size, tuple(x.shape), strides, size)
+
+    def may_derive(self, view: Any, base: Any) -> bool:
+        # A gradient through the new view must reach the source by the same way.
+        if view.requires_grad or base.requires_grad:
+            watched = view.retains_grad or private.may_have_hooks(view)
+            return bool(
+                private.base_of(view) is base
+                and base.requires_grad
+                and view.grad_fn
+                and not watched
+            )
+        return True
+
+    def can_view(self, layout: Layout, offset: int) -> bool:
+        return min(layout.strides, default=0) >= 0
+
+    def view(self, base: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+    def sampler(self, target: Target, seed: int) -> Sampler:
+        return TorchSampler(self.native(target), seed)
+
+    def prefetching(self, target: Target) -> AbstractContextManager[Any]:
+        wanted = target.place.backend in ("cuda", "rocm") and target.library in (None, self.name)
+        gpu = wanted and torch.cuda.device_count() > 0
+        stream = torch.cuda.current_stream(self.native(target)) if gpu else None
+        return _prefetching(stream, torch.is_grad_enabled())
+
+    def claim(self, xs: list[Any]) -> None:
+        cuda.claim(xs)
+
+
+@contextmanager
+def _prefetching(stream: Any, grad_enabled: bool) -> Iterator[None]:
+    on_gpu = nullcontext() if stream is None else cuda.on_stream(stream)
+    with torch.set_grad_enabled(grad_enabled), on_gpu:
+        yield
+
+
+def _send(xs: list[Any], device: Any, dtype: Any, non_blocking: bool = False) -> list[Any]:
+    kinds = (xs[0].device.type, device.type)
+    if kinds in _BY_CUDA and xs[0].device != device:
+        return cuda.send(xs, device, dtype, non_blocking)
+    if kinds == ("mps", "cpu"):  # Metal can't make float64, even on the way out.
+        return [x.to(device).to(dtype) for x in xs]
+    if kinds == ("cpu", "mps"):
+        return [x.to(dtype).to(device) for x in xs]
+    return [x.to(device, dtype) for x in xs]
+
+
+def named_tensors(model: Any) -> dict[str, Any]:
+    """Return a module's parameters and buffers, under each name that they have."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    return parameters | dict(model.named_buffers(remove_duplicate=False))
+
+
+def is_wrapper(x: Any) -> bool:
+    return type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _bare(x: Any) -> Any:
+    """Return the plain tensor that holds all of `x`, or say what another library would lose."""
+    dual = torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+    if dual or (x.requires_grad and torch.is_grad_enabled()):
+        raise LeafError(
+            "requires grad, and no gradient could flow back from another library. "
+            "Call .detach() on it first, or move it under torch.no_grad()."
+        )
+    if is_wrapper(x) or x.is_quantized or x.is_nested or x.layout != torch.strided:
+        raise LeafError(
+            f"is a special tensor ({type(x).__name__}, {x.layout}, {x.dtype}) that no other "
+            "library can hold whole. Make it a plain tensor first, or leave it out with skip=."
+        )
+    if type(x) is not Tensor:
+        x = x.detach().as_subclass(Tensor)
+    return x.detach().resolve_conj().resolve_neg()
+
+
+def _as_numpy(xs: list[Any]) -> list[Any]:
+    """Return arrays over the memory of CPU tensors, whose dtype NumPy must have."""
+    name = _NAMES[xs[0].dtype]
+    if name in host.STANDARD:
+        return [x.numpy() for x in xs]
+    dtype = host.numpy_dtype(name)
+    return [x.view(DTYPES[_BITS[x.itemsize]]).numpy().view(dtype) for x in xs]
+
+
+def _from_numpy(x: Any, cast: str | None) -> Any:
+    dtype = host.numpy_dtype(cast) if cast else host.target_dtype(x, None)
+    if dtype is None:
+        dtype = np.dtype("float32")
+    if dtype != x.dtype or not _can_share(x):
+        x = host.densify(x, dtype, copy=True)
+    name = host.dtype_name(dtype)
+    if name in host.STANDARD:
+        # NumPy has two 64-bit integer types that are equal, and torch takes only one.
+        return torch.from_numpy(x.view(name) if dtype.char in "qQ" else x)
+    return torch.from_numpy(x.view(_BITS[dtype.itemsize])).view(DTYPES[name])
+
+
+def _can_share(x: Any) -> bool:
+    """Return whether a tensor can use the memory of a NumPy array as it is."""
+    for step in x.strides:
+        if step < 0 or step % x.itemsize:
+            return False
+    return bool(x.flags.behaved) and not host.is_broadcast(x.shape, x.strides)
+
+
+MOVER = TorchMover(DRIVER)
+
+
+DRIVER.caches.append(lambda place: cuda.empty_cache(place.index))

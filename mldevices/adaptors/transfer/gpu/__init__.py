@@ -1,1 +1,0 @@
-"""Copies that run beside the host's work: their streams, staging and waits."""

@@ -1,1 +1,0 @@
-"""Places, and which library reaches each. Nothing here knows a `Device`."""
