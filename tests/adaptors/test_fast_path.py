@@ -1,4 +1,4 @@
-"""Which moves take the fast path. `test_one_answer` and `test_properties` check its results."""
+"""Which moves take the fast path. `test_fast_and_compiled` and `test_properties` check results."""
 
 import collections
 import dataclasses

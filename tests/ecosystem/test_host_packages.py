@@ -1,11 +1,11 @@
-"""SciPy, scikit-learn, astropy, xarray and AnnData."""
+"""SciPy, scikit-learn, astropy, xarray, AnnData, Awkward Array and PyArrow."""
 
 import pickle
 
 import numpy as np
 import pytest
 from support import need
-from support.twins import moved
+from support.twins import WAYS, moved
 
 import mldevices as md
 
@@ -42,6 +42,8 @@ HOST_ONLY = {
         lambda c: c.galactic.l.deg,
     ),
 }
+torch = need("torch")
+DEVICE, BRAIN = WAYS["device"], md.cpu_device(dtype="bfloat16")
 
 
 @pytest.mark.parametrize("target", DEVICES)
@@ -112,3 +114,24 @@ def test_anndata():
         with pytest.raises(md.DeviceError, match="is an AnnData, which can't hold"):
             source | DEVICES[target]().with_options(dtype="float32")
     assert source.obsm["pca"].tolist() == POINTS.tolist()
+
+
+def test_an_awkward_array_is_left_whole():
+    ak = need("awkward")
+    ragged = ak.Array([[1.0, 2], [3]])
+    out = {"jets": ragged, "x": np.ones(1)} | md.cpu_device(library="torch")
+    assert (ak.sum(out["jets"]), type(out["x"])) == (6, torch.Tensor)
+    assert "ragged" in md.describe(ragged).left_alone[0].why
+
+
+# When pyarrow refuses to export text, NumPy asks again in the old way, and pyarrow warns of that.
+@pytest.mark.filterwarnings("ignore:Exporting an unversioned DLPack capsule")
+def test_a_pyarrow_array_of_numbers_is_an_array(either_path):
+    pa = need("pyarrow")
+    batch = {"x": pa.array([1.5, 2]), "names": pa.array(["a"]), "table": pa.table({"a": [1]})}
+    out = batch | md.as_device("sim:0", library="torch")
+    assert (out["x"].device.type, out["x"].cpu().tolist()) == ("sim", [1.5, 2])
+    assert (out["names"], out["table"]) == (batch["names"], batch["table"])
+    assert (batch | md.cpu_device())["x"] is batch["x"]
+    with pytest.raises(md.DeviceError, match=r"x\['x'\].*library="):
+        batch | DEVICE.dev

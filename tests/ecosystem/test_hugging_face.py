@@ -1,7 +1,7 @@
-"""transformers, diffusers, PEFT and accelerate."""
+"""transformers, sentence-transformers, diffusers, PEFT and accelerate."""
 
 import pytest
-from support import need
+from support import missing, need
 from support.twins import WAYS, Way, agree, fresh, moved, trained
 
 import mldevices as md
@@ -370,3 +370,18 @@ def test_a_real_model_keeps_the_dtypes_that_it_was_given():
     model = md.load("saved", "cpu", into=llama() | dev)
     assert (model.dtype, model.lm_head.weight.dtype) == (torch.bfloat16, torch.float32)
     torch.testing.assert_close(all_of(model), all_of(source | dev), rtol=0, atol=0)
+
+
+@pytest.mark.model
+def test_sentence_transformers(way):
+    def make():
+        try:
+            return need("sentence_transformers").SentenceTransformer(
+                "sentence-transformers/all-MiniLM-L6-v2",
+                device="cpu",
+                model_kwargs={"attn_implementation": "eager"},
+            )
+        except OSError as error:
+            missing("models", f"MiniLM could not be downloaded: {error}")
+
+    agree(make, lambda model: (model.encode(["a cat"], convert_to_tensor=True), model.device), way)

@@ -1,10 +1,10 @@
-"""Flax NNX, Equinox, Optax, Diffrax, NumPyro and MLX. Their own way is a map over the tree."""
+"""Flax NNX, Equinox, Optax, Diffrax, NumPyro, Haiku, Jraph and MLX, beside a map over the tree."""
 
 import io
 
 import numpy as np
 import pytest
-from support import need
+from support import device_or_skip, need
 from support.twins import moved
 
 import mldevices as md
@@ -164,3 +164,46 @@ def test_mlx(tmp_path):
     source = make()
     use(*(source | half))
     assert (source[0].layers[1].training, source[1].step.item()) == (True, 1)
+
+
+JAX = {"cast": {"dtype": "bfloat16"}, "device": {}}
+
+
+def own_way(name, tree):
+    jax = need("jax")
+    if name == "device":
+        return jax.device_put(tree, jax.devices()[1])
+    return jax.tree.map(lambda x: x.astype("bfloat16") if x.dtype == "float32" else x, tree)
+
+
+def assert_agree_in_jax(name, make, use):
+    dev = device_or_skip("jax@xla:1" if name == "device" else "jax@cpu").with_options(**JAX[name])
+    got, expected = (need("jax").tree.leaves(use(x)) for x in (make() | dev, own_way(name, make())))
+    for x, y in zip(got, expected, strict=True):
+        assert (x.devices(), x.dtype, x.tolist()) == (y.devices(), y.dtype, y.tolist())
+
+
+@pytest.mark.parametrize("name", JAX)
+def test_haiku(name):
+    hk, jax = need("haiku"), need("jax")
+    net = hk.transform_with_state(lambda x: hk.BatchNorm(True, True, 0.9)(hk.Linear(2)(x), True))
+    x = jax.numpy.arange(6.0).reshape(2, 3)
+    assert_agree_in_jax(
+        name,
+        lambda: (*net.init(jax.random.key(0), x), x),
+        lambda parts: net.apply(parts[0], parts[1], None, parts[2]),
+    )
+
+
+@pytest.mark.parametrize("name", JAX)
+def test_jraph(name):
+    jraph, jnp = need("jraph"), need("jax.numpy")
+
+    def make():
+        edges = {"senders": jnp.array([0, 1]), "receivers": jnp.array([1, 2]), "edges": None}
+        counts = {"n_node": jnp.array([3]), "n_edge": jnp.array([2])}
+        return jraph.GraphsTuple(nodes={"h": jnp.eye(3) / 3}, globals=None, **edges, **counts)
+
+    assert_agree_in_jax(
+        name, make, jraph.GraphConvolution(lambda nodes: nodes, add_self_edges=True)
+    )

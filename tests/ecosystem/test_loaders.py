@@ -1,15 +1,20 @@
 """Other packages' loaders give, when piped, what the plain loop gives."""
 
+import io
+import tarfile
+
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from support import device_or_skip, need
 from support.loops import STEPS, Samples, assert_agree, play, torch
+from support.twins import WAYS
 
 import mldevices as md
 
 DEV = device_or_skip("torch@sim:0")
 pytestmark = pytest.mark.filterwarnings("ignore:os.fork", "ignore:This DataLoader")
+DEVICE, BRAIN = WAYS["device"], md.cpu_device(dtype="bfloat16")
 
 
 def stateful(noisy, **how):
@@ -78,3 +83,18 @@ def test_accelerate_sees_the_last_batch_when_the_loop_does(steps):
         return play(pipe(loader), steps_, lambda: loader.end_of_dataloader)
 
     assert run(DEV) == run(lambda loader: loader)
+
+
+def test_a_web_loader_stays_piped_through_its_methods():
+    web = need("webdataset")
+    with tarfile.open("shard.tar", "w") as shard:
+        for i in range(4):
+            file = io.BytesIO()
+            np.save(file, np.float32([i]))
+            member = tarfile.TarInfo(f"{i}.npy")
+            member.size = file.tell()
+            shard.addfile(member, io.BytesIO(file.getvalue()))
+    samples = web.WebDataset("shard.tar", shardshuffle=False).decode().to_tuple("npy")
+    piped = (web.WebLoader(samples, batch_size=None) | DEVICE.dev).with_epoch(2)
+    assert [(x.device.type, x.item()) for (x,) in piped] == [("sim", 0), ("sim", 1)]
+    assert {x.device.type for (x,) in piped.batched(2)} == {"sim"}

@@ -336,3 +336,27 @@ def test_a_gradients_own_dtype_is_kept(wide):
     model | wide
     assert model.weight.grad_dtype == model.weight.grad.dtype == torch.float32
     assert md.get_device([model, model.weight.grad]) == wide
+
+
+def form(x):
+    return x.device, x.dtype
+
+
+def test_a_module_on_a_parameter_moves_but_not_the_model_that_holds_it(wide):
+    class OnManifold(nn.Parameter):
+        pass
+
+    model, other = nn.Linear(1, 1), nn.Linear(1, 1)
+    model.point = OnManifold(torch.ones(1))
+    model.point.manifold, model.point.model = nn.Sequential(nn.Linear(1, 1)), model
+    other.point = model.point
+    assert "manifold" in str(md.describe(other))
+    other | wide
+    assert form(model.point.manifold[0].weight) == form(model.point) == form(other.weight)
+    assert form(model.weight) == form(torch.ones(1))
+
+
+def test_a_parameter_dict_is_piped(wide):
+    parameters = nn.ParameterDict({"w": torch.ones(1)})
+    assert form((parameters | wide)["w"]) == form(torch.ones(1) | wide)
+    assert list(parameters | nn.ParameterDict({"v": torch.ones(1)})) == ["w", "v"]

@@ -10,6 +10,7 @@ import mldevices as md
 
 torch = need("torch")
 nn = torch.nn
+HALF, BRAIN = md.cpu_device(dtype="float16"), md.cpu_device(dtype="bfloat16")
 
 
 def form(x):
@@ -239,3 +240,77 @@ def test_an_override_that_holds_its_callers_frame_is_no_signal_handler(wide):
 
     with pytest.raises(md.DeviceError, match=r"x\[0\] \(Inspecting\).*called from line"):
         nn.Sequential(Inspecting(2, 2)) | wide
+
+
+def test_an_override_may_compute_with_a_cast_integer():
+    class Table(nn.Linear):
+        def to(self, *args, **kwargs):
+            self.steps = self.steps.to(*args, **kwargs)
+            self.table = self.steps.to(*args, **kwargs) / 2
+            self.as_floats = self.mask.to(*args, **kwargs)
+            return super().to(*args, **kwargs)
+
+    layer = Table(1, 1)
+    layer.steps, layer.mask = torch.tensor([2049]), torch.tensor([True])
+    nn.Sequential(layer) | HALF
+    assert (layer.steps.tolist(), layer.mask.dtype) == ([2049], torch.bool)
+    assert layer.table.dtype == layer.as_floats.dtype == torch.float16
+
+
+def test_an_override_that_sets_data_obeys_skip():
+    class ByData(nn.Linear):
+        def to(self, *args, **kwargs):
+            for p in self.parameters():
+                p.data = p.data.to(*args, **kwargs)
+            return self
+
+    layer = ByData(1, 1)
+    bias = layer.bias.item()
+    HALF(nn.Sequential(layer), skip=lambda path, leaf: "bias" in path)
+    assert (layer.weight.dtype, layer.bias.item()) == (torch.float16, bias)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("takes_dtype", [False, True])
+def test_a_to_that_is_written_with_the_pipe(wide, nested, takes_dtype):
+    class Piping(nn.Linear):
+        def to(self, device):
+            return self | md.as_device(device)
+
+    class Casting(nn.Linear):
+        def to(self, device, dtype=None):
+            return self | md.as_device(device, dtype=dtype)
+
+    cls = Casting if takes_dtype else Piping
+    layer, expected = cls(2, 2), form(torch.ones(1) | wide)
+    wide(nn.Sequential(layer) if nested else layer, skip=lambda path, leaf: "bias" in path)
+    assert (form(layer.weight), form(layer.bias)) == (expected, form(torch.ones(1)))
+    assert cls(2, 2).to(expected[0]).weight.device == expected[0]
+
+
+def test_a_to_that_always_raises_is_no_error_with_nothing_to_do():
+    class Fixed(nn.Linear):
+        def to(self, *args, **kwargs):
+            raise RuntimeError("it can't be moved")
+
+    layer = Fixed(1, 1)
+    assert (layer | md.cpu_device()) is layer
+    assert (nn.Sequential(layer) | md.cpu_device(dtype="float32"))[0] is layer
+    with pytest.raises(md.DeviceError, match="can't be moved"):
+        layer | HALF
+
+
+def test_a_to_that_does_nothing_leaves_all_or_nothing(place):
+    class Deaf(nn.Linear):
+        def to(self, *args, **kwargs):
+            return self
+
+    if place == md.cpu_device():
+        pytest.skip("the place does not change")
+    alone, inner = Deaf(1, 1), Deaf(1, 1)
+    alone.scales, inner.scales = {"s": torch.ones(1)}, {"s": torch.ones(1)}
+    with pytest.warns(md.DeviceWarning, match=r"x \(Deaf\) stays on cpu"):
+        alone | place
+    nn.Sequential(inner) | place
+    assert md.get_device([alone.weight, alone.scales]) == md.cpu_device()
+    assert md.get_device([inner.weight, inner.scales]) == place

@@ -1,4 +1,4 @@
-"""A piped loader gives what the plain loop gives."""
+"""A piped loader gives what the plain loop gives, with prefetching or without."""
 
 import inspect
 import itertools

@@ -1,10 +1,7 @@
-"""A result depends on the input and the options alone: not on the walk, or on earlier moves."""
+"""The fast path and `torch.compile` give what the general path gives."""
 
 import collections
 import dataclasses
-import gc
-import signal
-import weakref
 
 import numpy as np
 import pytest
@@ -214,97 +211,3 @@ class TestCompiled:
 def test_the_order_of_the_leaves_does_not_matter():
     for order in (1, -1):
         assert ([measured(), measured("m")][::order] | HALF)[::order][1].unit == "m"
-
-
-def keep_norms(path, leaf):
-    return None if "1" in path else "float16"
-
-
-def dtypes(optimizer):
-    return [
-        (p.dtype, optimizer.state[p]["exp_avg"].dtype) for p in optimizer.param_groups[0]["params"]
-    ]
-
-
-EXEMPT = [(torch.float16,) * 2] * 2 + [(torch.float32,) * 2] * 2
-
-
-class Slotted:
-    __slots__ = ()
-    __call__ = staticmethod(keep_norms)
-
-
-@pytest.mark.parametrize("function", [keep_norms, Slotted()], ids=["function", "no weak reference"])
-@pytest.mark.parametrize("between", ["other moves", "with_options", "another device"])
-def test_an_optimizer_follows_its_model(between, function):
-    dev, (model, optimizer) = md.cpu_device(dtype=function), trained()
-    model | dev
-    if between == "other moves":
-        for size in range(1, 601):
-            [np.zeros(1, f"S{size}"), nn.Linear(1, 1)] | dev
-    else:
-        dev = dev.with_options() if between == "with_options" else md.cpu_device(dtype=function)
-    assert dtypes(optimizer | dev) == EXEMPT
-
-
-def test_an_optimizer_follows_no_other_model_or_function():
-    dev = HALF.with_options(skip=lambda path, leaf: path[0] == "1")
-    for _ in range(50):
-        trained()[0] | dev
-        with pytest.raises(md.DeviceError, match="has no name"):
-            trained()[1] | dev
-    model, optimizer = trained()
-    model | md.cpu_device(skip=lambda path, leaf: False)
-    with pytest.raises(md.DeviceError, match="has no name"):
-        optimizer | dev
-
-
-def test_what_is_recalled_keeps_nothing_alive_and_blocks_no_swap():
-    def moved():
-        model = trained()[0]
-        model | md.cpu_device(skip=lambda path, leaf: model is None)
-        torch.utils.swap_tensors(model[0].bias, nn.Parameter(torch.ones(2)))
-        return weakref.ref(model)
-
-    reference = moved()
-    gc.collect()
-    assert reference() is None
-
-
-def test_a_class_that_is_declared_after_a_move():
-    jax = need("jax")
-    cls = dataclasses.make_dataclass("Late", ["x", "table"])
-    x = cls(np.ones(1), np.ones(1))
-    assert (x | HALF).table.dtype == "float16"
-    jax.tree_util.register_dataclass(cls, ["x"], ["table"])
-    assert (x | HALF).table is x.table
-
-
-@pytest.mark.parametrize("error", [TimeoutError, RuntimeError, ValueError])
-def test_a_signal_handlers_error_reaches_the_caller(error, either_path):
-    """The signal comes in each of the calls that a move makes to a tensor, in turn."""
-    calls = []
-
-    class Signalling(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, func, types, args=(), kwargs=None):
-            calls.append(func)
-            if len(calls) == moment:
-                signal.raise_signal(signal.SIGINT)
-            return super().__torch_function__(func, types, args, kwargs)
-
-    def handler(*arguments):
-        raise error("time is up")
-
-    x, dev = [torch.ones(2).as_subclass(Signalling) for _ in range(2)], HALF.with_options()
-    moment = 0
-    x | dev, calls.clear(), x | dev  # The first move makes more calls, to find its routes.
-    before = signal.signal(signal.SIGINT, handler)
-    try:
-        for moment in range(1, len(calls) + 1):  # noqa: B007
-            calls.clear()
-            with pytest.raises(error, match="time is up"):
-                x | dev
-    finally:
-        signal.signal(signal.SIGINT, before)
-    assert moment > 4

@@ -104,3 +104,21 @@ def test_each_tensor_returns_to_its_own_device(place):
         pass
     with pytest.raises(md.DeviceError, match="only parks"):
         md.offloaded(model, md.cpu_device(dtype="half")).__enter__()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_copy_of_a_scripted_or_compiled_module_has_its_own_weights(place):
+    for wrap in (script, lambda module: torch.compile(module, backend="eager")):
+        source = wrap(nn.Sequential(nn.Linear(2, 1)))
+        twin = md.cpu_device(copy=True)(source)
+        twin(torch.ones(2)).backward()
+        assert [p.grad for p in source.parameters()] == [None, None]
+        assert [p.grad.sum() for p in twin.parameters()] == [2, 1]
+
+
+@pytest.mark.parametrize("order", [("ema", "model"), ("model", "ema")])
+def test_a_state_dict_beside_its_model_gets_memory_of_its_own(order):
+    model = nn.Linear(1, 1)
+    parts = {"ema": model.state_dict(), "model": model}
+    out = md.cpu_device(share=False)({key: parts[key] for key in order})
+    assert out["ema"]["weight"].data_ptr() != model.weight.data_ptr()
