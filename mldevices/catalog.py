@@ -28,22 +28,18 @@ class Package(NamedTuple):
     greedy: bool = False
     # The package that has its sparse types, and our module with their `SPARSE`.
     sparse: tuple[str, str] | None = None
-    # For a module that defines classes, or a package above it: ours with their `KINDS`, and
-    # perhaps `FIELDS` and `PLAIN_TO`, the modules whose `to` does no more than a move.
+    # From a module of the package, or a package above that, to our module that lists its classes
+    # in `KINDS`, and perhaps in `FIELDS` and `PLAIN_TO`.
     kinds: Mapping[str, str] = _NONE
-    # For a module whose objects hold arrays that only work where they are: what those are.
+    # The modules whose objects only work where they are, each with `describe`'s words for them.
     left_alone: Mapping[str, str] = _NONE
-    # For a module: its classes that are sources of batches, though they may look like data.
-    loaders: Mapping[str, tuple[str, ...]] = _NONE
-    # The module and name of each class that is an open checkpoint.
-    open_files: tuple[tuple[str, str], ...] = ()
     # Our module whose `node_for` reads the package's registry of container types.
     pytrees: str = ""
     # Whether the fields of its named tuples are trees like a model's, as Adam's moments are.
     states_mirror_models: bool = False
-    # For a module: its classes whose own `|` neither understands a device nor gives way to it.
+    # By module: the classes whose own `|` neither understands a device nor gives way to it.
     pipes: Mapping[str, tuple[str, ...]] = _NONE
-    # The module and name of the like function, where a decorator installs one on each class.
+    # The module and name of such a `|`, where a decorator installs one function on many classes.
     pipe_function: tuple[str, str] | None = None
 
     @property
@@ -67,8 +63,7 @@ PACKAGES = [
         aliases=("np", "scipy"),
         install="pip install numpy",
         sparse=("scipy", "scipy"),
-        kinds={"numpy": "numpy", "numpy.ma": "packages"},
-        open_files=(("numpy.lib.npyio", "NpzFile"),),
+        kinds={"numpy": "numpy", "numpy.lib.npyio": "packages", "numpy.ma": "packages"},
     ),
     Package(
         "cupy",
@@ -124,42 +119,39 @@ PACKAGES = [
     ),
     Package(
         "tensordict",
-        kinds={"tensordict": "packages.tensordict"},
-        pytrees="packages.tensordict",
+        kinds={"tensordict": "packages.on_torch"},
+        pytrees="packages.on_torch",
         pipes={"tensordict": ("TensorDictBase",)},
         pipe_function=("tensordict.tensorclass", "_or"),
     ),
-    Package("safetensors", open_files=(("builtins", "safe_open"),)),
     Package("array_api_strict", pipes={"array_api_strict._array_object": ("Array",)}),
     Package("flax", pipes={"flax.nnx": ("Variable", "State")}),
-    Package(
-        "mldevices",
-        kinds={"mldevices": "packages.mldevices"},
-        left_alone={"mldevices.loaders": "a loader whose batches arrive on a device"},
-    ),
+    Package("mldevices", kinds={"mldevices": "packages.mldevices"}),
     Package(
         "torchmetrics",
-        kinds={"torchmetrics": "packages.torchmetrics"},
+        kinds={"torchmetrics": "packages.on_torch"},
         pipes={"torchmetrics.metric": ("Metric",)},
     ),
     Package("sklearn", kinds={"sklearn": "packages"}, left_alone={"sklearn": _HOST_ONLY}),
     Package(
         "xarray",
-        kinds={"xarray": "packages.xarray"},
+        kinds={"xarray": "packages"},
         left_alone={"xarray": "an index, or data that is not loaded"},
         pipes={"xarray": ("DataArray", "Dataset", "Variable")},
     ),
-    Package("anndata", kinds={"anndata": "packages.anndata"}, left_alone={"anndata": _HOST_ONLY}),
+    Package("anndata", kinds={"anndata": "packages"}, left_alone={"anndata": _HOST_ONLY}),
     Package("optax", kinds={"optax": "packages"}, states_mirror_models=True),
-    Package("datasets", loaders={"datasets.iterable_dataset": ("IterableDataset",)}),
-    Package("grain", loaders={"grain._src.python.dataset.dataset": ("IterDataset", "MapDataset")}),
+    Package("datasets", kinds={"datasets.iterable_dataset": "packages"}),
     *_known(
         "accelerate",
         "bitsandbytes",
         "diffusers",
+        "grain",
         "lightning",
         "lightning_fabric",
         "monai",
+        "pathlib",
+        "random",
         "transformers",
     ),
     *_left_alone(_HOST_ONLY, "astropy"),

@@ -8,12 +8,13 @@ from contextlib import closing, contextmanager
 from typing import Any, TypeVar, overload
 
 from mldevices.adaptors import transaction
-from mldevices.checkpoints.keys import Selected
-from mldevices.checkpoints.recognise import recognise
+from mldevices.checkpoints.formats import recognise
+from mldevices.checkpoints.names import Selected
 from mldevices.checkpoints.source import Mappings, Part, Source
 from mldevices.devices import detection
 from mldevices.devices.selection import as_device
 from mldevices.devices.values import Device
+from mldevices.errors import DeviceError
 
 Model = TypeVar("Model")
 FileName = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -45,11 +46,7 @@ def load(path: FileName, dev: Any, *, into: Any = None, key: str | None = None) 
     if key is not None:
         source = Selected(source, key)
     if into is not None:
-        from mldevices.checkpoints.into import load_into
-        from mldevices.checkpoints.job import Job
-
-        with _progress(source) as progress, _without_collections():
-            return load_into(Job(into, source, device, progress))
+        return _fill(into, source, device)
 
     # A move copies what it finds. What it can't find, such as a tensor that is a dict's key, is
     # still mapped afterwards. The file is then read again, with a copy made of just that.
@@ -65,6 +62,20 @@ def load(path: FileName, dev: Any, *, into: Any = None, key: str | None = None) 
         return result
     del result
     return _read(source, device, Mappings(to_copy=range(second.count)))
+
+
+def _fill(model: Model, source: Source, dev: Device) -> Model:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(model, torch.nn.Module):
+        raise DeviceError(
+            f"into= takes a torch module, not a {type(model).__name__}. For anything else, put "
+            "what load(path, dev) gives in it yourself."
+        )
+    from mldevices.checkpoints.into import load_into  # It imports torch.
+
+    with _progress(source) as progress, _without_collections():
+        load_into(model, source, dev, progress)
+    return model
 
 
 def _read(source: Source, dev: Device, mappings: Mappings) -> Any:

@@ -1,13 +1,16 @@
 """The files of ``torch.save``, read with ``weights_only=True``."""
 
+import gc
 import importlib
 import pickle
 import re
 import threading
 import zipfile
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,7 +25,6 @@ from mldevices.checkpoints.source import (
     reading,
     refusal,
 )
-from mldevices.checkpoints.stand_ins import StandIns
 from mldevices.devices.values import restore_device
 from mldevices.errors import DeviceError, quote, summarize
 from mldevices.interrupts import raise_if_interrupt
@@ -189,3 +191,49 @@ def _numpy_globals(real_class: bool) -> dict[str, Any]:
     for x in (random.RandomState(0), random.default_rng(0), bits[0](0), random.SeedSequence(0)):
         plain += [type(x), x.__reduce__()[0]]
     return {name: x for x in plain + bits for name in _names_of(x)} | _array_globals(real_class)
+
+
+class StandIns:
+    def __init__(self) -> None:
+        # By the name in the file.
+        self.classes: dict[str, type] = {}
+        # By id: each class and each instance, with that name.
+        self._made: dict[int, tuple[Any, str]] = {}
+
+    def add(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.classes[name] = self._note(self._new_class(name), name)
+
+    def _note(self, x: Any, name: str) -> Any:
+        self._made[id(x)] = x, name
+        return x
+
+    def _new_class(self, name: str) -> type:
+        thread = threading.get_ident()
+
+        def new(cls: type, *_: Any) -> Any:
+            if threading.get_ident() != thread:  # torch has one list of allowed classes for all.
+                raise pickle.UnpicklingError(f"Unsupported global: GLOBAL {name}")
+            if name == "builtins.getattr":  # The file may call what this gives.
+                return cls
+            if name == "collections.deque":
+                return self._note([], name)
+            # torch's safe reader gives both items and a state only to this very class.
+            x: Any = Counter()
+            x.__setstate__ = lambda state: None
+            return self._note(x, name)
+
+        return type("StandIn", (), {"__new__": new})
+
+    def found_in(self, data: Any) -> list[str]:
+        """Return the names of those that `data` refers to, however indirectly."""
+        found, seen, pending = set(), {id(data)}, [data] if self._made else []
+        while pending:
+            x = pending.pop()
+            if id(x) in self._made:
+                found.add(self._made[id(x)][1])
+            elif not isinstance(x, type | ModuleType | FunctionType):
+                new = {id(y): y for y in gc.get_referents(x) if id(y) not in seen}
+                seen.update(new)
+                pending += new.values()
+        return sorted(found)

@@ -1,16 +1,23 @@
-"""A loader's position: what it saves of that, and what its attributes show of it."""
+"""A loader's position: what it saves, what its attributes show, and whether it starts afresh."""
 
 import copy
+import hashlib
 import io
 import numbers
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from mldevices.errors import DeviceError, summarize
+from mldevices.adaptors.arrays import dense_parts
+from mldevices.adaptors.packages import RESTARTING_LOADERS
+from mldevices.adaptors.transfer import host
+from mldevices.adaptors.walk.graph import Graph
+from mldevices.adaptors.walk.kinds import ATOMS
+from mldevices.adaptors.walk.registry import table_name
+from mldevices.errors import DeviceError, quote, summarize
 
 # The names that torchdata, Hugging Face and Grain use.
 SAVERS = ("state_dict", "get_state")
@@ -101,3 +108,65 @@ def went_on(first: Marks, last: Marks, now: Marks) -> bool:
     keeps_iterator = any(now.iterators.get(path) is old for path, old in last.iterators.items())
     has_moved = any(last.counts.get(path, n) != n for path, n in first.counts.items())
     return keeps_iterator or (has_moved and not went_back(first.counts, last, now))
+
+
+def may_go_on(loader: Any) -> bool:
+    """Return False if no loop over `loader` could give what the one before had fetched ahead."""
+    if isinstance(loader, Sequence):
+        return False
+    if any(table_name(cls) in RESTARTING_LOADERS for cls in type(loader).__mro__):
+        return False
+    return not getattr(loader, "num_workers", 0)  # Workers drop what they have fetched, too.
+
+
+class Beginning:
+    """How one loop began. `count_left` gives the batches that the `earlier` never handed out."""
+
+    def __init__(
+        self, loader: Any, earlier: "Beginning | None", count_left: Callable[[], int]
+    ) -> None:
+        self._earlier, self._count_left = earlier, count_left
+        self._before = marks_of(loader)
+        self._digest: bytes | None = None
+        self._after: Marks | None = None
+
+    def forget_earlier(self) -> None:
+        self._earlier, self._count_left = None, int
+
+    def note_first(self, loader: Any, batch: Any) -> None:
+        """Raise if the loader may have gone on from where the loop before left it."""
+        self._digest, self._after = _digest_of(batch), marks_of(loader)
+        earlier, count = self._earlier, self._count_left()
+        self.forget_earlier()  # Or each loop would keep all before it.
+        if not (earlier and earlier._after and count):
+            return
+        if self._digest is not None and self._digest == earlier._digest:
+            return
+        has_gone_on = went_on(earlier._after, self._before, self._after)
+        if has_gone_on or not _has_length(loader):
+            raise DeviceError(
+                f"The last loop over {quote(loader)} left {count} prefetched batches, and this one "
+                "doesn't begin as that did, so they may be lost. If it goes on where it stopped, "
+                "give DeviceIterator iter(loader), or prefetch=0. If it starts afresh, call "
+                "close() on the DeviceIterator between loops."
+            )
+
+
+def _has_length(loader: Any) -> bool:
+    try:
+        return len(loader) >= 0
+    except (TypeError, NotImplementedError):
+        return False
+
+
+def _digest_of(batch: Any) -> bytes | None:
+    graph, digest = Graph([batch]), hashlib.blake2b()
+    for branch in graph.branches:
+        digest.update(ascii([x for x in branch.parts.children if type(x) in ATOMS]).encode())
+    try:
+        for visit in graph.leaves:
+            for mover, array in dense_parts(visit.kind, visit.obj):
+                digest.update(host.as_bytes(mover.export([array], leaving=False)[0]))
+    except Exception:  # It can't be read on the host, so it shows nothing.
+        return None
+    return digest.digest()

@@ -13,16 +13,19 @@ from typing import Any
 from mldevices.devices.drivers import find
 from mldevices.devices.hooks import when_imported
 from mldevices.errors import DeviceError
-from mldevices.loaders import private
 
-# By module. Each function returns one object for each that it is given, or one for its only loader.
+# Lightning passes each loader through this private method, to add its sampler.
+_LIGHTNING_ENTRY = "_DataConnector._prepare_dataloader"
+# The functions to wrap, by module. Each returns its only loader, or one result for each argument.
 _ENTRIES = {
     "accelerate.accelerator": ["Accelerator.prepare", "Accelerator.prepare_data_loader"],
     "accelerate.data_loader": ["prepare_data_loader", "skip_first_batches"],
     "lightning.fabric.fabric": ["Fabric.setup_dataloaders"],
     "lightning_fabric.fabric": ["Fabric.setup_dataloaders"],
-    **private.LIGHTNING_ENTRIES,
+    "lightning.pytorch.trainer.connectors.data_connector": [_LIGHTNING_ENTRY],
+    "pytorch_lightning.trainer.connectors.data_connector": [_LIGHTNING_ENTRY],
 }
+# The functions that this version of a trainer lacks. Several ranks then refuse a piped loader.
 _missing: list[str] = []
 
 

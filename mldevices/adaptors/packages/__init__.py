@@ -1,18 +1,94 @@
 """What is known of other packages' classes, as ``package.Class``. No package is imported.
 
-A package that needs more than a few lines has a module of its own beside this table.
+The catalog says which modules of a package these tables are for.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from mldevices.adaptors.arrays.composite import MASKED
 from mldevices.adaptors.walk.containers import Structure, structure_for
 from mldevices.adaptors.walk.graph import Graph
-from mldevices.adaptors.walk.kinds import Constraint, Fields, Inert, InPlace
+from mldevices.adaptors.walk.kinds import (
+    GENERATOR,
+    LOADER,
+    OPEN_FILE,
+    Attr,
+    Constraint,
+    Fields,
+    Inert,
+    InPlace,
+    Parts,
+    Rebuilt,
+)
 from mldevices.adaptors.walk.registry import kind_of
+from mldevices.errors import LeafError, summarize
+
+_ANNDATA_TABLES = ("layers", "obsm", "varm", "obsp", "varp")
+_ON_DISK = Inert("a store on disk")
+
+
+class AnnDataNode(Rebuilt):
+    """It is made anew, since it checks its arrays only when they are set or read."""
+
+    def why_left(self, obj: Any, in_object: bool) -> Inert | None:
+        return _ON_DISK if obj.isbacked else None
+
+    def split(self, obj: Any) -> Parts:
+        children = [obj.X, *(dict(getattr(obj, name)) for name in _ANNDATA_TABLES)]
+        return Parts([*map(Attr, ("X", *_ANNDATA_TABLES))], children, len(children))
+
+    def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
+        rest = {"obs": obj.obs.copy(), "var": obj.var.copy(), "uns": dict(obj.uns), "raw": obj.raw}
+        try:
+            return type(obj)(**dict(zip(map(str, parts.keys), fixed)), **rest)
+        except (TypeError, ValueError) as error:
+            raise LeafError(
+                f"is an AnnData, which can't hold the moved arrays ({summarize(error)}). "
+                "Move its .X on its own."
+            ) from error
+
+
+def _data(array: Any) -> object:
+    variable = getattr(array, "variable", array)
+    if not hasattr(variable, "_data"):  # The public `data` would load what is still on disk.
+        raise LeafError(
+            "is of a version of xarray that mldevices can't read. Move its .data on its own."
+        )
+    return variable._data
+
+
+def _cannot_hold(data: Any) -> str:
+    return f"is xarray's, which can't hold a {type(data).__name__}. Move its .data on its own."
+
+
+class XarrayNode(Rebuilt):
+    """The data moves, and the coordinates stay on the host."""
+
+    def split(self, obj: Any) -> Parts:
+        return Parts([Attr("data")], [_data(obj)], 1)
+
+    def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
+        (data,) = fixed
+        # xarray turns anything else into a NumPy array, which may be one of objects.
+        if not any(hasattr(data, name) for name in ("__array_function__", "__array_namespace__")):
+            raise LeafError(_cannot_hold(data))
+        new = obj.copy(deep=False, data=data)
+        if type(_data(new)) is not type(data):
+            raise LeafError(_cannot_hold(data))
+        return new
+
+
+class XarrayDatasetNode(Rebuilt):
+    def split(self, obj: Any) -> Parts:
+        names = list(obj.data_vars)
+        return Parts(names, [obj.variables[name] for name in names], len(names))
+
+    def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
+        return obj.assign(dict(zip(parts.keys, fixed)))
+
 
 _HOOK = Inert(
     "a hook that places its module",
@@ -55,7 +131,14 @@ class MLXOptimizerNode(Structure):
         yield state.get("learning_rate"), Constraint(keep_dtype=True)
 
 
+# These loaders start afresh in each loop. They can be indexed or look like data in other ways.
+RESTARTING_LOADERS = frozenset(
+    ("datasets.IterableDataset", "grain.IterDataset", "grain.MapDataset")
+)
 KINDS = {
+    **dict.fromkeys(RESTARTING_LOADERS, LOADER),
+    "anndata.AnnData": AnnDataNode(),
+    "builtins.safe_open": OPEN_FILE,  # Of safetensors.
     "accelerate.AlignDevicesHook": _HOOK,
     "accelerate.SequentialHook": _HOOK,
     "accelerate.ModelHook": Inert(_HOOK.reason),
@@ -65,9 +148,16 @@ KINDS = {
     "mlx.Optimizer": MLXOptimizerNode,
     "numpy.MaskedArray": MASKED,
     "numpy.MaskedConstant": Inert("not an array"),
+    "numpy.NpzFile": OPEN_FILE,
+    "pathlib.PurePath": Inert("not an array"),
+    "random.Random": GENERATOR,
     "sklearn.BaseEstimator": EstimatorNode,
     # It can be iterated, but is no loader.
     "transformers.Cache": partial(structure_for, base=object, declared=True),
+    "xarray.DataArray": XarrayNode(),
+    "xarray.Dataset": XarrayDatasetNode(),
+    "xarray.IndexVariable": Inert("an index, which works on the host"),
+    "xarray.Variable": XarrayNode(),
 }
 
 _LIGHTNING = Fields(always_updated=("_device", "_dtype"))

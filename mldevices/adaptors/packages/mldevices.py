@@ -9,7 +9,7 @@ from mldevices.adaptors.arrays.sparse import WRAPPED
 from mldevices.adaptors.plan import Plan, Request, Result
 from mldevices.adaptors.transfer.mover import Mover, mover_for
 from mldevices.adaptors.transfer.routes import destination, result_dtype
-from mldevices.adaptors.walk.kinds import A_DEVICE, RUNTIME
+from mldevices.adaptors.walk.kinds import A_DEVICE, LOADER, RUNTIME
 from mldevices.adaptors.wrappers import MaskedArray, RawArray, SparseArray
 from mldevices.devices.options import Adaptor
 from mldevices.devices.places import NOWHERE, Place
@@ -52,6 +52,8 @@ class _Generator(Array):
 
 
 KINDS = {
+    "mldevices.DeviceIterator": LOADER,
+    "mldevices.Loop": LOADER,
     "mldevices.DeviceRNG": _Generator(),
     Device: A_DEVICE,
     Adaptor: RUNTIME,

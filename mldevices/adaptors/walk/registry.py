@@ -19,12 +19,10 @@ from mldevices.adaptors.walk.containers import BASES, Structure, structure_for
 from mldevices.adaptors.walk.kinds import (
     BUILT_ON_RUNTIME,
     FINALIZED,
-    GENERATOR,
     LOADER,
     NO_FIELDS,
     NUMBER,
     OPAQUE,
-    OPEN_FILE,
     RUNTIME,
     Custom,
     Fields,
@@ -44,8 +42,6 @@ _KINDS: dict[type, Kind] = {
     **dict.fromkeys((type, ModuleType, BuiltinFunctionType), RUNTIME),
     **containers.KINDS,
 }
-# By package and name, as importing these would add a quarter to the time of a first move.
-_NAMED = {("pathlib", "PurePath"): _KINDS[NoneType], ("random", "Random"): GENERATOR}
 _RUNTIME_PACKAGES = frozenset(
     "_thread _weakrefset asyncio concurrent contextvars http logging multiprocessing queue "  # noqa: SIM905
     "sched selectors socket sqlite3 ssl subprocess tarfile tempfile threading unittest weakref "
@@ -53,8 +49,6 @@ _RUNTIME_PACKAGES = frozenset(
 )
 _KNOWN = {module: ours for entry in PACKAGES for module, ours in entry.kinds.items()}
 _LEFT_ALONE = {module: what for entry in PACKAGES for module, what in entry.left_alone.items()}
-_LOADERS = {(m, n) for entry in PACKAGES for m, names in entry.loaders.items() for n in names}
-_OPEN_FILES = {pair for entry in PACKAGES for pair in entry.open_files}
 # A package comes before those that it builds on.
 _REGISTRIES = [(entry.module, entry.pytrees) for entry in reversed(PACKAGES) if entry.pytrees]
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -81,9 +75,20 @@ def table_name(cls: type) -> str:
     return f"{_module_of(cls).partition('.')[0]}.{cls.__name__}"
 
 
-def package_module(cls: type) -> Any:
+def pretrained_by(cls: type) -> str | None:
+    """Return "transformers" or "diffusers" for one of that package's models, or else None."""
+    bases = set(map(table_name, cls.__mro__))
+    if "transformers.PreTrainedModel" in bases:
+        return "transformers"
+    return "diffusers" if "diffusers.ModelMixin" in bases else None
+
+
+def package_module(cls: type) -> ModuleType | None:
     """Return our module about the package of `cls`, if the catalog names one."""
     module = _module_of(cls)
+    if module == "builtins" and cls.__flags__ & _HEAP_TYPE:
+        # It is not Python's own, but of an extension that names no module, as safetensors does.
+        return cast(ModuleType, adaptor("packages"))
     while module and module not in _KNOWN:
         module = module.rpartition(".")[0]
     return adaptor(_KNOWN[module]) if module else None
@@ -95,10 +100,6 @@ def is_listed(cls: type) -> bool:
 
 
 def _cataloged(base: type, cls: type) -> Kind | None:
-    if (_module_of(base), base.__name__) in _LOADERS:
-        return LOADER
-    if (_module_of(base), base.__name__) in _OPEN_FILES:
-        return OPEN_FILE
     kinds = getattr(package_module(base), "KINDS", {})
     kind = kinds.get(base) or kinds.get(table_name(base))
     # A kind that depends on the subclass is listed as the function that makes it.
@@ -138,9 +139,7 @@ def is_loader(cls: type, kind: Kind) -> bool:
         return issubclass(cls, Iterator) or cls.__name__.endswith("Loader")
     if may_be_iterated(cls, kind):
         return issubclass(cls, Iterator) or cls.__name__.endswith(("Loader", "Generator", "Stream"))
-    return kind is LOADER or any(
-        _module_of(b).startswith("mldevices.loaders.") for b in cls.__mro__
-    )
+    return kind is LOADER
 
 
 def _is_written_in_python(cls: type) -> bool:
@@ -163,14 +162,10 @@ def classify(cls: type, registered: Mapping[type, Kind]) -> Verdict:
         plugin = extensions.plugin_for(base)
         if plugin:
             return Verdict(_array_kind(plugin.name))
-        package = _module_of(base).partition(".")[0]
-        kind = _KINDS.get(base) or _NAMED.get((package, base.__name__))
+        kind = _KINDS.get(base) or _cataloged(base, cls)
         if kind:
             return Verdict(kind)
-        kind = _cataloged(base, cls)
-        if kind:
-            return Verdict(kind)
-        if package in _RUNTIME_PACKAGES:
+        if _module_of(base).partition(".")[0] in _RUNTIME_PACKAGES:
             return Verdict(RUNTIME if base is cls else BUILT_ON_RUNTIME)
         if base in BASES:
             builtin = builtin or base

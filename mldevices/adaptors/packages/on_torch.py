@@ -1,12 +1,25 @@
-"""TensorDicts, which record their device and keep caches that a copy must not inherit."""
+"""The packages whose classes are torch's modules or hold its tensors. This imports torch."""
 
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from mldevices.adaptors.torch.modules import ModuleNode
 from mldevices.adaptors.walk.containers import Structure
-from mldevices.adaptors.walk.kinds import NO_STEP, Kind, Parts
+from mldevices.adaptors.walk.graph import Graph
+from mldevices.adaptors.walk.kinds import NO_STEP, Constraint, Kind, Parts
+
+
+class MetricNode(ModuleNode):
+    """A metric of torchmetrics, whose state is sums and counts."""
+
+    def constraints(self, obj: Any) -> Iterator[tuple[Any, Constraint]]:
+        # The state is in attributes, and their defaults in a dict.
+        state = obj.metric_state
+        defaults = [x for x in vars(obj).values() if type(x) is dict and x.keys() == state.keys()]
+        for x in (obj, *(leaf.obj for leaf in Graph([state, defaults]).leaves)):
+            yield x, Constraint(is_sum=True)
+
 
 # What describes the old tensors' memory, or the old parents.
 _STALE = (
@@ -28,7 +41,7 @@ def _devices(content: Any) -> set[Any]:
 
 
 class TensorDictNode(Structure):
-    """A TensorDict or a tensorclass."""
+    """A TensorDict or a tensorclass. It records its device, and has caches that a copy drops."""
 
     library = "torch"
 
@@ -76,5 +89,6 @@ def node_for(cls: type, builtin: type | None) -> Kind | None:
 KINDS = {
     "tensordict.TensorDictBase": lambda cls: (
         ModuleNode() if issubclass(cls, sys.modules["torch"].nn.Module) else TensorDictNode(cls)
-    )
+    ),
+    "torchmetrics.Metric": MetricNode(),
 }
