@@ -12,7 +12,7 @@ _PICKLE_FORMAT = 1
 
 
 class _Wrapper:
-    def __reduce__(self: Any) -> tuple[Any, ...]:
+    def __reduce__(self: Any) -> tuple[object, ...]:
         state, dev = {f.name: getattr(self, f.name) for f in fields(self)}, None
         kind: Any = kind_of(type(self))
         mover, array = kind.dense_part(self)
@@ -120,7 +120,7 @@ class SparseArray(_Wrapper):
         return int(math.prod(self.data.shape))
 
 
-def restore_wrapper(version: int, name: str, state: dict[str, Any], dev: Device | None) -> Any:
+def restore_wrapper(version: int, name: str, state: dict[str, Any], dev: Device | None) -> object:
     """Unpickle a wrapper, with its parts on `dev`. Stored pickles name this function."""
     check_format(version, _PICKLE_FORMAT)
     if dev is not None:

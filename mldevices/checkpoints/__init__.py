@@ -21,10 +21,10 @@ FileName = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
 @overload
-def load(path: FileName, dev: Any, *, into: None = None, key: str | None = None) -> Any: ...
+def load(path: FileName, dev: object, *, into: None = None, key: str | None = None) -> Any: ...
 @overload
-def load(path: FileName, dev: Any, *, into: Model, key: str | None = None) -> Model: ...
-def load(path: FileName, dev: Any, *, into: Any = None, key: str | None = None) -> Any:
+def load(path: FileName, dev: object, *, into: Model, key: str | None = None) -> Model: ...
+def load(path: FileName, dev: object, *, into: object = None, key: str | None = None) -> Any:
     """Read a checkpoint onto ``dev``, a few arrays at a time, with the device's options applied.
 
     It reads safetensors, ``.npz``, ``.npy`` and torch's files, an index of shards, and a folder of
@@ -78,8 +78,8 @@ def _fill(model: Model, source: Source, dev: Device) -> Model:
     return model
 
 
-def _read(source: Source, dev: Device, mappings: Mappings) -> Any:
-    whole: dict[Any, Any] = {}
+def _read(source: Source, dev: Device, mappings: Mappings) -> object:
+    whole: dict[object, object] = {}
     try:
         with closing(source.parts(mappings)) as parts, _progress(source) as progress:
             for part in parts:
@@ -120,9 +120,9 @@ def _progress(source: Source) -> Iterator[transaction.Progress]:
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """Our records of a big model's tensors would set off a full collection, which frees nothing.
+    """Pause the garbage collector, which our records of a big model's tensors would set off.
 
-    With transformers imported, that takes as long as copying 600 MiB.
+    It would free nothing, and with transformers imported it takes as long as copying 600 MiB.
     """
     was_enabled = gc.isenabled()
     try:

@@ -179,9 +179,9 @@ class Npy(Source):
             return
         with reading(self.path), open(self.path, "rb") as file:
 
-            def read(number: int) -> Any:
+            def read(number: int) -> np.ndarray:
                 with _reading_array(self.path, f"array {number}"):
-                    return np.load(file)
+                    return np.asarray(np.load(file))
 
             numbers = itertools.takewhile(lambda _: self._has_another(file), itertools.count())
             yield from map(lambda piece: Part(piece, is_piece=True), pieces(numbers, read))  # noqa: C417
@@ -194,17 +194,17 @@ class Npy(Source):
             raise damaged(self.path, f"it ends in {self.size - at} bytes that are no array")
         return head == _NPY_MAGIC
 
-    def join(self, pieces: dict[Any, Any]) -> Any:
+    def join(self, pieces: dict[object, object]) -> object:
         return list(pieces.values())
 
 
-class _Members(Mapping[str, Any]):
+class _Members(Mapping[str, np.ndarray]):
     """An open ``.npz``, whose errors name the entry."""
 
-    def __init__(self, path: str, file: Any) -> None:
+    def __init__(self, path: str, file: Mapping[str, np.ndarray]) -> None:
         self._path, self._file = path, file
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> np.ndarray:
         with _reading_array(self._path, f"the entry {quote(name)}"):
             return self._file[name]
 
@@ -215,7 +215,7 @@ class _Members(Mapping[str, Any]):
         return len(self._file)
 
 
-def _is_sparse(members: Mapping[str, Any]) -> bool:
+def _is_sparse(members: Mapping[str, np.ndarray]) -> bool:
     """Return whether `scipy.sparse.save_npz` wrote them."""
     names = set(members)
     if not {"format", "shape", "data"} <= names <= _SPARSE_PARTS:
@@ -225,7 +225,7 @@ def _is_sparse(members: Mapping[str, Any]) -> bool:
 
 class Npz(Source):
     @contextmanager
-    def opened(self) -> Iterator[Any]:
+    def opened(self) -> Iterator[_Members]:
         with reading(self.path):
             file = np.load(self.path)
         with file:
@@ -283,17 +283,17 @@ class Safetensors(Source):
                 raise damaged(self.path, summarize(error)) from error
             raise
 
-    def _array(self, file: Any, name: str) -> Any:
+    def _array(self, file: Any, name: str) -> np.ndarray:
         entry = file.get_slice(name)
         if entry.get_dtype() not in _SMALL_FLOATS:
-            return file.get_tensor(name)
+            return np.asarray(file.get_tensor(name))
         dtype = numpy_dtype(_SMALL_FLOATS[entry.get_dtype()])
         if dtype is None:
             raise ImportError(name="ml_dtypes")
         # safetensors looks for these in NumPy itself. It has checked the header that is used here.
         start, end = self._spans[name]
         data = np.fromfile(self.path, np.uint8, end - start, offset=start)
-        return data.view(dtype).reshape(entry.get_shape())
+        return np.reshape(data.view(dtype), entry.get_shape())
 
     @cached_property
     def _spans(self) -> dict[str, list[int]]:
@@ -304,7 +304,7 @@ class Safetensors(Source):
         return {name: [start + n for n in entry["data_offsets"]] for name, entry in header.items()}
 
 
-def _tensor(file: Any, name: str, mappings: Mappings) -> Any:
+def _tensor(file: Any, name: str, mappings: Mappings) -> object:
     x = file.get_tensor(name)
     return x.clone() if mappings.must_copy(x.untyped_storage()) else x
 
@@ -341,7 +341,7 @@ class Shards(Source):
             problem = f"lists {quote(name)}, which no shard holds that the index names for it"
             raise refusal(self.path, problem)
 
-    def check(self, data: Any) -> None:
+    def check(self, data: object) -> None:
         for shard in self._shards.values():
             shard.check(data)
 

@@ -2,10 +2,11 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
+from types import ModuleType
 from typing import Any
 
 from mldevices.adaptors.torch import loading
@@ -109,7 +110,7 @@ def _fill_module(job: Job) -> None:
     return _load(job, saved, match, state)
 
 
-def _load(job: Job, saved: Any, match: Match, state: dict[Any, Any]) -> None:
+def _load(job: Job, saved: Saved, match: Match, state: dict[object, object]) -> None:
     saved.convert(state)
     values = list(state.values())
     clash = saved.clash(state)
@@ -121,9 +122,9 @@ def _load(job: Job, saved: Any, match: Match, state: dict[Any, Any]) -> None:
     job.fill(partial(_load_state_dict, job, saved, match, state), values)
 
 
-def _load_state_dict(job: Job, saved: Any, match: Match, state: Mapping[Any, Any]) -> None:
+def _load_state_dict(job: Job, saved: Saved, match: Match, state: dict[object, object]) -> None:
     saved.complete(state, job.model)
-    seen: list[Any] = []
+    seen: list[tuple[list[str], list[str]]] = []
     # torch's error has the keys only as text. TorchScript hides this method, but runs its hooks.
     register = sys.modules["torch"].nn.Module.register_load_state_dict_post_hook
     with register(job.model, lambda _, keys: seen.append(keys)):
@@ -136,7 +137,7 @@ def _load_state_dict(job: Job, saved: Any, match: Match, state: Mapping[Any, Any
             raise
 
 
-def _explain(match: Match, missing: Any, extra: Any) -> str:
+def _explain(match: Match, missing: Collection[str], extra: Collection[str]) -> str:
     place = f" in {quote(match.key())}" if match.key() else ""
     if not missing:
         return (
@@ -172,8 +173,10 @@ def _fill_adapter(job: Job) -> bool:
     model, peft = job.model, sys.modules.get("peft")
     is_adapter_file = os.path.basename(job.source.path) in PEFT
     adapters = list(getattr(model, "peft_config", None) or ())
-    active: Any = adapters[0] if len(adapters) == 1 else getattr(model, "active_adapter", None)
-    if peft is None or active not in adapters:
+    active: str | None = (
+        adapters[0] if len(adapters) == 1 else getattr(model, "active_adapter", None)
+    )
+    if peft is None or active is None or active not in adapters:
         if is_adapter_file and hasattr(model, "from_pretrained"):
             raise job.refusal(
                 "lacks what the model needs, as it is a PEFT adapter and the model has no active "
@@ -194,7 +197,7 @@ def _fill_adapter(job: Job) -> bool:
     return True
 
 
-def _adapter_names(peft: Any, model: Any, adapter: str) -> dict[str, str | None]:
+def _adapter_names(peft: ModuleType, model: Any, adapter: str) -> dict[str, str | None]:
     """Return the names in an adapter's file, each with the model's own if it has that tensor."""
     state = model.state_dict(keep_vars=True)
     own = {id(x): name for name, x in state.items()}
@@ -202,7 +205,13 @@ def _adapter_names(peft: Any, model: Any, adapter: str) -> dict[str, str | None]
     return {name: own.get(id(x)) for name, x in saved.items()}
 
 
-def _load_adapter(job: Job, peft: Any, adapter: str, needed: dict[str, Any], state: Any) -> None:
+def _load_adapter(
+    job: Job,
+    peft: ModuleType,
+    adapter: str,
+    needed: dict[str, str | None],
+    state: dict[object, object],
+) -> None:
     given = set(state)
     missing, extra = peft.set_peft_model_state_dict(job.model, state, adapter)[:2]
     left = {*missing, None}
@@ -215,7 +224,7 @@ def _load_adapter(job: Job, peft: Any, adapter: str, needed: dict[str, Any], sta
         raise job.refusal(f"has entries that the model lacks: {listed(extra)}")
 
 
-def _check_adapter_config(job: Job, peft: Any, config: Any) -> None:
+def _check_adapter_config(job: Job, peft: ModuleType, config: Any) -> None:
     """The same weights give other outputs under other settings, such as `lora_alpha`."""
     folder = os.path.dirname(job.source.path) or "."
     if not os.path.exists(os.path.join(folder, "adapter_config.json")):
@@ -283,7 +292,7 @@ def _fill_pretrained(job: Job) -> bool:
     return True
 
 
-def _dtype(job: Job, model: Any, is_empty: bool, has_auto: bool) -> tuple[Any, bool]:
+def _dtype(job: Job, model: Any, is_empty: bool, has_auto: bool) -> tuple[object, bool]:
     """Return the dtype for `from_pretrained`, and whether the model is to get the twin's."""
     options, float32 = job.dev.adaptor, DTYPES["float32"]
     is_mixed = not is_empty and len({p.dtype for p in model.parameters()}) > 1
@@ -298,7 +307,7 @@ def _dtype(job: Job, model: Any, is_empty: bool, has_auto: bool) -> tuple[Any, b
 
 
 def _best_twin(
-    job: Job, model: Any, folder: str | None, dtype: Any, is_transformers: bool
+    job: Job, model: Any, folder: str | None, dtype: object, is_transformers: bool
 ) -> Loaded:
     make: Callable[..., Loaded] = type(model).from_pretrained
     if not is_transformers:
@@ -314,7 +323,7 @@ def _best_twin(
     return min(made, key=lambda twin: len(twin[1]["missing_keys"]))
 
 
-def _states(job: Job, model: Any) -> Iterator[dict[Any, Any]]:
+def _states(job: Job, model: Any) -> Iterator[dict[object, object]]:
     """Yield the model's part of a file with our names and with its own, the likelier first."""
     saved = Saved(model)
     match = job.choose(saved)
@@ -365,7 +374,7 @@ def _take_config(model: Any, twin: Any, with_dtypes: bool) -> None:
         model.name_or_path = model.config.name_or_path = twin.config.name_or_path
 
 
-def _generation_config(job: Job, model: Any, twin: Any, folder: str) -> Any:
+def _generation_config(job: Job, model: Any, twin: object, folder: str) -> object:
     ours = getattr(model, "generation_config", None)
     if twin is None and ours and os.path.exists(os.path.join(folder, "generation_config.json")):
         with reading(job.source.path):

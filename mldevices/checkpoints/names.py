@@ -1,7 +1,7 @@
 """Finding one part of a checkpoint: by a model's names, or by ``key=``."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from mldevices.adaptors.walk.kinds import Path
@@ -12,11 +12,15 @@ from mldevices.errors import DeviceError, listed, quote
 COMPILED = "_orig_mod"
 
 
+# A state dict. Its keys are text, but a checkpoint's other dicts may have keys of any type.
+State = Mapping[Any, object]
+
+
 class Match(NamedTuple):
     """One way to read a state dict as a model's."""
 
     path: Path
-    state: Mapping[Any, Any]
+    state: State
     # What the model's names start with, and what stands for that in the file.
     prefixes: tuple[str, str]
     # For each of the model's names that is found: its key in `state`.
@@ -28,13 +32,13 @@ class Match(NamedTuple):
         """Return the `key=` that selects it."""
         return ".".join([*map(str, self.path), *filter(None, [self.prefixes[1][:-1]])])
 
-    def outside(self) -> list[Any]:
+    def outside(self) -> list[object]:
         return [k for k in self.state if not _plain(str(k)).startswith(self.prefixes[1])]
 
-    def renamed(self, names: Iterable[str]) -> dict[Any, Any]:
+    def renamed(self, names: Iterable[str]) -> dict[object, object]:
         """Return what lies under its prefix, as a model with these names would have saved it."""
         ours, theirs = self.prefixes
-        # A later one wins, so a compiled module is found inside its wrapper.
+        # A compiled module and its wrapper have one plain prefix. The module's is later, and wins.
         homes = {_plain(prefix): prefix for name in names for prefix in _prefixes(name)}
 
         def rename(key: str) -> str | None:
@@ -47,22 +51,22 @@ class Match(NamedTuple):
         return renamed(self.state, rename)
 
 
-def renamed(state: Mapping[Any, Any], rename: Callable[[str], str | None]) -> dict[Any, Any]:
+def renamed(state: State, rename: Callable[[str], str | None]) -> dict[object, object]:
     """Return a state dict under other names, less those that get None, with torch's metadata."""
     names = {key: rename(key) if isinstance(key, str) else key for key in state}
-    result: Any = OrderedDict((new, state[key]) for key, new in names.items() if new is not None)
+    result = OrderedDict((new, state[key]) for key, new in names.items() if new is not None)
     metadata = getattr(state, "_metadata", None)
     if isinstance(metadata, Mapping):
         paths = ((rename(path and f"{path}."), notes) for path, notes in metadata.items())
-        result._metadata = {path[:-1]: notes for path, notes in paths if path is not None}
-    return result  # type: ignore[no-any-return]
+        vars(result)["_metadata"] = {path[:-1]: notes for path, notes in paths if path is not None}
+    return result
 
 
 def _plain(name: str) -> str:
     return ".".join(p for p in name.split(".") if p != COMPILED) if COMPILED in name else name
 
 
-def state_dicts(data: Any) -> Iterator[tuple[Path, Mapping[Any, Any]]]:
+def state_dicts(data: object) -> Iterator[tuple[Path, State]]:
     """Yield all that may be a state dict, the outermost first."""
     found: list[tuple[Path, Any]] = [((), data)]
     seen = {id(data)}
@@ -81,8 +85,11 @@ def state_dicts(data: Any) -> Iterator[tuple[Path, Mapping[Any, Any]]]:
                 found.append(((*path, key), child))
 
 
-def nearest(needed: list[list[str]], data: Any) -> list[Match]:
-    """Return the ways in which `data` lacks the least. Each tensor is needed under one name."""
+def nearest(needed: list[list[str]], data: object) -> list[Match]:
+    """Return the matches in `data` that lack the fewest tensors.
+
+    `needed` has a list of names for each tensor, any one of which will do.
+    """
     names = {_plain(name): name for choices in needed for name in choices}
     needed = [list(map(_plain, choices)) for choices in needed]
     starts = _common_prefixes(needed)
@@ -143,7 +150,7 @@ class Selected(Source):
         super().__init__(whole.path, whole.size)
         self._whole, self._key, self.is_whole = whole, key, False
 
-    def check(self, data: Any) -> None:
+    def check(self, data: object) -> None:
         self._whole.check(data)
 
     def parts(self, mappings: Mappings) -> Parts:
@@ -165,7 +172,7 @@ class Selected(Source):
         if not found:
             raise self._lacks(names)
 
-    def _select(self, data: Any, key: str) -> Any:
+    def _select(self, data: object, key: str) -> object:
         items = data if isinstance(data, Mapping) else {}
         items = dict(enumerate(data)) if isinstance(data, list | tuple) else items
         inside = {str(name): x for name, x in items.items()}
@@ -181,10 +188,10 @@ class Selected(Source):
             self.check(data)
         raise self._lacks(_heads(items))
 
-    def _lacks(self, names: Any) -> DeviceError:
+    def _lacks(self, names: Collection[str]) -> DeviceError:
         there = f"The keys there are {listed(names)}" if names else "What is there has no keys"
         return refusal(self.path, f"has nothing under key={quote(self._key)}. {there}")
 
 
-def _heads(data: Any) -> list[str]:
+def _heads(data: Iterable[object]) -> list[str]:
     return list(dict.fromkeys(str(name).partition(".")[0] for name in data))

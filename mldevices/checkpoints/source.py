@@ -7,7 +7,9 @@ import zipfile
 import zlib
 from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from mldevices.adaptors.batches import CHUNK, batched
 from mldevices.errors import DeviceError, printable, summarize
@@ -23,10 +25,11 @@ class Part(NamedTuple):
     is_piece: bool = False
     # The libraries that it should arrive in if the device names none, the best first.
     libraries: tuple[str, ...] = ()
-    # Whether the format says which library each array is of, so that only need changes that.
+    # Whether the format records each array's library, which it keeps if that reaches the device.
     has_own_library: bool = False
 
 
+Key = TypeVar("Key")
 Parts = Generator[Part, None, None]
 
 
@@ -35,10 +38,10 @@ class Mappings:
 
     def __init__(self, to_copy: Container[int] = ()) -> None:
         self._to_copy = to_copy
-        self._memories: dict[int, weakref.ref[Any]] = {}
+        self._memories: dict[int, weakref.ref[object]] = {}
         self.count = 0
 
-    def must_copy(self, memory: Any) -> bool:
+    def must_copy(self, memory: object) -> bool:
         """Return whether the reader is to give a copy of `memory`. If not, it is watched."""
         number, self.count = self.count, self.count + 1
         if number not in self._to_copy:
@@ -59,18 +62,18 @@ class Source:
         # False for one part of a file.
         self.is_whole = True
 
-    def check(self, data: Any) -> None:
+    def check(self, data: object) -> None:
         """Refuse what was read from it, if a class in that could not be made safely."""
 
     def parts(self, mappings: Mappings) -> Parts:
         raise NotImplementedError
 
-    def join(self, pieces: dict[Any, Any]) -> Any:
+    def join(self, pieces: dict[object, object]) -> object:
         """Return what the file holds, given the entries of all its pieces."""
         return pieces
 
     @contextmanager
-    def opened(self) -> Iterator[Any]:
+    def opened(self) -> Iterator[object]:
         """Give all that it holds. Where the format allows, arrays are read as they are used."""
         parts = list(self.parts(Mappings()))
         if parts and not parts[-1].is_piece:
@@ -79,7 +82,9 @@ class Source:
             yield self.join({name: x for part in parts for name, x in part.data.items()})
 
 
-def pieces(names: Iterable[Any], read: Callable[[Any], Any]) -> Iterator[dict[Any, Any]]:
+def pieces(
+    names: Iterable[Key], read: Callable[[Key], np.ndarray]
+) -> Iterator[dict[Key, np.ndarray]]:
     arrays = ((name, read(name)) for name in names)
     # `map`, unlike a loop, keeps no piece while the next is read.
     return map(lambda pair: dict(pair[0]), batched(arrays, lambda item: item[1].nbytes, CHUNK))  # noqa: C417

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from mldevices.devices.values import restore_device
 from mldevices.errors import DeviceError, quote, summarize
 from mldevices.interrupts import raise_if_interrupt
 
+T = TypeVar("T")
 # The number that a file from before torch 1.6 starts with, as pickle writes it.
 OLD_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 _IF_TRUSTED = "If you trust the file, pipe what torch.load gives with weights_only=False"
@@ -47,7 +48,7 @@ _thread = _Thread()
 
 
 class TorchFile(Source):
-    """Only a zip file whose members are not compressed `can_map`."""
+    """A file of `torch.save`. It can be mapped only if it is a zip file with no compression."""
 
     def __init__(self, path: str, size: int, can_map: bool) -> None:
         super().__init__(path, size)
@@ -56,12 +57,12 @@ class TorchFile(Source):
     def parts(self, mappings: Mappings) -> Parts:
         yield Part(self._read(mappings), self._can_map, libraries=("torch",), has_own_library=True)
 
-    def check(self, data: Any) -> None:
+    def check(self, data: object) -> None:
         found = self._stand_ins.found_in(data)
         if found:
             raise self._would_run([*found, *sorted(self._stand_ins.classes.keys() - set(found))])
 
-    def _read(self, mappings: Mappings) -> Any:
+    def _read(self, mappings: Mappings) -> object:
         self._stand_ins = StandIns()
         # torch.load goes by this suffix, whatever the content.
         misleads = self.path.endswith(".safetensors")
@@ -83,7 +84,7 @@ class TorchFile(Source):
             finally:
                 _thread.mappings = None
 
-    def _load(self, torch: Any, name: str) -> Any:
+    def _load(self, torch: ModuleType, name: str) -> object:
         """Read it, with a stand-in for each class or function that is not allowed."""
         known = self._stand_ins.classes
         while True:
@@ -122,7 +123,7 @@ class TorchFile(Source):
 
 
 @cache
-def _torch_that_reports() -> Any:
+def _torch_that_reports() -> ModuleType:
     """Return torch, which now shows `_restore` each storage that it reads.
 
     A function as `map_location` would see them too, but then tensor subclasses can't be loaded.
@@ -132,11 +133,11 @@ def _torch_that_reports() -> Any:
     return torch
 
 
-def _no_location(storage: Any) -> None:
+def _no_location(storage: object) -> None:
     return None
 
 
-def _restore(storage: Any, location: str) -> Any:
+def _restore(storage: Any, location: str) -> object:
     """Outside `load`, this gives None, and torch goes on to its own ways."""
     mappings = _thread.mappings
     if mappings is None:
@@ -146,7 +147,7 @@ def _restore(storage: Any, location: str) -> Any:
 
 
 @contextmanager
-def _plain_values_allowed(serialization: Any) -> Iterator[None]:
+def _plain_values_allowed(serialization: ModuleType) -> Iterator[None]:
     """Allow NumPy's plain values and our devices for a while. Leave the user's list as it is."""
     theirs = set(map(_pickled_name, serialization.get_safe_globals()))
     ours = _numpy_globals(real_class=not theirs.isdisjoint(_array_globals(True)))
@@ -159,7 +160,7 @@ def _pickled_name(allowed: Any) -> str:
     return allowed[1] if type(allowed) is tuple else f"{allowed.__module__}.{allowed.__qualname__}"
 
 
-def _array_globals(real_class: bool) -> dict[str, Any]:
+def _array_globals(real_class: bool) -> dict[str, object]:
     """Return what makes an array. With the class itself, a file could turn bytes into pointers."""
     make = np.empty(0).__reduce__()[0]
     if real_class:
@@ -172,18 +173,18 @@ def _array_globals(real_class: bool) -> dict[str, Any]:
     }
 
 
-def _blank_array(*_: Any) -> Any:
+def _blank_array(*_: object) -> np.ndarray:
     return np.empty(0)
 
 
-def _names_of(x: Any) -> set[str]:
+def _names_of(x: object) -> set[str]:
     """Return the names under which NumPy 2 and NumPy 1 pickle a function or class."""
     name = _pickled_name(x)
     return {name, name.replace("._core.", ".core.")}
 
 
 @cache
-def _numpy_globals(real_class: bool) -> dict[str, Any]:
+def _numpy_globals(real_class: bool) -> dict[str, object]:
     codes = "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "SUMm"
     plain = [np.dtype, np.float32().__reduce__()[0], *(type(np.dtype(code)) for code in codes)]
     random = np.random
@@ -194,38 +195,40 @@ def _numpy_globals(real_class: bool) -> dict[str, Any]:
 
 
 class StandIns:
+    """Inert objects that take the place of a file's unknown classes, so that it can be read."""
+
     def __init__(self) -> None:
         # By the name in the file.
         self.classes: dict[str, type] = {}
-        # By id: each class and each instance, with that name.
-        self._made: dict[int, tuple[Any, str]] = {}
+        # Each stand-in class and instance, by its id, with the name that the file has for it.
+        self._made: dict[int, tuple[object, str]] = {}
 
     def add(self, names: Iterable[str]) -> None:
         for name in names:
             self.classes[name] = self._note(self._new_class(name), name)
 
-    def _note(self, x: Any, name: str) -> Any:
+    def _note(self, x: T, name: str) -> T:
         self._made[id(x)] = x, name
         return x
 
     def _new_class(self, name: str) -> type:
         thread = threading.get_ident()
 
-        def new(cls: type, *_: Any) -> Any:
+        def new(cls: type, *_: object) -> object:
             if threading.get_ident() != thread:  # torch has one list of allowed classes for all.
                 raise pickle.UnpicklingError(f"Unsupported global: GLOBAL {name}")
             if name == "builtins.getattr":  # The file may call what this gives.
                 return cls
             if name == "collections.deque":
                 return self._note([], name)
-            # torch's safe reader gives both items and a state only to this very class.
+            # A file may set both items and a state on it. torch allows that only for a `Counter`.
             x: Any = Counter()
             x.__setstate__ = lambda state: None
             return self._note(x, name)
 
         return type("StandIn", (), {"__new__": new})
 
-    def found_in(self, data: Any) -> list[str]:
+    def found_in(self, data: object) -> list[str]:
         """Return the names of those that `data` refers to, however indirectly."""
         found, seen, pending = set(), {id(data)}, [data] if self._made else []
         while pending:

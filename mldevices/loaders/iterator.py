@@ -19,7 +19,7 @@ from mldevices.devices.values import Device
 from mldevices.errors import DeviceError, quote
 from mldevices.loaders import positions, trainers
 from mldevices.loaders.prefetch import Feed, Work, allows_threads, wait_until_free
-from mldevices.loaders.recognise import is_loader, only_returns_itself
+from mldevices.loaders.recognise import is_iterated, refuse_if_of_a_batch
 from mldevices.loaders.trainers import _Piped
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class DeviceIterator(_Piped, Generic[T]):
     [array([1.], dtype=float16)]
     """
 
-    def __init__(self, dev: Any, iterable: Iterable[T], prefetch: int | None = None) -> None:
+    def __init__(self, dev: object, iterable: Iterable[T], prefetch: int | None = None) -> None:
         self._dev = as_device(dev)
         if not isinstance(iterable, Iterable) and not hasattr(type(iterable), "__getitem__"):
             raise DeviceError(f"{quote(iterable)} is not iterable. Pass a loader or a generator.")
@@ -49,14 +49,14 @@ class DeviceIterator(_Piped, Generic[T]):
             raise DeviceError(f"prefetch={quote(prefetch)} is not a whole number from 0.")
         self._iterable, self._prefetch = iterable, int(prefetch)
         self._loops: list[weakref.ref[Loop]] = []
-        # The last loop's iterator, if a later loop may get the same one, and its feed.
-        self._last: tuple[Any, Feed] | None = None
+        # Of the last loop: its iterator, or None if no later loop can get that, and its feed.
+        self._last: tuple[object, Feed] | None = None
         self._cursor: Loop | None = None
         if type(self) is DeviceIterator and all(hasattr(iterable, name) for name in _STATE):
             self.__class__ = _Stateful
         trainers.teach()
 
-    def _around(self, loader: Any) -> Any:
+    def _around(self, loader: Iterable[object]) -> DeviceIterator[object]:
         return DeviceIterator(self._dev, loader, self._prefetch)
 
     @property
@@ -98,9 +98,12 @@ class DeviceIterator(_Piped, Generic[T]):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name in ("_iterable", "_last"):
             raise AttributeError(name)
-        return _attribute(self, self._iterable, name, self._feed(), self._dev)
+        found = _attribute(self, self._iterable, name, self._feed(), self._dev)
+        if not self._prefetch:  # Nobody prefetches from a batch.
+            refuse_if_of_a_batch(self._iterable, name, found)
+        return found
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name.startswith("_"):
             super().__setattr__(name, value)
         else:
@@ -112,7 +115,7 @@ class DeviceIterator(_Piped, Generic[T]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         if self._last and self._last[0] is not None and (count := self._last[1].waiting()):
             raise DeviceError(
                 f"The loader is {count} prefetched batches ahead of you, and a copy of it would "
@@ -132,7 +135,7 @@ class DeviceIterator(_Piped, Generic[T]):
         feed = self._feed()
         if feed:
             feed.abandon()
-            feed.beginning = None  # The caller means them to go.
+            feed.beginning = None  # The batches were dropped on purpose, so refuse no later loop.
         self._cursor = None
         if isinstance(self._iterable, Generator) and not getattr(
             self._iterable, "gi_running", True
@@ -141,19 +144,22 @@ class DeviceIterator(_Piped, Generic[T]):
 
 
 class _Stateful(DeviceIterator[T]):
-    """From Python 3.12 a `Protocol` doesn't ask `__getattr__`, and Lightning finds these by one."""
+    """A piped loader whose class has the two methods that save and restore a position.
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+    Lightning looks for them with a `Protocol`, which from Python 3.12 doesn't ask `__getattr__`.
+    """
+
+    def state_dict(self, *args: object, **kwargs: object) -> Any:
         return self.__getattr__("state_dict")(*args, **kwargs)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+    def load_state_dict(self, *args: object, **kwargs: object) -> Any:
         return self.__getattr__("load_state_dict")(*args, **kwargs)
 
 
-# By an iterator's id, while it lives: its feed, in case it is piped anew.
-_feeds: dict[int, tuple[weakref.ref[Any], Feed]] = {}
-# The same for a loader that makes a new iterator for each loop, and the feed of the last.
-_earlier: dict[int, tuple[weakref.ref[Any], Feed]] = {}
+# The feed of each live iterator, by its id. If it is piped anew, its waiting batches come first.
+_feeds: dict[int, tuple[weakref.ref[object], Feed]] = {}
+# The last loop's feed, by the id of each live loader that makes a new iterator for each loop.
+_earlier: dict[int, tuple[weakref.ref[object], Feed]] = {}
 
 
 class Loop:
@@ -188,28 +194,33 @@ def _leave(work: Work, feed: Feed) -> None:
         feed.abandon()
 
 
-def _feed_of(source: Any) -> Feed | None:
+def _feed_of(source: object) -> Feed | None:
     """Return the feed that an earlier loop has left for `source`."""
     ref, feed = _feeds.get(id(source), (None, None))
     return feed if ref and ref() is source else None
 
 
-def _depth_of(dev: Device, loader: Any, prefetch: int) -> int:
+def _depth_of(dev: Device, loader: object, prefetch: int) -> int:
     """Return how many batches a thread keeps ready, if `prefetch` are asked for."""
     has_thread = prefetch and allows_threads(dev) and not trainers.must_keep_step(loader)
     return prefetch if has_thread else 0
 
 
-def _join(dev: Device, iterator: Any, prefetch: int, last: tuple[Any, Feed] | None) -> Loop:
+def _join(
+    dev: Device, iterator: Iterator[object], prefetch: int, last: tuple[object, Feed] | None
+) -> Loop:
     """Return a loop that goes on with `iterator` from where it is."""
     depth = _depth_of(dev, iterator, prefetch)
     work = Work(dev, iterator, iterator, depth, kept=True, snapshot=prefetch > 0)
     return _loop(work, _known(iterator, last))
 
 
-def _begin(dev: Device, loader: Any, prefetch: int, last: tuple[Any, Feed] | None) -> Loop:
+def _begin(
+    dev: Device, loader: Iterable[object], prefetch: int, last: tuple[object, Feed] | None
+) -> Loop:
     """Call `iter(loader)`. `last` is the feed of the loop before, with its iterator if kept."""
-    if not only_returns_itself(loader):
+    # A generator's `__iter__`, like any built-in iterator's, touches nothing that a thread uses.
+    if not (isinstance(loader, Iterator) and inspect.ismethoddescriptor(type(loader).__iter__)):
         wait_until_free(loader)
     held = [loader, *(value for _, value in positions.attributes(loader))]
     behind = [(x, feed) for x in held if (feed := _known(x, last)) and feed.start is not None]
@@ -235,7 +246,7 @@ def _begin(dev: Device, loader: Any, prefetch: int, last: tuple[Any, Feed] | Non
     return new
 
 
-def _known(source: Any, last: tuple[Any, Feed] | None) -> Feed | None:
+def _known(source: object, last: tuple[object, Feed] | None) -> Feed | None:
     feed = last[1] if last and last[0] is source is not None else _feed_of(source)
     return None if feed and feed.is_from_before_a_fork() and not feed.waiting() else feed
 
@@ -251,7 +262,7 @@ def _loop(work: Work, feed: Feed | None) -> Loop:
     return Loop(work, feed)
 
 
-def _beginning(loader: Any, before: Feed | None, depth: int) -> positions.Beginning | None:
+def _beginning(loader: object, before: Feed | None, depth: int) -> positions.Beginning | None:
     """Return what compares a loop's first batch with that of the loop before, by any pipe."""
     ref, by_any_pipe = _earlier.get(id(loader), (None, None))
     before = by_any_pipe if ref and ref() is loader else before
@@ -261,7 +272,9 @@ def _beginning(loader: Any, before: Feed | None, depth: int) -> positions.Beginn
     return positions.Beginning(loader, earlier, before.count_left if before else int)
 
 
-def _attribute(piped: Any, owner: Any, name: str, feed: Feed | None, dev: Device) -> Any:
+def _attribute(
+    piped: Iterator[object], owner: object, name: str, feed: Feed | None, dev: Device
+) -> object:
     """Return an attribute of `owner`, a loader or its iterator, for the caller of `piped`."""
     found = getattr(owner, name)
     if name in positions.SAVERS:
@@ -272,7 +285,7 @@ def _attribute(piped: Any, owner: Any, name: str, feed: Feed | None, dev: Device
         return found
 
     @wraps(found)
-    def method(*args: Any, **kwargs: Any) -> Any:
+    def method(*args: object, **kwargs: object) -> object:
         if feed and feed.is_prefetching():
             feed.pause(patient=True)
             if name == "next" and isinstance(owner, Iterator) and not (args or kwargs):
@@ -290,15 +303,17 @@ def _attribute(piped: Any, owner: Any, name: str, feed: Feed | None, dev: Device
     return method
 
 
-def _restore(feed: Feed, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _restore(
+    feed: Feed, method: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
     feed.pause(patient=True)
     result = method(*args, **kwargs)
     feed.restart()
     return result
 
 
-def _on_device(result: Any, dev: Device) -> Any:
-    if is_loader(result):
+def _on_device(result: Any, dev: Device) -> object:
+    if is_iterated(result):
         return DeviceIterator(dev, result)
     kind = kind_of(type(result))
     # A model or a data set is no batch.

@@ -23,15 +23,15 @@ from mldevices.errors import DeviceError, quote, summarize
 SAVERS = ("state_dict", "get_state")
 RESTORERS = ("load_state_dict", "set_state")
 # By the owner's id and the method's name: what it gave, or raised.
-Positions = dict[tuple[int, str], Any]
+Positions = dict[tuple[int, str], object]
 
 
-def savers_of(*owners: Any) -> list[tuple[Any, str]]:
+def savers_of(*owners: object) -> list[tuple[object, str]]:
     distinct = {id(owner): owner for owner in owners}.values()
     return [(o, name) for o in distinct for name in SAVERS if callable(getattr(o, name, None))]
 
 
-def save(savers: list[tuple[Any, str]]) -> Positions:
+def save(savers: list[tuple[object, str]]) -> Positions:
     positions: Positions = {}
     for owner, name in savers:
         try:
@@ -41,31 +41,36 @@ def save(savers: list[tuple[Any, str]]) -> Positions:
     return positions
 
 
-def recall(positions: Positions, owner: Any, name: str, has_arguments: bool) -> Any:
+def recall(positions: Positions, owner: object, name: str, has_arguments: bool) -> object:
     saved = positions.get((id(owner), name), DeviceError("it was not saved"))
-    if not (has_arguments or isinstance(saved, Exception)):
+    if has_arguments:
+        why = "it is saved without arguments"
+    elif isinstance(saved, Exception):
+        why = summarize(saved)
+    else:
         return copy.deepcopy(saved)
-    why = "it is saved without arguments" if has_arguments else summarize(saved)
     raise DeviceError(
         f"The loader has run ahead of your last batch, and its {name}() from then is not known: "
         f"{why}. Pass prefetch=0, or ask between epochs."
     )
 
 
-Path = tuple[Any, ...]
+Path = tuple[object, ...]
+Counts = dict[Path, float]
+# How deep an object's attributes are searched for its position, and how many of them.
 _DEPTH, _MOST = 3, 256
 
 
 class Marks(NamedTuple):
     """An object's counters and inner iterators, by the path of attribute names."""
 
-    counts: dict[Path, Any]
-    iterators: dict[Path, Any]
+    counts: Counts
+    iterators: dict[Path, object]
 
 
-def marks_of(obj: Any) -> Marks:
+def marks_of(obj: object) -> Marks:
     marks = Marks({}, {})
-    found: list[tuple[Path, Any]] = [((), obj)]
+    found: list[tuple[Path, object]] = [((), obj)]
     for path, x in islice(found, _MOST):
         if isinstance(x, numbers.Real):
             marks.counts[path] = float(x)
@@ -82,7 +87,7 @@ def marks_of(obj: Any) -> Marks:
     return marks
 
 
-def attributes(x: Any) -> Iterator[tuple[Any, Any]]:
+def attributes(x: object) -> Iterator[tuple[object, object]]:
     if isinstance(x, type | ModuleType):
         return
     yield from list((x if type(x) is dict else getattr(x, "__dict__", {})).items())
@@ -90,14 +95,16 @@ def attributes(x: Any) -> Iterator[tuple[Any, Any]]:
         yield from ((name, getattr(x, name, None)) for name in vars(cls).get("__slots__", ()))
 
 
-def went_back(start: dict[Path, Any], before: Marks, after: Marks) -> bool:
+def went_back(start: Counts, before: Marks, after: Marks) -> bool:
     """Return whether an inner iterator was replaced, or a count went back the way it came."""
     if any(after.iterators.get(path) is not old for path, old in before.iterators.items()):
         return True
-    return any(
-        (old - start.get(path, 0)) * (after.counts.get(path, old) - old) < 0
-        for path, old in before.counts.items()
-    )
+    for path, old in before.counts.items():
+        first, new = start.get(path, 0), after.counts.get(path, old)
+        rose_then_fell, fell_then_rose = first < old > new, first > old < new
+        if rose_then_fell or fell_then_rose:
+            return True
+    return False
 
 
 def went_on(first: Marks, last: Marks, now: Marks) -> bool:
@@ -110,7 +117,7 @@ def went_on(first: Marks, last: Marks, now: Marks) -> bool:
     return keeps_iterator or (has_moved and not went_back(first.counts, last, now))
 
 
-def may_go_on(loader: Any) -> bool:
+def may_go_on(loader: object) -> bool:
     """Return False if no loop over `loader` could give what the one before had fetched ahead."""
     if isinstance(loader, Sequence):
         return False
@@ -120,10 +127,10 @@ def may_go_on(loader: Any) -> bool:
 
 
 class Beginning:
-    """How one loop began. `count_left` gives the batches that the `earlier` never handed out."""
+    """How one loop began. `count_left` counts what the `earlier` loop fetched in vain."""
 
     def __init__(
-        self, loader: Any, earlier: "Beginning | None", count_left: Callable[[], int]
+        self, loader: object, earlier: "Beginning | None", count_left: Callable[[], int]
     ) -> None:
         self._earlier, self._count_left = earlier, count_left
         self._before = marks_of(loader)
@@ -133,7 +140,7 @@ class Beginning:
     def forget_earlier(self) -> None:
         self._earlier, self._count_left = None, int
 
-    def note_first(self, loader: Any, batch: Any) -> None:
+    def note_first(self, loader: object, batch: object) -> None:
         """Raise if the loader may have gone on from where the loop before left it."""
         self._digest, self._after = _digest_of(batch), marks_of(loader)
         earlier, count = self._earlier, self._count_left()
@@ -159,7 +166,7 @@ def _has_length(loader: Any) -> bool:
         return False
 
 
-def _digest_of(batch: Any) -> bytes | None:
+def _digest_of(batch: object) -> bytes | None:
     graph, digest = Graph([batch]), hashlib.blake2b()
     for branch in graph.branches:
         digest.update(ascii([x for x in branch.parts.children if type(x) in ATOMS]).encode())

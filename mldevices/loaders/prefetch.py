@@ -40,7 +40,8 @@ _PATIENCE = 0.5
 # How long the interpreter waits on exit for a thread that is still computing.
 _PATIENCE_AT_EXIT = 30
 _running: set["Worker"] = set()
-# Freeing a thread runs a finalizer, which could swallow Ctrl-C. So it is done at a safe time.
+# Freeing a thread runs a finalizer, which could swallow Ctrl-C. So threads are kept here, and the
+# finished ones are freed in `Worker.start`, while signals are held.
 _threads: set[threading.Thread] = set()
 
 
@@ -63,7 +64,7 @@ class Bell:
 class Worker:
     """Calls `step` on a thread, in the caller's modes, for as long as it is `wanted`."""
 
-    def __init__(self, dev: Device, loader: Any, kept: bool) -> None:
+    def __init__(self, dev: Device, loader: object, kept: bool) -> None:
         self.wanted, self.bell, self.pid = True, Bell(), os.getpid()
         self._dev, self._loader, self._kept = dev, id(loader), kept
         self._thread: Callable[[], threading.Thread | None] = lambda: None
@@ -87,7 +88,7 @@ class Worker:
 
     def _work(
         self,
-        contexts: list[AbstractContextManager[Any]],
+        contexts: list[AbstractContextManager[object]],
         step: Callable[["Worker"], None],
         fail: Callable[[Exception], None],
     ) -> None:
@@ -126,9 +127,9 @@ def allows_threads(dev: Device) -> bool:
     return all(driver_for(name).allows_threads(dev._target) for name in names)
 
 
-def arrays_in(batch: Any) -> dict[Threaded, list[Any]]:
+def arrays_in(batch: object) -> dict[Threaded, list[object]]:
     """Return the arrays that need care when they pass from one thread to another."""
-    arrays: dict[Threaded, list[Any]] = {}
+    arrays: dict[Threaded, list[object]] = {}
     tree = fast.gather(batch)
     if tree:
         found = [(tree.kinds[cls], x) for cls, xs in tree.arrays.items() for x in xs]
@@ -142,7 +143,7 @@ def arrays_in(batch: Any) -> dict[Threaded, list[Any]]:
     return arrays
 
 
-def wait_until_free(loader: Any) -> None:
+def wait_until_free(loader: object) -> None:
     """Wait for the threads that would be disturbed by `iter(loader)`."""
     for worker in list(_running):
         if worker._loader == id(loader) and (worker._kept or not worker.wanted):
@@ -165,7 +166,8 @@ def _stop_all() -> None:
     for thread in threads:
         thread.join(max(start + _PATIENCE - time.monotonic(), 0))
     for thread in filter(threading.Thread.is_alive, threads):
-        # This ends it when it next runs Python code. One that uses no CPU is blocked, and is left.
+        # A batch may take any time to make, so the thread gets `SystemExit` when it next runs
+        # Python code. If the process uses no CPU, the thread is blocked, and can safely be left.
         ident = ctypes.c_ulong(thread.ident or 0)
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
         while thread.is_alive() and time.monotonic() < start + _PATIENCE_AT_EXIT:
@@ -180,8 +182,8 @@ class Work:
     """What one loop asks of a feed."""
 
     dev: Device
-    loader: Any
-    source: Iterator[Any]
+    loader: object
+    source: Iterator[object]
     depth: int
     # Whether the loader keeps the iterator, and so may give it to a later loop.
     kept: bool
@@ -201,7 +203,7 @@ class _Slot:
     batch: Any = None
     # None if the batch is as the loader gave it.
     dev: Device | None = None
-    arrays: dict[Threaded, list[Any]] = field(default_factory=dict)
+    arrays: dict[Threaded, list[object]] = field(default_factory=dict)
     error: BaseException | None = None
 
     @property
@@ -211,29 +213,29 @@ class _Slot:
 
 
 class Feed:
-    """Prefetched or interrupted batches. It has no reference to the iterator that keeps it."""
+    """Prefetched or interrupted batches. It must not keep its loader's iterator alive."""
 
     def __init__(self) -> None:
-        self._interrupted: list[Any] = []
+        self._interrupted: list[object] = []
         self._ahead: deque[_Slot] = deque()
         self._worker: Worker | None = None
         self._news = Bell()
-        # Held to run the loader, and to read or note its position.
+        # `_turn` is held to run the loader, and `_noting` to read or note its position.
         self._turn, self._noting = threading.Lock(), threading.RLock()
         # After prefetched batches were dropped: the position before them, and their number.
         self.stopped_at: Positions | None = None
         self.abandoned = 0
-        # How its loop began, if the loader makes a new iterator for each; and whether it has.
+        # How this loop began. It is noted only if the loader makes a new iterator for each loop.
         self.beginning: Beginning | None = None
         self._has_begun = False
         # The loader's counters before its first batch, which show whether it has since restarted.
-        self.start: dict[Any, Any] | None = None
-        # Of an iterator that a later loop may get: its counters before the thread's first batch,
-        # which show the way that they run, and after its last.
-        self._base: dict[Any, Any] = {}
+        self.start: positions.Counts | None = None
+        # To notice a reset of an iterator that a later loop may get: its counters before the
+        # thread's first batch, and its marks after the thread's last.
+        self._base: positions.Counts = {}
         self._marks: positions.Marks | None = None
 
-    def take(self, work: Work) -> Any:
+    def take(self, work: Work) -> object:
         while not self._interrupted and (work.depth or self._ahead):
             slot = self._wait_for_slot(work)
             if not slot:
@@ -252,7 +254,7 @@ class Feed:
                 del error  # Or the traceback would hold the error in a cycle.
         return self._take_now(work)
 
-    def _take_now(self, work: Work) -> Any:
+    def _take_now(self, work: Work) -> object:
         box, self._interrupted = self._interrupted, []
         try:
             if not box:
@@ -269,7 +271,7 @@ class Feed:
                 self._interrupted = []
             raise
 
-    def _note(self, work: Work, batch: Any) -> None:
+    def _note(self, work: Work, batch: object) -> None:
         if self.beginning and not self._has_begun:
             self._has_begun = True
             self.beginning.note_first(work.loader, batch)
@@ -286,7 +288,7 @@ class Feed:
         self._news.wait(0.05)
         return None
 
-    def _claim(self, slot: _Slot, dev: Device) -> tuple[Any, BaseException | None]:
+    def _claim(self, slot: _Slot, dev: Device) -> tuple[object, BaseException | None]:
         if slot.halts:
             self.pause(patient=True)
         batch, error = slot.batch, slot.error
@@ -315,7 +317,7 @@ class Feed:
             worker.stop()
             raise
 
-    def _step(self, work: Work, savers: list[tuple[Any, str]], worker: Worker) -> None:
+    def _step(self, work: Work, savers: list[tuple[object, str]], worker: Worker) -> None:
         with self._turn:  # An earlier thread may still be in the loader.
             slots = list(self._ahead)
             if slots and slots[-1].halts:
@@ -350,7 +352,7 @@ class Feed:
     def is_from_before_a_fork(self) -> bool:
         return self._worker is not None and self._worker.pid != os.getpid()
 
-    def position(self, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def position(self, owner: object, name: str, /, *args: object, **kwargs: object) -> object:
         """Return what a method of `owner` gave after the caller's last batch."""
         with self._noting:
             saved = self._ahead[0].before if self._ahead else self.stopped_at
@@ -378,7 +380,7 @@ class Feed:
             self._interrupted = []
         self._news.ring()
 
-    def restart_if_reset(self, source: Any) -> None:
+    def restart_if_reset(self, source: object) -> None:
         """Drop the waiting batches if `source` has gone back since it gave them.
 
         It takes no lock, as a loader may block for ever. If the thread runs meanwhile, it gives up.
@@ -387,7 +389,7 @@ class Feed:
         if not (marks and slots and self._ends_soon()):
             return
         now = positions.marks_of(source)
-        # If only the end waits, any change will do: asking for that again loses nothing.
+        # If all that waits is the end of the data, dropping it loses nothing, so any change counts.
         has_ended = isinstance(slots[0].error, StopIteration) and now.counts != marks.counts
         is_idle = self._ends_soon() and self._marks is marks
         if is_idle and (has_ended or positions.went_back(self._base, marks, now)):
@@ -401,7 +403,9 @@ class Feed:
             self.beginning.forget_earlier()
 
 
-def _fill(slot: _Slot, source: Iterator[Any], dev: Device, note: Callable[[Any], None]) -> None:
+def _fill(
+    slot: _Slot, source: Iterator[object], dev: Device, note: Callable[[object], None]
+) -> None:
     try:
         slot.batch = next(source)
         note(slot.batch)
@@ -419,14 +423,14 @@ def _fill(slot: _Slot, source: Iterator[Any], dev: Device, note: Callable[[Any],
     slot.batch, slot.arrays, slot.dev = batch, arrays, dev
 
 
-def _move(batch: Any, dev: Device, snapshot: bool = False) -> Any:
+def _move(batch: object, dev: Device, snapshot: bool = False) -> object:
     try:
         return move(batch, dev, snapshot)
     except StopIteration as error:  # From a function of the user's. It would end the loop.
         raise RuntimeError("StopIteration was raised while a batch was moved") from error
 
 
-def _move_pinned(batch: Any, dev: Device, snapshot: bool) -> Any:
+def _move_pinned(batch: object, dev: Device, snapshot: bool) -> object:
     try:
         gpu.thread.has_pinned_batch = True
         return _move(batch, dev, snapshot)

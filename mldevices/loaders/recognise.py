@@ -1,63 +1,90 @@
-"""Telling a source of batches from a batch that happens to be iterable."""
+"""Telling a source of batches from a batch that happens to be iterable.
 
-import dis
-from collections.abc import Iterator
-from types import CodeType
-from typing import Any
+The rule reads a class's methods and an object's attributes, and runs none of its code.
+"""
 
-from mldevices.adaptors.walk.registry import may_be_iterated, verdict_on
+import numpy as np
+
+from mldevices.adaptors.walk.containers import Structure
+from mldevices.adaptors.walk.kinds import Leaf
+from mldevices.adaptors.walk.registry import kind_of, may_be_iterated, verdict_on
+from mldevices.errors import DeviceError
+
+# What marks a class as one that can be indexed, a dataclass, an attrs class or a pydantic model.
+_PYDANTIC = "__pydantic_fields_set__"
+_SIGNS_OF_DATA = ("__getitem__", "__dataclass_fields__", "__attrs_attrs__", _PYDANTIC)
 
 
-def is_loader(x: Any) -> bool:
-    """Return whether `x | dev` iterates over `x`."""
-    return may_be_loader(type(x)) and not only_unpacks(x)
+def is_loader(x: object) -> bool:
+    """Return whether `x | dev` iterates over `x`. Raise if it may be a loader or may be data."""
+    if is_iterated(x):
+        return True
+    _refuse_if_nothing_moves(x)
+    return False
+
+
+def is_iterated(x: object) -> bool:
+    """Return whether `x` is a loader by the rule, which takes what it can't decide for data."""
+    return verdict_on(type(x)).is_loader or (may_be_loader(type(x)) and not _is_batch(x))
 
 
 def may_be_loader(cls: type) -> bool:
     verdict = verdict_on(cls)
-    if verdict.is_loader or not may_be_iterated(cls, verdict.kind):
-        return verdict.is_loader
-    record = {"__getitem__", "__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields_set__"}
-    return all(record.isdisjoint(vars(base)) for base in cls.__mro__)
+    if verdict.is_loader:
+        return True
+    return may_be_iterated(cls, verdict.kind) and not _defines(cls, *_SIGNS_OF_DATA)
 
 
-def _code(obj: Any) -> Any:
-    return getattr(getattr(type(obj), "__iter__", None), "__code__", None)
+def refuse_if_of_a_batch(loader: object, name: str, value: object) -> None:
+    """Refuse to give arrays as they are, from a piped loader that may really be a batch."""
+    cls = type(loader)
+    if verdict_on(cls).is_loader or not may_be_loader(cls):
+        return
+    values = value if isinstance(value, list | tuple) else [value]
+    if any(map(_is_array, value.values() if isinstance(value, dict) else values)):
+        raise DeviceError(
+            f"This {cls.__name__} has __iter__, so it was piped as a loader, and its .{name} has "
+            "not moved. If it is a batch, make it a dataclass, or pipe it inside a tuple. If it is "
+            f"a loader, read .{name} from the loader itself."
+        )
 
 
-def only_unpacks(obj: Any) -> bool:
-    """Guess whether an iterable just lists its own attributes, as for ``x, y = batch``.
+def _defines(cls: type, *names: str) -> bool:
+    return any(name in vars(base) for base in cls.__mro__ for name in names)
 
-    Nothing else tells such a batch from a loader. If it is a loader, it is moved whole.
-    """
-    code = _code(obj)
-    if code is None or hasattr(type(obj), "__next__"):
+
+def _is_array(x: object) -> bool:
+    return isinstance(kind_of(type(x)), Leaf)
+
+
+def _is_numeric_array(x: object) -> bool:
+    """An array of text is more likely a loader's file names than a part of a batch."""
+    return _is_array(x) and not (isinstance(x, np.ndarray) and x.dtype.kind in "OSTU")
+
+
+def _is_batch(x: object) -> bool:
+    kind = kind_of(type(x))
+    if not isinstance(kind, Structure):
         return False
-    state = getattr(obj, "__dict__", {})
-    steps = list(_outside_comprehensions(code))
-    used = {step.argval for step in steps if step.opcode in dis.hasname}
-    names = used - {"iter", "list", "tuple", "values"}
-    fields = set(state) if names and names <= {"vars", "__dict__"} else names
-    has_loop = any(step.opname == "FOR_ITER" for step in steps)
-    if has_loop or len(fields) < 2 or not fields <= set(state):
-        return False
-    return any(hasattr(state[name], "dtype") for name in fields)
+    attributes = [value for value in kind.split(x).children if value is not None]
+    count = sum(map(_is_numeric_array, attributes))
+    if _defines(type(x), "to"):
+        return count > 0
+    return count >= 2 and count == len(attributes)
 
 
-def _outside_comprehensions(code: CodeType) -> Iterator[dis.Instruction]:
-    """Before Python 3.12, a comprehension was a function of its own. Leave out the same on each."""
-    is_starting, end = False, 0
-    for step in dis.get_instructions(code):
-        if step.offset < end:
-            continue
-        is_starting = is_starting or step.opname == "LOAD_FAST_AND_CLEAR"
-        if is_starting and step.opname == "FOR_ITER":
-            is_starting, end = False, step.argval
-        else:
-            yield step
+def _refuse_if_nothing_moves(x: object) -> None:
+    """An iterable that looks like data but has no arrays may be a loader that reads files."""
+    cls = type(x)
+    if not may_be_iterated(cls, kind_of(cls)) or _defines(cls, "to", _PYDANTIC):
+        return
+    if any(map(_is_array, getattr(x, "__dict__", {}).values())):  # This spares most batches a walk.
+        return
+    from mldevices.adaptors.walk.graph import Graph  # A plain first move doesn't need it.
 
-
-def only_returns_itself(obj: Any) -> bool:
-    """Return whether `iter(obj)` touches nothing. That only spares a wait for a thread."""
-    code = _code(obj)
-    return isinstance(obj, Iterator) and not (code and (code.co_names or code.co_freevars))
+    if not Graph(x).leaves:
+        raise DeviceError(
+            f"x is a {cls.__name__}, which can be iterated but has no array to move. If it is a "
+            "loader, call DeviceIterator(dev, x). If it is data, pipe it inside a tuple, or teach "
+            "the walk about it with register_node."
+        )

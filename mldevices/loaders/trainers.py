@@ -1,11 +1,11 @@
 """Trainers that make a `DataLoader` anew, to give each rank its share.
 
-None has a way to be told of another kind of loader. So the functions that take one are wrapped,
+None of them can be told of another kind of loader. So the functions that take one are wrapped,
 to get the plain loader in place of a piped one, and their result is piped again.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from types import FunctionType
 from typing import Any
@@ -34,7 +34,7 @@ class _Piped:
 
     _iterable: Any
 
-    def _around(self, loader: Any) -> Any:
+    def _around(self, loader: Iterable[object]) -> object:
         """Return `loader` with the same pipe."""
         raise NotImplementedError
 
@@ -45,7 +45,7 @@ def teach() -> None:
         when_imported(module, partial(_wrap_module, module))
 
 
-def check(loader: Any) -> None:
+def check(loader: object) -> None:
     """Refuse to give every rank all the samples, beside a trainer that could not be taught."""
     torch = sys.modules.get("torch")
     if _missing and torch and isinstance(_bare(loader), torch.utils.data.DataLoader):
@@ -56,16 +56,16 @@ def check(loader: Any) -> None:
             )
 
 
-def must_keep_step(loader: Any) -> bool:
-    """accelerate reads the end of an epoch off its loader, which so must not run ahead."""
+def must_keep_step(loader: object) -> bool:
+    """Return whether it is accelerate's. Run ahead, such a loader ends the epoch too early."""
     return any(c.__module__.partition(".")[0] == "accelerate" for c in type(_bare(loader)).__mro__)
 
 
-def _bare(x: Any) -> Any:
+def _bare(x: object) -> object:
     return _bare(x._iterable) if isinstance(x, _Piped) else x
 
 
-def _piped_like(old: Any, loader: Any) -> Any:
+def _piped_like(old: object, loader: Any) -> Any:
     if not isinstance(old, _Piped):
         return loader
     return old if loader is _bare(old) else old._around(_piped_like(old._iterable, loader))
@@ -80,7 +80,7 @@ def _wrap_module(module: str) -> None:
             _missing.append(f"{module}.{path}")
 
 
-def _wrap_in_place(function: Any, is_method: bool) -> None:
+def _wrap_in_place(function: FunctionType, is_method: bool) -> None:
     """Change the function itself, since setting its name would come too late.
 
     In ``accelerator.prepare(loader | dev)`` it is looked up before the first loader is piped, and
@@ -91,21 +91,21 @@ def _wrap_in_place(function: Any, is_method: bool) -> None:
     original.__kwdefaults__ = function.__kwdefaults__
     function.__kwdefaults__ = {"_mldevices_call": _wrapped(original, is_method)}
     function.__code__ = _forward.__code__.replace(co_freevars=code.co_freevars)
-    function.__wrapped__ = original  # `inspect` reads its signature from this.
+    vars(function)["__wrapped__"] = original  # `inspect` reads its signature from this.
 
 
-def _forward(*args: Any, _mldevices_call: Callable[..., Any], **kwargs: Any) -> Any:
+def _forward(*args: object, _mldevices_call: Callable[..., object], **kwargs: object) -> object:
     return _mldevices_call(*args, **kwargs)
 
 
-def _wrapped(function: Callable[..., Any], is_method: bool) -> Callable[..., Any]:
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+def _wrapped(function: Callable[..., object], is_method: bool) -> Callable[..., object]:
+    def wrapped(*args: object, **kwargs: object) -> object:
         piped = [x for x in (*args, *kwargs.values()) if isinstance(x, _Piped)]
         if not piped:
             return function(*args, **kwargs)
         result = function(*map(_bare, args), **{key: _bare(x) for key, x in kwargs.items()})
         given = args[is_method:]
-        if type(result) in (tuple, list) and len(result) == len(given) > 1:
+        if (type(result) is tuple or type(result) is list) and len(result) == len(given) > 1:
             return type(result)(map(_piped_like, given, result))
         return _piped_like(piped[0], result)
 

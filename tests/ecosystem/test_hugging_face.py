@@ -157,6 +157,14 @@ def test_an_adapters_folder_fills_its_model():
         md.load("adapter", dev, into=llama())
 
 
+def test_a_whole_checkpoint_of_a_model_with_an_adapter_is_read_once(monkeypatch):
+    source, reads, read = fresh(lora), [], torch.load
+    torch.save(source.state_dict(), "whole.pt")
+    monkeypatch.setattr(torch, "load", lambda *a, **k: reads.append(a) or read(*a, **k))
+    assert md.load("whole.pt", "cpu", into=lora())(IDS).logits.equal(source(IDS).logits)
+    assert len(reads) == 1
+
+
 def test_a_diffusers_folder_fills_an_empty_model():
     diffusers, dev = need("diffusers"), md.as_device("sim")
     source = diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=2).eval()

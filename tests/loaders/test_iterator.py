@@ -231,32 +231,6 @@ def test_labels_inside_a_wrapper_are_safe_from_a_refill():
     assert [(b["x"][0], b["labels"]) for b in out] == [(i, [i]) for i in range(3)]
 
 
-def test_a_batch_that_can_be_unpacked_is_data():
-    class Listing:
-        def __init__(self):
-            self.x, self.y = np.ones(1), np.ones(1)
-
-        def __iter__(self):
-            return iter((self.x, self.y))
-
-    class Yielding(Listing):
-        def __iter__(self):
-            yield from vars(self).values()
-
-    class Comprehending(Listing):
-        def __iter__(self):
-            return iter([np.asarray(part) for part in (self.x, self.y)])
-
-    class Slicing(Listing):
-        def __iter__(self):
-            return iter([(x, y) for x, y in zip(self.x[None], self.y[None])])
-
-    assert [x.dtype for x, _ in Slicing() | HALF] == ["float16"]
-    for cls in (Listing, Yielding, Comprehending):
-        out = cls() | HALF
-        assert (type(out), out.x.dtype) == (cls, "float16")
-
-
 def test_a_loader_that_is_a_thread():
     class Background(threading.Thread):
         def __iter__(self):

@@ -17,7 +17,7 @@ from mldevices.devices.places import HOST
 from mldevices.errors import LeafError
 
 
-def leaf_of(x: Any) -> Array:
+def leaf_of(x: object) -> Array:
     kind = kind_of(type(x))
     assert isinstance(kind, Array), f"{type(x).__name__} is not an array"
     return kind
@@ -26,7 +26,7 @@ def leaf_of(x: Any) -> Array:
 class Composite(Array):
     """A leaf that is made of several arrays."""
 
-    def arrays(self, x: Any) -> Sequence[Any]:
+    def arrays(self, x: Any) -> Sequence[object]:
         """Return its arrays, the values first, copying nothing."""
         raise NotImplementedError
 
@@ -34,26 +34,26 @@ class Composite(Array):
         """Return how `describe` shows the dtype."""
         return dtype
 
-    def dense_part(self, x: Any) -> tuple[Mover, Any]:
+    def dense_part(self, x: object) -> tuple[Mover, object]:
         values = self.arrays(x)[0]
         return leaf_of(values).dense_part(values)
 
-    def dense_parts(self, x: Any) -> list[tuple[Mover, Any]]:
+    def dense_parts(self, x: object) -> list[tuple[Mover, object]]:
         return [pair for part in self.arrays(x) for pair in leaf_of(part).dense_parts(part)]
 
-    def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
+    def summary(self, x: Any) -> tuple[str, tuple[int, ...], int]:
         parts = [leaf_of(part).summary(part) for part in self.arrays(x)]
         return self.label(x, parts[0][0]), tuple(x.shape), sum(part[2] for part in parts)
 
 
 class Raw(Composite):
-    def arrays(self, x: Any) -> Sequence[Any]:
+    def arrays(self, x: RawArray) -> Sequence[object]:
         return [x.data]
 
-    def label(self, x: Any, dtype: str) -> str:
+    def label(self, x: RawArray, dtype: str) -> str:
         return f"{x.dtype} (raw)"
 
-    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+    def plan(self, x: RawArray, request: Request, plan: Plan) -> Result | None:
         src, data = self.dense_part(x)
         target = request.target
         route = plan.route(src, data, request)
@@ -77,10 +77,10 @@ class Masked(Composite):
         kind = leaf_of(x.data).refine(x.data)
         return self if isinstance(kind, Array) else kind
 
-    def arrays(self, x: Any) -> Sequence[Any]:
+    def arrays(self, x: Any) -> Sequence[object]:
         return [x.data, x.mask] if x.mask.shape else [x.data]
 
-    def label(self, x: Any, dtype: str) -> str:
+    def label(self, x: object, dtype: str) -> str:
         return f"{dtype} (masked)"
 
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
@@ -96,7 +96,7 @@ class Masked(Composite):
         # A shared mask would let a write to the result hide a value of the input.
         mask = plan.add(x.mask, request._replace(copy=True))
 
-        def join() -> Any:
+        def join() -> object:
             if to_numpy:
                 return _join_masked(data(), mask(), x)
             return MaskedArray(data(), mask(), x.fill_value, x.hard_mask)
@@ -104,7 +104,7 @@ class Masked(Composite):
         return keeping_class(source, private.extra_attributes(source), join) if native else join
 
 
-def _join_masked(data: Any, mask: Any, like: MaskedArray) -> Any:
+def _join_masked(data: np.ndarray, mask: np.ndarray, like: MaskedArray) -> object:
     result: Any = np.ma.MaskedArray(data, mask, hard_mask=like.hard_mask)
     if like.fill_value is not None:
         fill = np.array(like.fill_value)

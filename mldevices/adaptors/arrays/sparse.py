@@ -10,6 +10,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ def convert(parts: SparseArray, wanted: str, block: tuple[int, ...]) -> SparseAr
     return coo if wanted == "coo" else _compress(coo, wanted, block if wanted in BLOCKED else ())
 
 
-def is_rising(indices: Any, indptr: Any) -> bool:
+def is_rising(indices: np.ndarray, indptr: np.ndarray) -> bool:
     """Return whether the indices of each row are sorted and unique."""
     rising = np.ones(len(indices) + 1, bool)
     np.greater(indices[1:], indices[:-1], out=rising[1:-1])
@@ -62,18 +63,18 @@ def is_rising(indices: Any, indptr: Any) -> bool:
     return bool(rising.all())
 
 
-def is_in_range(indices: Any, length: int) -> bool:
+def is_in_range(indices: np.ndarray, length: int) -> bool:
     return not indices.size or bool(indices.min() >= 0 and indices.max() < length)
 
 
-def sums(coo: SparseArray) -> Any:
+def sums(coo: SparseArray) -> np.ndarray:
     """Return the value of each cell that has entries."""
     order, first = _runs(coo.coords, coo.shape, len(coo.data))
     return np.add.reduceat(coo.data[order], np.flatnonzero(first))
 
 
-def _index_type(like: Any, *counts: int) -> Any:
-    return np.int32 if like.itemsize <= 4 and max(counts) < 2**31 else np.int64
+def _index_type(like: np.ndarray, *counts: int) -> np.dtype:
+    return np.dtype(np.int32 if like.itemsize <= 4 and max(counts) < 2**31 else np.int64)
 
 
 def _expand(parts: SparseArray) -> SparseArray:
@@ -89,7 +90,9 @@ def _expand(parts: SparseArray) -> SparseArray:
     return SparseArray("coo", parts.shape, parts.data.reshape(-1), coords=(rows, columns))
 
 
-def _runs(axes: Sequence[Any], shape: Sequence[int], count: int) -> tuple[Any, Any]:
+def _runs(
+    axes: Sequence[np.ndarray], shape: Sequence[int], count: int
+) -> tuple[slice | np.ndarray, np.ndarray]:
     """Return an index that sorts the entries, and which of them then start a new cell."""
     if math.prod(shape) < 2**63:
         key = np.zeros(count, np.int64)
@@ -109,7 +112,7 @@ def _runs(axes: Sequence[Any], shape: Sequence[int], count: int) -> tuple[Any, A
 
 def _compress(coo: SparseArray, wanted: str, block: tuple[int, ...]) -> SparseArray:
     axes, shape = coo.coords, coo.shape
-    within: Sequence[Any] = ()
+    within: Sequence[np.ndarray] = ()
     index = _index_type(axes[0], *shape, len(coo.data))
     if block:
         axes, within = zip(*map(np.divmod, axes, block))
@@ -142,7 +145,7 @@ class Sparse(Composite):
         """Return the form that `x` has now."""
         return Origin(x.format, blocksize=blocksize(x))
 
-    def arrays(self, x: Any) -> Sequence[Any]:
+    def arrays(self, x: Any) -> Sequence[object]:
         return [x.data, *index_arrays(x)]
 
     def split(self, x: Any, leaving: bool) -> SparseArray:
@@ -160,24 +163,24 @@ class Sparse(Composite):
     def join(self, parts: SparseArray, origin: Origin) -> Any:
         raise NotImplementedError
 
-    def label(self, x: Any, dtype: str) -> str:
+    def label(self, x: object, dtype: str) -> str:
         return f"{dtype} ({self.form(x).format})"
 
-    def notes(self, x: Any) -> dict[str, Any]:
+    def notes(self, x: object) -> dict[str, object]:
         """Return the attributes that a user has added."""
         return {}
 
-    def origin(self, x: Any) -> Origin:
+    def origin(self, x: object) -> Origin:
         stored = x._origin if isinstance(x, SparseArray) else vars(x).get(_ORIGIN)
         return Origin(*stored) if stored else self.form(x)
 
-    def remember(self, x: Any, origin: Origin) -> Any:
+    def remember(self, x: object, origin: Origin) -> object:
         if origin != self.form(x):
             with contextlib.suppress(AttributeError):
                 setattr(x, _ORIGIN, tuple(origin))
         return x
 
-    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+    def plan(self, x: object, request: Request, plan: Plan) -> Result | None:
         route = plan.route(*self.dense_part(x), request)
         if route.idle:
             return None
@@ -197,7 +200,7 @@ class Sparse(Composite):
         results = [plan.add(parts.data, request._replace(copy=True))]
         results += [plan.add(i, Request(request.target, copy=True)) for i in index_arrays(parts)]
 
-        def finish() -> Any:
+        def finish() -> object:
             moved = with_arrays(parts, [result() for result in results])
             if target is None:
                 return replace(moved, _origin=tuple(origin))
@@ -230,7 +233,7 @@ def index_arrays(parts: SparseArray) -> Sequence[Any]:
     return parts.coords if parts.format == "coo" else (parts.indices, parts.indptr)
 
 
-def with_arrays(parts: SparseArray, arrays: Sequence[Any]) -> SparseArray:
+def with_arrays(parts: SparseArray, arrays: Sequence[object]) -> SparseArray:
     data, *index = arrays
     if parts.format == "coo":
         return replace(parts, data=data, coords=tuple(index))
@@ -248,20 +251,20 @@ _OWN = "coords col data dtype has_canonical_format indices indptr maxprint offse
 class SciPyLike(Sparse):
     """The sparse types of a module with SciPy's interface."""
 
-    module: Any
+    module: ModuleType
 
     def form(self, x: Any) -> Origin:
         matrix = not isinstance(x, getattr(self.module, "sparray", ()))
         return Origin(x.format, matrix, x.blocksize if x.format == "bsr" else ())
 
-    def arrays(self, x: Any) -> Sequence[Any]:
+    def arrays(self, x: Any) -> Sequence[object]:
         if x.format in ("dok", "lil"):  # Their values are Python objects.
             return [np.broadcast_to(np.zeros((), x.dtype), x.nnz)]
         if x.format == "coo":
             return [x.data, *(getattr(x, "coords", None) or (x.row, x.col))]
         return [x.data, x.offsets] if x.format == "dia" else [x.data, x.indices, x.indptr]
 
-    def notes(self, x: Any) -> dict[str, Any]:
+    def notes(self, x: object) -> dict[str, object]:
         return {k: v for k, v in vars(x).items() if not k.startswith("_") and k not in _OWN}
 
     def split(self, x: Any, leaving: bool) -> SparseArray:

@@ -40,7 +40,7 @@ class AnnDataNode(Rebuilt):
         children = [obj.X, *(dict(getattr(obj, name)) for name in _ANNDATA_TABLES)]
         return Parts([*map(Attr, ("X", *_ANNDATA_TABLES))], children, len(children))
 
-    def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
+    def create(self, obj: Any, parts: Parts, fixed: Sequence[object]) -> object:
         rest = {"obs": obj.obs.copy(), "var": obj.var.copy(), "uns": dict(obj.uns), "raw": obj.raw}
         try:
             return type(obj)(**dict(zip(map(str, parts.keys), fixed)), **rest)
@@ -51,7 +51,7 @@ class AnnDataNode(Rebuilt):
             ) from error
 
 
-def _data(array: Any) -> object:
+def _data(array: object) -> object:
     variable = getattr(array, "variable", array)
     if not hasattr(variable, "_data"):  # The public `data` would load what is still on disk.
         raise LeafError(
@@ -60,17 +60,17 @@ def _data(array: Any) -> object:
     return variable._data
 
 
-def _cannot_hold(data: Any) -> str:
+def _cannot_hold(data: object) -> str:
     return f"is xarray's, which can't hold a {type(data).__name__}. Move its .data on its own."
 
 
 class XarrayNode(Rebuilt):
     """The data moves, and the coordinates stay on the host."""
 
-    def split(self, obj: Any) -> Parts:
+    def split(self, obj: object) -> Parts:
         return Parts([Attr("data")], [_data(obj)], 1)
 
-    def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
+    def create(self, obj: Any, parts: Parts, fixed: Sequence[object]) -> object:
         (data,) = fixed
         # xarray turns anything else into a NumPy array, which may be one of objects.
         if not any(hasattr(data, name) for name in ("__array_function__", "__array_namespace__")):
@@ -86,7 +86,7 @@ class XarrayDatasetNode(Rebuilt):
         names = list(obj.data_vars)
         return Parts(names, [obj.variables[name] for name in names], len(names))
 
-    def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
+    def create(self, obj: Any, parts: Parts, fixed: Sequence[object]) -> object:
         return obj.assign(dict(zip(parts.keys, fixed)))
 
 
@@ -107,7 +107,7 @@ class EstimatorNode(Structure):
         super().__init__(cls)
         self.keeps_numpy = True
 
-    def why_left(self, obj: Any, in_object: bool) -> Inert | None:
+    def why_left(self, obj: object, in_object: bool) -> Inert | None:
         if any(isinstance(kind_of(type(x)), InPlace) for x in vars(obj).values()):
             return None  # It wraps a model, as skorch's do.
         tags = obj.__sklearn_tags__() if hasattr(obj, "__sklearn_tags__") else None
@@ -124,7 +124,7 @@ class MLXOptimizerNode(Structure):
 
     owns_all = True
 
-    def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
+    def constraints(self, obj: object) -> Iterable[tuple[object, Constraint]]:
         state, eps = vars(obj).get("_state", {}), vars(obj).get("eps")
         moment = Constraint(is_state=True, eps=math.inf if isinstance(eps, tuple) else eps)
         yield from ((leaf.obj, moment) for leaf in Graph(state).leaves)

@@ -20,22 +20,22 @@ from mldevices.errors import LeafError
 class _Generator(Array):
     """A `DeviceRNG`, which goes where the arrays that it draws would."""
 
-    def dense_part(self, x: Any) -> tuple[Mover, Any]:
+    def dense_part(self, x: object) -> tuple[Mover, object]:
         raise LeafError("is a random generator")
 
-    def dense_parts(self, x: Any) -> list[tuple[Mover, Any]]:
+    def dense_parts(self, x: object) -> list[tuple[Mover, object]]:
         return []
 
     def library_of(self, x: Any) -> str:
         return str(x._target.library)
 
-    def locate(self, x: Any) -> tuple[str, Place, Any]:
+    def locate(self, x: Any) -> tuple[str, Place, object]:
         return x._target.library, x._target.place, x._target.handle
 
     def likeness(self, x: Any) -> Likeness:
         return Likeness(*self.locate(x), None, x._floats)
 
-    def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
+    def summary(self, x: Any) -> tuple[str, tuple[int, ...], int]:
         return f"{x._floats} (generator)", (), 0
 
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:

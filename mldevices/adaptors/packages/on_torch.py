@@ -13,7 +13,7 @@ from mldevices.adaptors.walk.kinds import NO_STEP, Constraint, Kind, Parts
 class MetricNode(ModuleNode):
     """A metric of torchmetrics, whose state is sums and counts."""
 
-    def constraints(self, obj: Any) -> Iterator[tuple[Any, Constraint]]:
+    def constraints(self, obj: Any) -> Iterator[tuple[object, Constraint]]:
         # The state is in attributes, and their defaults in a dict.
         state = obj.metric_state
         defaults = [x for x in vars(obj).values() if type(x) is dict and x.keys() == state.keys()]
@@ -34,7 +34,7 @@ _STALE = (
 )
 
 
-def _devices(content: Any) -> set[Any]:
+def _devices(content: object) -> set[object]:
     values = content.values() if isinstance(content, dict) else ()
     placed = sys.modules["torch"].Tensor, sys.modules["tensordict"].TensorDictBase
     return {v.device for v in values if isinstance(v, placed)}
@@ -49,13 +49,13 @@ class TensorDictNode(Structure):
         super().__init__(cls)
         self.copies_itself = False  # Its `__copy__` drops the lock.
 
-    def static(self, obj: Any) -> Collection[str]:
+    def static(self, obj: object) -> Collection[str]:
         return (*_STALE, "_device")
 
-    def _step(self, name: Any, value: Any) -> Any:
+    def _step(self, name: object, value: object) -> object:
         return NO_STEP if name in ("_tensordict", "tensordicts") else super()._step(name, value)
 
-    def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[Any]) -> None:
+    def fill(self, new: Any, obj: object, parts: Parts, children: Sequence[object]) -> None:
         super().fill(new, obj, parts, children)
         state = vars(new)
         for name in _STALE:

@@ -49,7 +49,7 @@ _RUNTIME_PACKAGES = frozenset(
 )
 _KNOWN = {module: ours for entry in PACKAGES for module, ours in entry.kinds.items()}
 _LEFT_ALONE = {module: what for entry in PACKAGES for module, what in entry.left_alone.items()}
-# A package comes before those that it builds on.
+# The packages that have a registry of containers. Each is asked before those that it builds on.
 _REGISTRIES = [(entry.module, entry.pytrees) for entry in reversed(PACKAGES) if entry.pytrees]
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -125,21 +125,17 @@ def fields_of(cls: type, registered: Mapping[type, Fields]) -> Fields:
 
 
 def may_be_iterated(cls: type, kind: Kind) -> bool:
-    """Return whether a class is iterable, and is taken for data only if nothing says otherwise."""
-    # Users build loaders on threads and queues.
-    is_guess = kind in (BUILT_ON_RUNTIME, FINALIZED) or (
+    """Return whether a class has `__iter__`, and nothing declares it a container of data."""
+    # Users write loaders in C, build them on threads and queues, and close files in `__del__`.
+    is_guess = kind in (OPAQUE, BUILT_ON_RUNTIME, FINALIZED) or (
         isinstance(kind, Structure) and kind.is_guess
     )
     is_iterable = is_guess and any("__iter__" in vars(base) for base in cls.__mro__)
     return is_iterable and not issubclass(cls, Mapping | Sequence | Set)
 
 
-def is_loader(cls: type, kind: Kind) -> bool:
-    if kind is OPAQUE:
-        return issubclass(cls, Iterator) or cls.__name__.endswith("Loader")
-    if may_be_iterated(cls, kind):
-        return issubclass(cls, Iterator) or cls.__name__.endswith(("Loader", "Generator", "Stream"))
-    return kind is LOADER
+def _is_surely_loader(cls: type, kind: Kind) -> bool:
+    return kind is LOADER or (may_be_iterated(cls, kind) and issubclass(cls, Iterator))
 
 
 def _is_written_in_python(cls: type) -> bool:
@@ -222,17 +218,17 @@ REGISTERED: dict[type, Kind] = {}
 _FIELDS: dict[type, Fields] = {}
 # By the id of each live class. A `WeakKeyDictionary` is several times slower to read.
 _verdicts: dict[int, tuple[weakref.ref[type], Verdict]] = {}
-# Of those, the libraries' own array classes that have no fields. They live for ever anyway.
+# The libraries' own array classes that have no `Fields`. They never die, so they may be keys.
 own_arrays: dict[type, Leaf] = {}
 
 
 def verdict_on(cls: type) -> Verdict:
-    # Another thread may register a type, and start these anew.
+    # A registration on another thread replaces both tables. A stale verdict goes in the old ones.
     verdicts, arrays, key = _verdicts, own_arrays, id(cls)
     if key not in verdicts:
         verdict = classify(cls, REGISTERED)
         verdict = verdict._replace(
-            fields=fields_of(cls, _FIELDS), is_loader=is_loader(cls, verdict.kind)
+            fields=fields_of(cls, _FIELDS), is_loader=_is_surely_loader(cls, verdict.kind)
         )
         verdicts[key] = weakref.ref(cls, partial(verdicts.pop, key)), verdict
         if isinstance(verdict.kind, Leaf) and is_listed(cls) and not any(verdict.fields):
@@ -257,7 +253,7 @@ def forget() -> None:
 class Kinds(dict[type, Kind]):
     """`kind_of` for the length of one walk, at the speed of a dict."""
 
-    # Those of the classes met that have any.
+    # Of the classes met so far: the `Fields` of those that have any, and those that are loaders.
     fields: Mapping[type, Fields] = MappingProxyType({})
     loaders: frozenset[type] = frozenset()
 
@@ -271,14 +267,14 @@ class Kinds(dict[type, Kind]):
         return verdict.kind
 
 
-def _check_class(cls: Any) -> None:
+def _check_class(cls: object) -> None:
     if not isinstance(cls, type):
         raise DeviceError(f"{quote(cls)} is not a class. Pass the class, not an instance.")
     if cls in (object, dict, list, tuple, str, bytes, int, float, bool, type(None)):
         raise DeviceError(f"{cls.__name__} can't be registered. Register a subclass, or use skip=.")
 
 
-def _register(cls: Any, kind: Kind, **functions: Any) -> None:
+def _register(cls: type, kind: Kind, **functions: object) -> None:
     _check_class(cls)
     if functions and issubclass(cls, str):
         raise DeviceError(f"{cls.__name__} is text, which a move always leaves alone.")
@@ -292,26 +288,25 @@ def _register(cls: Any, kind: Kind, **functions: Any) -> None:
 class Registered(Rebuilt):
     """A container that a pair of functions takes apart and puts together."""
 
-    def __init__(self, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
+    def __init__(self, flatten: Callable[..., object], unflatten: Callable[..., object]) -> None:
         self._flatten, self._unflatten = flatten, unflatten
 
-    def split(self, obj: Any) -> Parts:
+    def split(self, obj: object) -> Parts:
         flat = self._flatten(obj)
-        paired = isinstance(flat, tuple | list) and len(flat) == 2
+        children, aux = flat if isinstance(flat, tuple | list) and len(flat) == 2 else (None, None)
         # An array is iterable too, but its rows are not what the user meant.
-        if not paired or not isinstance(flat[0], Iterable) or hasattr(flat[0], "dtype"):
+        if not isinstance(children, Iterable) or hasattr(children, "dtype"):
             raise DeviceError(
                 f"The flatten function of {type(obj).__name__} must return (children, aux), "
                 "where children is a tuple, list or dict."
             )
-        children, aux = flat
         if isinstance(children, Mapping):
             return Parts(list(children), list(children.values()), len(children), aux=aux, form=dict)
         form = list if isinstance(children, list) else tuple
         children = list(children)
         return Parts(range(len(children)), children, len(children), aux=aux, form=form)
 
-    def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
+    def create(self, obj: object, parts: Parts, fixed: Sequence[object]) -> object:
         children = zip(parts.keys, fixed, strict=True) if parts.form is dict else fixed
         return self._unflatten(parts.aux, parts.form(children))
 
@@ -379,7 +374,7 @@ def register_fields(
     forget()
 
 
-def _names(argument: str, given: Any) -> tuple[str, ...]:
+def _names(argument: str, given: str | Iterable[str]) -> tuple[str, ...]:
     names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     if not all(isinstance(name, str) and name and "." not in name for name in names):
         raise DeviceError(
