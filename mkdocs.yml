@@ -21,7 +21,7 @@ plugins:
 nav:
   - Quick start: index.md
   - Jobs:
-      - Train in torch: train.md
+      - Train in torch: torch.md
       - Fine-tune and serve a Hugging Face model: hugging-face.md
       - Shard in JAX: jax.md
       - Write a function for any array library: any-library.md

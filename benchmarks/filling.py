@@ -1,9 +1,7 @@
-"""`load(into=)` beside `from_pretrained` and accelerate: from a folder to a model that can run."""
+"""`load(into=)` beside `from_pretrained`: from a folder to a model that can run."""
 
 import ctypes
 import gc
-import itertools
-import statistics
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -16,12 +14,11 @@ import transformers as hf
 from transformers.initialization import no_init_weights
 
 import mldevices as md
-from benchmarks.big import peak_of
-from benchmarks.harness import Figure, figure
+from benchmarks import harness
+from benchmarks.harness import Race, Row, memory_row
+from benchmarks.memory import peak_of
 
-# By the number of layers, for distilgpt2's size and ten times it: how often each order is run.
-_ROUNDS = {6: 2, 110: 1}
-_MIB = 2**20
+_PEER = "from_pretrained, .to"
 
 
 def _empty(folder: str) -> Any:
@@ -50,20 +47,18 @@ def _from_pretrained(folder: str) -> Any:
     return _free_of(folder, hf.GPT2LMHeadModel.from_pretrained(folder).to("cpu"))
 
 
-def _accelerates(folder: str) -> Any:
-    model = _empty(folder)
-    accelerate.load_checkpoint_in_model(model, folder, device_map={"": "cpu"})
-    return _free_of(folder, model)
-
-
-_PEER = "from_pretrained, .to"
-_SIDES = {"ours": _ours, _PEER: _from_pretrained, "accelerate": _accelerates}
-
-
-def _save(folder: str, layers: int) -> tuple[int, float]:
-    model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=layers))
+def _save(folder: str) -> float:
+    """Save a model of distilgpt2's size, and return that size in MiB."""
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=6))
     model.save_pretrained(folder)
-    return sum(p.nbytes for p in model.parameters()), _answer(model)
+    return sum(p.nbytes for p in model.parameters()) / 2**20
+
+
+def _with_memory_returned(folder: str) -> str:
+    """Give free memory back to the system first, so that neither side reuses the other's pages."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return folder
 
 
 @torch.no_grad()
@@ -71,26 +66,12 @@ def _answer(model: Any) -> float:
     return model.eval()(torch.tensor([[1, 2, 3]])).logits.sum().item()
 
 
-def figures() -> Iterator[Figure]:
-    hf.logging.disable_progress_bar()
-    for layers, count in _ROUNDS.items():
-        runs: dict[str, list[tuple[float, int]]] = {name: [] for name in _SIDES}
-        with tempfile.TemporaryDirectory() as folder:
-            size, answer = _save(folder, layers)
-            for name, side in _SIDES.items():
-                if _answer(side(folder)) != answer:
-                    raise AssertionError(f"{name} gave another model")
-            for order in list(itertools.permutations(_SIDES)) * count:
-                for name in order:
-                    gc.collect(), ctypes.CDLL(None).malloc_trim(0)
-                    runs[name].append(peak_of(partial(_SIDES[name], folder)))
-        what, ours = f"{size / _MIB:,.0f} MiB into an empty GPT-2", runs.pop("ours")
-        extra = {
-            k: (max(peak for _, peak in v) - size) / _MIB for k, v in {"": ours, **runs}.items()
-        }
-        for name, theirs in runs.items():
-            ratio = statistics.median(a / b for (a, _), (b, _) in zip(ours, theirs))
-            ceiling = 1 / 0.9 if name == _PEER else None
-            yield figure(f"{what}: time against {name}", ratio, "x", ceiling)
-        peers = "; ".join(f"{name}: {extra[name]:.0f} MiB" for name in runs)
-        yield figure(f"{what}: extra memory ({peers})", extra[""], "MiB", extra[_PEER] + 64)
+def rows() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        size, data = _save(folder), partial(_with_memory_returned, folder)
+        work, sides = f"{size:.0f} MiB into an empty GPT-2", (_ours, _from_pretrained)
+        yield harness.run(Race(work, _PEER, 0.9, *sides, data, _answer, once=True, rounds=21))
+        ours, theirs = (
+            max(peak_of(partial(side, data())) for _ in range(5)) - size for side in sides
+        )
+        yield memory_row(work, _PEER, ours, theirs, ceiling=theirs + 64)

@@ -197,7 +197,7 @@ def main() -> None:
             print(f"| {library} reaches no GPU | | | | | |")
             continue
         for race in races(dev):
-            print(report.race_line(harness.run(race)), flush=True)
+            print(report.line(harness.run(race)), flush=True)
 
 
 if __name__ == "__main__":

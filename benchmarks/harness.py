@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 _SAMPLE_SECONDS = 0.004
-Figure = dict[str, Any]
+# One line of a table, as `docs/benchmarks.json` stores it.
+Row = dict[str, Any]
 
 
-def figure(what: str, value: float, unit: str, ceiling: float | None) -> Figure:
-    met = None if ceiling is None else value <= ceiling
-    return {"what": what, "value": value, "unit": unit, "ceiling": ceiling, "met": met}
+def memory_row(work: str, peer: str, ours: float, theirs: float, ceiling: float) -> Row:
+    """Return the row for each side's extra memory, in MiB."""
+    row = {"work": work, "peer": peer, "ours_mib": ours, "peer_mib": theirs}
+    return row | {"target": ceiling, "met": ours <= ceiling}
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def _sample(function: Callable[[Any], Any], data: Any, calls: int) -> float:
     return seconds / calls
 
 
-def run(race: Race) -> dict[str, Any]:
+def run(race: Race) -> Row:
     sides = (race.ours, race.theirs)
     for _ in range(4):  # These warm up caches and compilers on both sides.
         ours, theirs = race.ours(race.data()), race.theirs(race.data())

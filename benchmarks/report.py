@@ -9,8 +9,17 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from benchmarks.harness import Row
+
 RACE_HEADER = "| Work | Peer | Ours | Theirs | Times faster | Target |\n|---|---|--:|--:|--:|--:|"
-_MINOR_PEERS = ("Lightning", "accelerate", "TensorDict", "ours without")
+# The rows that the README shows.
+_HEADLINES = (
+    "nn.TransformerEncoder, already there",
+    "nn.TransformerEncoder, cast and back",
+    "MiniLM, cast and back",
+    "CUDA stand-in, host time alone: BATCH, up",
+    "CUDA stand-in, host time alone: BATCH, down",
+)
 
 
 def machine(packages: Iterable[str]) -> str:
@@ -28,38 +37,48 @@ def _duration(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
 
 
-def _goal(goal: float | None, met: bool | None) -> str:
-    return "" if goal is None else f"{goal:g}" if met else f"{goal:g}, **missed**"
+def _target(row: Row) -> str:
+    if "target" not in row:
+        return ""
+    if row["target"] is None:
+        return "  |"
+    return f" {row['target']:.3g}{'' if row['met'] else ', **missed**'} |"
 
 
-def race_line(row: dict[str, Any]) -> str:
-    times = " | ".join(_duration(row[f"{side}_seconds"]) for side in ("ours", "peer"))
-    goal = f" {_goal(row['target'], row['met'])} |" if "target" in row else ""
-    return f"| {row['work']} | {row['peer']} | {times} | {row['ratio']:.2f} |{goal}"
+def line(row: Row) -> str:
+    if "ratio" in row:
+        cells = [_duration(row["ours_seconds"]), _duration(row["peer_seconds"])]
+        cells.append(f"{row['ratio']:.2f}")
+    else:
+        cells = [f"{round(row[side])} MiB" for side in ("ours_mib", "peer_mib")]
+    return f"| {row['work']} | {row['peer']} | {' | '.join(cells)} |{_target(row)}"
 
 
-def limit_line(row: dict[str, Any]) -> str:
-    goal = f" {_goal(row['ceiling'], row['met'])} |" if "ceiling" in row else ""
-    value = f"{row['value']:.0f}" if row["unit"] == "MiB" else f"{row['value']:.3g}"
-    return f"| {row['what']} | {value.replace('-0', '0')} {row['unit']} |{goal}"
-
-
-def measured(row: dict[str, Any]) -> dict[str, Any]:
+def measured(row: Row) -> Row:
     """Return a row as the docs have it, without its target."""
-    return {key: value for key, value in row.items() if key not in ("target", "ceiling", "met")}
+    return {key: value for key, value in row.items() if key not in ("target", "met")}
+
+
+def _race_table(races: Iterable[Row]) -> list[str]:
+    header = ["| Work | Peer | Ours | Theirs | Times faster |", "|---|---|--:|--:|--:|"]
+    return [*header, *map(line, races), ""]
 
 
 def markdown(results: dict[str, Any]) -> str:
-    races = ["| Work | Peer | Ours | Theirs | Times faster |", "|---|---|--:|--:|--:|"]
-    races += map(race_line, results["races"])
-    limits = ["| What | Measured |", "|---|--:|", *map(limit_line, results["limits"])]
-    return "\n".join([f"Measured on {results['machine']}.", "", *races, "", *limits, ""])
+    memory = ["| Extra memory for | Peer | Ours | Theirs |", "|---|---|--:|--:|"]
+    memory += map(line, results["memory"])
+    races = _race_table(results["races"])
+    return "\n".join([f"Measured on {results['machine']}.", "", *races, *memory, ""])
 
 
-def chart(races: list[dict[str, Any]], path: Path) -> None:
+def headlines(results: dict[str, Any]) -> str:
+    return "\n".join(_race_table(row for row in results["races"] if row["work"] in _HEADLINES))
+
+
+def chart(races: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = [row for row in reversed(races) if row["peer"] not in _MINOR_PEERS]
+    rows = races[::-1]
     labels = [f"{row['work']} vs {row['peer']}" for row in rows]
     figure = Figure(figsize=(10, 0.25 * len(rows) + 1), layout="constrained")
     axes = figure.subplots()

@@ -5,21 +5,17 @@ Run as a module under `mldevices sim`, it prints its rows for simulated CUDA as 
 
 import copy
 import json
-import statistics
-import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from benchmarks import harness
-from benchmarks.harness import Figure, Race, figure
+from benchmarks.harness import Race
 from mldevices import as_device
 
 GPT = "distilbert/distilgpt2"
-_LAUNCHER = (sys.executable, "-m", "mldevices", "sim", "--")
 
 
 def _stepper(model: Any, batch: Any, spec: str) -> Callable[[Any], Any]:
@@ -42,23 +38,25 @@ def _generator(model: Any, batch: Any, spec: str) -> Callable[[Any], Any]:
     return lambda _: model.generate(ids, **options).tolist()
 
 
-def _race(gpu: str, work: str, make: Any, model: Any, batch: Any) -> Race:
+def _race(gpu: str, work: str, target: float, make: Any, model: Any, batch: Any) -> Race:
     sides = (make(model, batch, spec) for spec in (gpu, "cpu"))
-    name = "sim" if gpu == "sim" else "simulated CUDA"
-    target = 0.5 if gpu == "cuda" and make is _stepper else 0.33
-    return Race(f"On {name}: {work}", "the CPU", target, *sides, list, repr, once=True, rounds=7)
+    work = f"On simulated CUDA: {work}"
+    return Race(work, "the CPU", target, *sides, list, repr, once=True, rounds=7)
 
 
 def races(gpu: str = "sim") -> Iterator[Race]:
+    """A test runs these on the `sim` device, for their results alone."""
     import transformers as hf
 
     torch.manual_seed(0)
     images = {"pixel_values": torch.rand(4, 3, 224, 224), "labels": torch.tensor([0, 1, 1, 0])}
     vit = hf.ViTConfig(hidden_size=192, num_attention_heads=3, intermediate_size=768)
     resnet = hf.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
-    yield _race(gpu, "a step of ViT-Tiny", _stepper, hf.ViTForImageClassification(vit), images)
     yield _race(
-        gpu, "a step of ResNet-18", _stepper, hf.ResNetForImageClassification(resnet), images
+        gpu, "a step of ViT-Tiny", 0.71, _stepper, hf.ViTForImageClassification(vit), images
+    )
+    yield _race(
+        gpu, "a step of ResNet-18", 0.91, _stepper, hf.ResNetForImageClassification(resnet), images
     )
     try:
         gpt = hf.AutoModelForCausalLM.from_pretrained(GPT)
@@ -67,24 +65,8 @@ def races(gpu: str = "sim") -> Iterator[Race]:
         return
     ids = torch.randint(1, 5000, (2, 64))
     text = {"input_ids": ids, "labels": ids}
-    yield _race(gpu, "a step of distilgpt2", _stepper, gpt, text)
-    yield _race(gpu, "20 tokens from distilgpt2", _generator, gpt, text)
-
-
-def on_simulated_cuda() -> Iterator[dict[str, Any]]:
-    command = [*_LAUNCHER, sys.executable, "-m", "benchmarks.simulated"]
-    return map(json.loads, subprocess.check_output(command, text=True).splitlines())
-
-
-def start_figures() -> Iterator[Figure]:
-    def seconds(*launcher: str) -> float:
-        code = f"import torch; torch.ones(1, device={'cuda' if launcher else 'cpu'!r})"
-        start = time.perf_counter()
-        subprocess.run([*launcher, sys.executable, "-c", code], check=True)
-        return time.perf_counter() - start
-
-    added = statistics.median(seconds(*_LAUNCHER) - seconds() for _ in range(7))
-    yield figure("`mldevices sim` with a warm cache: time added to a start", added, "s", 2)
+    yield _race(gpu, "a step of distilgpt2", 0.83, _stepper, gpt, text)
+    yield _race(gpu, "20 tokens from distilgpt2", 0.63, _generator, gpt, text)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,10 @@ def _waits(log: list[Any]) -> int:
     return sum(entry.action == "wait" for entry in log)
 
 
+def _up_as_half(x: torch.Tensor) -> torch.Tensor:
+    return x.to(GPU, torch.float16) if x.is_floating_point() else x.to(GPU)
+
+
 def _epoch(batches: Any) -> Any:
     for batch in batches:
         last = batch
@@ -44,7 +48,10 @@ def races() -> Iterator[Race]:
     there = host | dev
     name = "CUDA stand-in, host time alone"
     up = partial(to_each, lambda x: x.to(GPU))
-    yield Race(f"{name}: BATCH, up", "a helper's `.to`", 1, dev, up, lambda: host, digest)
+    yield Race(f"{name}: BATCH, up", "a helper's `.to`", 0.95, dev, up, lambda: host, digest)
+    half, cast = dev.with_options(dtype="float16"), partial(to_each, _up_as_half)
+    work, peer = f"{name}: BATCH, up with a `dtype`", "a helper's `.to`, casting floats"
+    yield Race(work, peer, 0.8, half, cast, lambda: host, digest)
     down, home = partial(to_each, torch.Tensor.cpu), cpu_device()
     yield Race(
         f"{name}: BATCH, down", "a helper's `.cpu()`", 0.9, home, down, lambda: there, digest

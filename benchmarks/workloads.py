@@ -49,8 +49,8 @@ def records() -> Any:
     return [Record(floats(3), floats(3), floats(8)) for _ in range(500)]
 
 
-def big(dtype: str = "float32") -> Any:
-    return _rng.random((256 << 20) // np.dtype(dtype).itemsize, dtype)
+def big() -> Any:
+    return floats(64 << 20)
 
 
 def each(function: Callable[[Any], Any], x: Any) -> Any:
@@ -68,7 +68,7 @@ def digest(x: Any) -> Any:
     """Return the structure with each array's device, dtype, shape and a hash of its bytes."""
 
     def one(array: Any) -> Any:
-        where = str(getattr(array, "device", "opencl"))
+        where = str(array.device)
         host = array.cpu() if hasattr(array, "cpu") else array
         host = np.ascontiguousarray(host.get() if hasattr(host, "get") else host)
         return where, host.dtype.name, host.shape, hashlib.sha1(host).hexdigest()

@@ -51,6 +51,7 @@ def test_troubleshooting_quotes_real_messages():
     assert [text for text in quoted if text not in source] == []
 
 
-def test_the_benchmark_page_shows_the_recorded_figures():
+def test_the_benchmark_page_and_the_readme_show_the_recorded_figures():
     results = json.loads((ROOT / "docs" / "benchmarks.json").read_text())
     assert report.markdown(results) in (ROOT / "docs" / "benchmarks.md").read_text()
+    assert report.headlines(results) in (ROOT / "README.md").read_text()
