@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from mldevices.adaptors import attributes, overrides
 from mldevices.adaptors.arrays import Array
-from mldevices.adaptors.plan import Plan
-from mldevices.adaptors.planner import Planner
+from mldevices.adaptors.plan import Plan, by_route
+from mldevices.adaptors.planner import Inputs, Planner
 from mldevices.adaptors.transfer import views
 from mldevices.adaptors.transfer.routes import Route
-from mldevices.adaptors.walk.graph import Graph, Visit, below
+from mldevices.adaptors.walk.graph import LONG, Graph, Visit
 from mldevices.adaptors.walk.kinds import ATOMS, GENERATOR, LOADER, NUMBER, RUNTIME, Custom, Inert
 from mldevices.devices.places import HOST, Place
 from mldevices.devices.selection import as_device
@@ -29,16 +29,14 @@ class Step(NamedTuple):
 
 
 def steps(x: Any, dev: Device) -> list[Step]:
-    planner, plan = Planner(x, dev), Plan(dry=True)
+    planner, plan = Planner(x, Inputs(dev)), Plan(dry=True)
     graph, actions = planner.graph, {}
-    remade: set[Visit] = set()
     for visit in graph.leaves:
         if isinstance(visit.kind, Custom):
             actions[visit] = "moved by its registered function"
         elif isinstance(visit.kind, Array) or visit.kind is NUMBER:
             try:
-                if planner.plan_leaf(plan, visit):
-                    remade.add(visit)
+                planner.plan_leaf(plan, visit)
             except DeviceError as error:
                 actions[visit] = f"fails: {str(error).removeprefix(visit.name()).lstrip(': ')}"
             else:
@@ -48,17 +46,17 @@ def steps(x: Any, dev: Device) -> list[Step]:
                     else visit.constraint.why_on_host or "skipped"
                 )
     sizes: dict[Visit, int] = {}
-    theirs, changes = below(overrides.find(graph)), attributes.changes_of(plan.jobs)
-    for route, jobs in plan.jobs.all():
+    theirs = graph.below(overrides.find(graph))
+    for route, jobs in by_route(plan.jobs).items():
         sources = [job.source for job in jobs]
         shared = views.derived(sources, route.src, route.dst)
         for i, job in enumerate(jobs):
             size = 0 if i in shared else _bytes(route, job.source)
-            sizes[job.leaf] = sizes.get(job.leaf, 0) + size
-            if not actions[job.leaf]:
-                caveat = ", unless its module decides otherwise" if job.leaf in theirs else ""
-                actions[job.leaf] = (_action(route) or "copy") + caveat
-    actions.update((visit, "make anew") for visit in remade if not actions[visit])
+            sizes[job.visit] = sizes.get(job.visit, 0) + size
+            if not actions[job.visit]:
+                caveat = ", unless its module decides otherwise" if job.visit in theirs else ""
+                actions[job.visit] = (_action(route) or "copy") + caveat
+    actions.update((visit, "make anew") for visit in plan.results if not actions[visit])
     found = []
     for visit, action in actions.items():
         pattern = planner.pattern_for(visit)
@@ -66,7 +64,7 @@ def steps(x: Any, dev: Device) -> list[Step]:
         found.append(Step(visit.name(), (action or "nothing") + reason, sizes.get(visit, 0)))
     found += [Step(visit.name(), "pipe its batches", 0) for visit in planner.loaders()]
     try:
-        list(attributes.update(planner, attributes.changes_below(graph, changes)))
+        attributes.add_to(plan, planner, [])
     except DeviceError as error:
         found.append(Step("x", f"fails: {error}", 0))
     return found
@@ -92,8 +90,6 @@ def _bytes(route: Route, x: Any) -> int:
 
 _HEADER = ("path", "library", "device", "dtype", "shape", "bytes")
 _LEFT_HEADER = ("left alone", "type", "why")
-# A longer list of strings or numbers is one row.
-_MAX_ATOMS = 8
 
 
 class Row(NamedTuple):
@@ -205,11 +201,7 @@ def describe(x: Any, dev: Any = None) -> Description:
     entries = [_entry(visit) for visit in graph.leaves]
     for visit in graph.branches:
         children = visit.parts.children
-        if (
-            len(children) > _MAX_ATOMS
-            and not visit.library
-            and ATOMS.issuperset(map(type, children))
-        ):
+        if len(children) > LONG and not visit.library and ATOMS.issuperset(map(type, children)):
             what = f"{len(children)} strings or numbers"
             entries.append(LeftAlone(visit.name(), type(visit.obj).__name__, what))
     return Description(

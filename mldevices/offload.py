@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
-from mldevices.adaptors import attributes, history, transaction
+from mldevices.adaptors import attributes, transaction
 from mldevices.adaptors.arrays import Array
-from mldevices.adaptors.planner import LeafTarget
+from mldevices.adaptors.planner import LeafTarget, observers
 from mldevices.adaptors.walk.graph import Branch, Graph, Visit
 from mldevices.adaptors.walk.kinds import Attr, Inert, InPlace, Kind, OptimizerKind, Path, steps
 from mldevices.devices.options import options_of
@@ -83,8 +83,8 @@ class _Homes:
         for attribute in self._attributes.values():
             attribute.parked = attribute.now()
         with ExitStack() as stack:
-            history.parkings.append(self._note_move)
-            stack.callback(history.parkings.remove, self._note_move)
+            observers.append(self._note_move)
+            stack.callback(observers.remove, self._note_move)
             for kind in self._kinds.values():
                 stack.enter_context(cast(InPlace, kind).watching(self._note_own_move))
             yield
@@ -201,7 +201,7 @@ def _homes_of_models(graph: Graph) -> dict[int, Place]:
     places = dict(_movable(graph))
     for branch in graph.branches:
         if _is_model(branch.kind):
-            inside = sorted(branch.held(), key=lambda child: isinstance(child, Branch))
+            inside = sorted(graph.held(branch), key=lambda child: isinstance(child, Branch))
             home = next((places[child] for child in inside if child in places), None)
             if home:
                 places[branch] = home
@@ -222,12 +222,16 @@ def _movable(graph: Graph) -> Iterator[tuple[Visit, Place]]:
         if isinstance(branch.kind, OptimizerKind)
         for array in branch.kind.borrowed(branch.obj)
     }
-    for visit in graph.owned():
+    for visit in graph.leaves:
         is_lent = id(visit.obj) in borrowed and isinstance(
             visit.parent and visit.parent.kind, OptimizerKind
         )
         kind = visit.kind
-        if isinstance(kind, Array) and not (is_lent or visit.constraint.why_on_host):
+        if (
+            isinstance(kind, Array)
+            and visit.owned
+            and not (is_lent or visit.constraint.why_on_host)
+        ):
             library, place, _ = kind.locate(visit.obj)
             if library == visit.library:
                 yield visit, place

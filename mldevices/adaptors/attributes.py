@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from mldevices.adaptors import history
-from mldevices.adaptors.plan import Jobs
+from mldevices.adaptors.plan import Job, Plan, by_route
 from mldevices.adaptors.planner import Planner
 from mldevices.adaptors.transfer.mover import Mover, mover_for
 from mldevices.adaptors.transfer.routes import Route, cast_dtype
@@ -22,9 +22,10 @@ from mldevices.devices.places import HOST, NOWHERE, Place, Target
 from mldevices.devices.values import Device, device_at
 from mldevices.errors import DeviceError, LeafError, warn
 
-# A device whose name has a word that starts so, such as `storage_device`, is not where the
-# object's arrays are meant to be.
-_ELSEWHERE = re.compile("(?<![a-zA-Z])(cpu|host|offload|stor)|CPU|Cpu|Host|Offload|Stor")
+# A device with one of these words in its name, such as `storage_device`, is not where the object's
+# arrays are meant to be.
+_ELSEWHERE = {"cpu", "host", "offload", "offloaded", "offloading", "storage", "store", "storing"}
+_WORD = re.compile("[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
 class Change(NamedTuple):
@@ -49,32 +50,44 @@ def _change_by(route: Route, x: Any) -> Change:
     return Change(place, route.dtype, route.dst, target, route.result or route.dtype, is_copy)
 
 
-def changes_of(jobs: Jobs[Visit]) -> Changes:
+def changes_of(jobs: list[Job]) -> Changes:
     return [
-        (_change_by(route, members[0].source), [job.leaf for job in members])
-        for route, members in jobs.all()
+        (_change_by(route, alike[0].source), [job.visit for job in alike])
+        for route, alike in by_route(jobs).items()
     ]
 
 
-def from_the_start(planner: Planner, changes: Changes) -> Changes:
-    """Add what has happened to a model's parameters, by their optimizer's move or by `load`."""
-    leaves = planner.graph.leaves
-    if not history.moved_early.may_have(visit.obj for visit in leaves):
-        return changes
+def add_to(plan: Plan, planner: Planner, changes: Changes) -> list[Visit]:
+    """Plan the attributes' new values, and return the containers in which any array changes.
+
+    `changes` are those that modules have made themselves.
+    """
+    changes = [*changes, *changes_of(plan.jobs), *_made_earlier(planner)]
+    if not (changes or planner.graph.kinds.fields):
+        return []
+    below = _changes_below(planner.graph, changes)
+    for visit, value in _updates(planner, below):
+        plan.replace(visit, value)
+    if not plan.dry:
+        _warn_of_leaving(below)
+    return list(below)
+
+
+def _made_earlier(planner: Planner) -> Changes:
+    """Return what has happened to a model's parameters, by their optimizer's move or by `load`."""
     earlier: dict[Change, list[Visit]] = {}
-    for visit in leaves:
-        before = history.moved_early.get(visit.obj)
-        if before and visit.library:
+    for visit, before in history.moved_early(planner.graph):
+        if visit.library:
             now, (dev, dtype) = history.form_of(visit), planner.target_of(visit)
             target = dev._target if dev and dev._place != NOWHERE else Target(now.place)
             change = Change(*before, mover_for(visit.library), target, cast_dtype(now.dtype, dtype))
             earlier.setdefault(change, []).append(visit)
             if before.place == NOWHERE:  # A model that was built empty may also name the host.
                 earlier.setdefault(change._replace(place=HOST), []).append(visit)
-    return [*changes, *earlier.items()]
+    return list(earlier.items())
 
 
-def warn_of_leaving(below: dict[Visit, list[Change]]) -> None:
+def _warn_of_leaving(below: dict[Visit, list[Change]]) -> None:
     for branch, changes in below.items():
         if isinstance(branch, Branch) and any(c.place != c.target.place for c in changes):
             problem = branch.kind.warning_on_leaving(branch.obj)
@@ -82,7 +95,7 @@ def warn_of_leaving(below: dict[Visit, list[Change]]) -> None:
                 return warn(f"{branch.name()} {problem}")
 
 
-def changes_below(graph: Graph, changes: Changes) -> dict[Visit, list[Change]]:
+def _changes_below(graph: Graph, changes: Changes) -> dict[Visit, list[Change]]:
     """Return, for each container, what happens to the arrays below it."""
     found: dict[Visit, list[Change]] = {}
     if not graph.attachments and all(type(branch.obj) in BUILT_IN for branch in graph.branches):
@@ -124,15 +137,23 @@ def _of_helpers(planner: Planner, below: dict[Visit, list[Change]]) -> dict[Visi
 
 def is_updated(name: str, kind: Kind) -> bool:
     """Return whether an attribute records its object's place or dtype."""
-    return name in DEVICE_ATTRIBUTES or (kind is A_DEVICE and not _ELSEWHERE.search(name))
+    if name in DEVICE_ATTRIBUTES:
+        return True
+    return kind is A_DEVICE and _ELSEWHERE.isdisjoint(map(str.lower, _WORD.findall(name)))
 
 
-def update(planner: Planner, below: dict[Visit, list[Change]]) -> Iterator[tuple[Visit, Any]]:
+def _updates(planner: Planner, below: dict[Visit, list[Change]]) -> Iterator[tuple[Visit, Any]]:
     """Add each attribute that changes to the graph, and yield it with its new value.
 
     Raise for an object that is tied to its place.
     """
     graph, dev, helpers = planner.graph, planner.dev, _of_helpers(planner, below)
+    # The types that make an attribute worth a look, whatever its name.
+    telling = {
+        cls
+        for cls, kind in graph.kinds.items()
+        if kind is A_DEVICE or (isinstance(kind, Inert) and kind.why_immovable)
+    }
     for branch in graph.branches:
         changes = below.get(branch, [])
         always = graph.kinds.fields.get(type(branch.obj), NO_FIELDS).always_updated
@@ -141,7 +162,10 @@ def update(planner: Planner, below: dict[Visit, list[Change]]) -> Iterator[tuple
         leaving = any(change.place != change.target.place for change in changes)
         if leaving and (reason := branch.kind.why_immovable(branch.obj)):
             raise branch.blame(LeafError(reason))
-        for position, (key, value) in enumerate(zip(branch.parts.keys, branch.parts.children)):
+        keys, children = branch.parts.keys, branch.parts.children
+        if DEVICE_ATTRIBUTES.isdisjoint(keys) and telling.isdisjoint(map(type, children)):
+            continue
+        for position, (key, value) in enumerate(zip(keys, children)):
             kind = graph.kinds[type(value)]
             if type(kind) is not Inert or not isinstance(key, Attr):
                 continue

@@ -1,23 +1,32 @@
-"""A big model changes a chunk at a time, where its old and new tensors would share one memory.
+"""Dividing a plan into batches. Most plans are one batch.
 
-Each chunk is one edit, made after all that can be refused has been. It frees its sources.
+A big model changes a batch at a time, where its old and new tensors would share one memory. Each
+of those batches frees its sources, so they come after all that can be refused.
 """
 
 import ctypes
 import os
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
-from mldevices import interrupts
-from mldevices.adaptors.journal import Freed, Irreversible
-from mldevices.adaptors.plan import Job, Plan, Result
+from mldevices.adaptors.arrays import Array
+from mldevices.adaptors.journal import Journal
+from mldevices.adaptors.plan import Batch, Edit, Job, Plan, Step, by_route
+from mldevices.adaptors.transfer import views
 from mldevices.adaptors.transfer.mover import Reversible
-from mldevices.adaptors.transfer.routes import Route
-from mldevices.adaptors.walk.graph import Branch, Graph, Visit
+from mldevices.adaptors.walk.graph import Graph, Visit
 from mldevices.adaptors.walk.kinds import InPlace
-from mldevices.adaptors.walk.rebuild import Edit
+from mldevices.adaptors.walk.rebuild import Slot
 
 T = TypeVar("T")
+# It is called with the bytes of each batch that has arrived.
+Progress = Callable[[int], object]
+# A move whose results are no larger than this is made in one piece.
+WHOLE = 60 << 20
+CHUNK = 16 << 20
+# glibc keeps freed blocks of up to 32 MiB, and can't use one for an aligned block of its size.
+_trim_heap = getattr(ctypes.CDLL(None) if os.name == "posix" else None, "malloc_trim", int)
 
 
 def batched(
@@ -57,143 +66,170 @@ def sharing_groups(memories: Mapping[T, Iterable[Hashable]]) -> list[list[T]]:
     return list(groups.values())
 
 
-# A move whose results are no larger than this is made in one piece.
-WHOLE = 60 << 20
-CHUNK = 16 << 20
-
-# glibc keeps freed blocks of up to 32 MiB, and can't use one for an aligned block of its size.
-_trim_heap = getattr(ctypes.CDLL(None) if os.name == "posix" else None, "malloc_trim", int)
-
-
-class _Leaf(NamedTuple):
-    visit: Visit
-    jobs: list[tuple[Route, Job[Visit]]]
-    # A parameter has its own edit. Any other tensor has one job, whose result goes in `slots`.
-    edit: Edit | None
-    slots: list[tuple[Branch, int]]
-
-    def put(self, array: Any) -> None:
-        """Replace the tensor in its modules, and in the graph, which would keep it alive."""
-        self.visit.obj = array
-        for branch, position in self.slots:
-            _, store, key = branch.parts.slots[position]
-            store[key] = branch.parts.children[position] = array  # type: ignore[index]
+def _by_leaf(jobs: list[Job]) -> dict[Visit, list[Job]]:
+    found: dict[Visit, list[Job]] = defaultdict(list)
+    for job in jobs:
+        found[job.visit].append(job)
+    return found
 
 
-class _Chunk:
-    def __init__(self, leaves: list[_Leaf], plan: Plan, irreversible: Irreversible) -> None:
-        self.leaves, self._irreversible = leaves, irreversible
-        pairs = [pair for leaf in leaves for pair in leaf.jobs]
-        self._jobs, self._transfers = [job for _, job in pairs], plan.jobs.part(pairs)
-        self.lossless = all(route.lossless for route, _ in pairs)
-        self._mover = cast(Reversible, pairs[0][0].src)
-        self._started = False
-        self._freed: Freed | None = None
+def _size(jobs: Iterable[Job]) -> int:
+    return sum(job.route.size(job.source) for job in jobs)
+
+
+# A checkpoint.
+
+
+class _Report(Step):
+    def __init__(self, progress: Progress, size: int) -> None:
+        self._progress, self._size = progress, size
+
+    def run(self, journal: Journal) -> None:
+        self._progress(self._size)
+
+
+def take_in_transit(graph: Graph, plan: Plan, progress: Progress) -> list[Batch]:
+    """Take the jobs out of `plan`, as batches that keep little in transit at once."""
+    sizes = {v: v.kind.summary(v.obj)[2] if isinstance(v.kind, Array) else 0 for v in graph.leaves}
+    memories: dict[Visit, list[Hashable]] = {visit: [] for visit in graph.leaves}
+    limit = WHOLE
+    for route, jobs in by_route(plan.jobs).items():
+        if route.src is not route.dst:  # That stages a whole batch, which a cast may enlarge.
+            limit = CHUNK
+        if views.of(route.src).may_overlap([job.source for job in jobs]):
+            for job in jobs:
+                memories[job.visit] += [memory for memory, _, _ in route.src.spans(job.source)]
+
+    def size_of(group: list[Visit]) -> int:
+        return max(map(sizes.__getitem__, group))
+
+    by_leaf, plan.jobs = _by_leaf(plan.jobs), []
+    return [
+        Batch(
+            [job for group in groups for v in group for job in by_leaf[v]],
+            [_Report(progress, size)],
+        )
+        for groups, size in batched(sharing_groups(memories), size_of, limit)
+    ]
+
+
+# A big model.
+
+
+class _Replace(Edit):
+    """Replaces a tensor in its modules, and in the graph, which would keep it alive."""
+
+    def __init__(self, job: Job, slots: list[Slot]) -> None:
+        self.visit, self._job, self._slots = job.visit, job, slots
 
     def do(self) -> None:
-        if not self.lossless:
-            self._irreversible.hold_interrupts()
-        self._transfers.run()
-        with interrupts.held():
-            self._started = True
-            for leaf in self.leaves:
-                if leaf.edit:
-                    leaf.edit.do()
-                else:
-                    leaf.put(leaf.jobs[0][1].result)
-            self._free_sources()
-        if not all(route.cast for route, _ in self._transfers.all()):
-            _trim_heap(0)
-
-    def _free_sources(self) -> None:
-        leaves, sources = self.leaves, [job.source for job in self._jobs]
-
-        def names() -> list[str]:
-            return [leaf.visit.name() for leaf in leaves]
-
-        self._freed = Freed(self._mover, sources, self.lossless, names, self._irreversible)
-        for job in self._jobs:
-            job.source = None
+        self._put(self._job.result)
 
     def undo(self) -> None:
-        with interrupts.held():
-            if self._freed:
-                sources = self._freed.recover([job.result for job in self._jobs])
-                if sources is None:
-                    return
-                for job, source in zip(self._jobs, sources):
-                    job.source = source
-            if self._started:
-                for leaf in self.leaves:
-                    if leaf.edit:
-                        leaf.edit.undo()
-                    else:
-                        leaf.put(leaf.jobs[0][1].source)
-            self._transfers.release()
+        if self._job.source is not None:
+            self._put(self._job.source)
+
+    def _put(self, array: object) -> None:
+        self.visit.obj = array
+        for slot in self._slots:
+            slot.put(array)
+            cast("list[object]", slot.branch.parts.children)[slot.position] = array
 
 
-def take(
-    graph: Graph, plan: Plan, results: dict[Visit, Result], irreversible: Irreversible
-) -> list[Edit]:
-    """Take a big model's leaves out of `plan` and `results`, and return an edit for each chunk."""
-    routes = [(route, jobs) for route, jobs in plan.jobs.all() if route.stays_in_one_memory]
-    if sum(route.size(job.source) for route, jobs in routes for job in jobs) <= WHOLE:
+class _HoldInterrupts(Step):
+    def run(self, journal: Journal) -> None:
+        journal.hold_interrupts()
+
+
+class _Free(Step):
+    """Frees the sources of some jobs. An edit whose source can't be made again is not undone."""
+
+    def __init__(self, jobs: list[Job]) -> None:
+        self._jobs = jobs
+
+    def run(self, journal: Journal) -> None:
+        jobs = self._jobs
+        mover, sources = cast(Reversible, jobs[0].route.src), [job.source for job in jobs]
+        recover = journal.before_freeing(mover, sources, _is_lossless(jobs), self._names)
+
+        def bring_back() -> None:
+            recovered = recover([job.result for job in jobs]) or [None] * len(jobs)
+            for job, source in zip(jobs, recovered):
+                job.source = source
+
+        journal.on_failure(bring_back)
+        del sources
+        for job in jobs:
+            job.source = None
+        if not all(job.route.cast for job in jobs):
+            _trim_heap(0)
+
+    def _names(self) -> list[str]:
+        return [visit.name() for visit in _by_leaf(self._jobs)]
+
+
+def _is_lossless(jobs: list[Job]) -> bool:
+    return all(job.route.lossless for job in jobs)
+
+
+def take_freeing(graph: Graph, plan: Plan) -> list[Batch]:
+    """Take a big model's leaves out of `plan`, as batches that free their sources."""
+    if _size(job for job in plan.jobs if job.route.stays_in_one_memory) <= WHOLE:
         return []
-    groups = _groups(graph, plan, results)
-    if not _fits([leaf for group in groups for leaf in group]):
-        return []  # It would fail midway. In one piece it fails with nothing changed.
-
-    taken = {leaf.visit for group in groups for leaf in group}
-    plan.jobs.drop(taken)
-    plan.edits[:] = [edit for edit in plan.edits if edit.visit not in taken]
-    for visit in taken:
-        results.pop(visit, None)
-    chunks = [
-        _Chunk([leaf for group in batch for leaf in group], plan, irreversible)
-        for batch, _ in batched(groups, _size, CHUNK)
+    by_leaf = _by_leaf(plan.jobs)
+    edits: dict[Visit, Edit] = {edit.visit: edit for edit in plan.edits}
+    groups = [
+        [job for visit in group for job in by_leaf[visit]]
+        for group in _independent(graph, plan, by_leaf, edits)
     ]
-    chunks.sort(key=lambda chunk: not chunk.lossless)  # What can't be undone goes last.
-    return [Edit(chunk.do, chunk.undo, chunk.leaves[0].visit) for chunk in chunks]
+    if not _fits([job for group in groups for job in group]):
+        return []  # It would fail midway. In one piece it fails with nothing changed.
+    taken = {job.visit: job for group in groups for job in group}
+    plan.jobs = [job for job in plan.jobs if job.visit not in taken]
+    plan.edits = [edit for edit in plan.edits if edit.visit not in taken]
+    for visit, job in taken.items():
+        if visit not in edits:
+            del plan.results[visit]
+            edits[visit] = _Replace(job, [Slot(*holder) for holder in graph.parents[visit]])
+    lossless: list[Batch] = []
+    lossy: list[Batch] = []
+    for some, _ in batched(groups, _size, CHUNK):
+        jobs = [job for group in some for job in group]
+        batch = Batch(jobs, [*map(edits.__getitem__, _by_leaf(jobs)), _Free(jobs)])
+        (lossless if _is_lossless(jobs) else lossy).append(batch)
+    # What can't be undone goes last.
+    return [*lossless, Batch([], [_HoldInterrupts()]), *lossy] if lossy else lossless
 
 
-def _size(leaves: list[_Leaf]) -> int:
-    return sum(route.size(job.source) for leaf in leaves for route, job in leaf.jobs)
-
-
-def _fits(leaves: list[_Leaf]) -> bool:
+def _fits(jobs: list[Job]) -> bool:
     """Return False if another device is known to lack room for what can't be moved back."""
-    needs: dict[Route, int] = {}
-    for leaf in leaves:
-        for route, job in leaf.jobs:
-            if route.leaving and not route.lossless:
-                needs[route] = needs.get(route, 0) + route.size(job.source)
-    for route in needs:
+    one_way = [job for job in jobs if job.route.leaving and not job.route.lossless]
+    for route in by_route(one_way):
         free, _ = route.dst.driver.memory_info(route.target.place, route.target.handle)
-        if free is not None and free < sum(needs.values()):
+        if free is not None and free < _size(one_way):
             return False
     return True
 
 
-def _groups(graph: Graph, plan: Plan, results: dict[Visit, Result]) -> list[list[_Leaf]]:
+def _independent(
+    graph: Graph, plan: Plan, by_leaf: dict[Visit, list[Job]], edits: dict[Visit, Edit]
+) -> list[list[Visit]]:
     """Return the leaves that can change on their own, with those that share memory together."""
-    jobs = plan.jobs.by_leaf()
-    edits = {edit.visit: edit for edit in plan.edits}
     late = {edit.visit for edit in plan.last_edits}
-    # Group leaves by storage. Those joined to None can't be chunked.
+    # The memories that each leaf uses. None stands for one that no batch can free.
     memories: dict[Visit, list[Hashable]] = {}
-    for visit in filter(jobs.__contains__, graph.leaves):
+    for visit, jobs in by_leaf.items():
         memories[visit] = [
-            cast(Reversible, route.src).memory_of(job.source) if route.stays_in_one_memory else None
-            for route, job in jobs[visit]
+            cast(Reversible, job.route.src).memory_of(job.source)
+            if job.route.stays_in_one_memory
+            else None
+            for job in jobs
         ]
         holders = [branch.kind for branch, _ in graph.parents[visit]]
-        is_dense = results.get(visit) is jobs[visit][0][1]
+        is_dense = plan.results.get(visit) is jobs[0]
         in_slots = is_dense and all(isinstance(kind, InPlace) for kind in holders)
         cached = any(isinstance(kind, InPlace) and kind.caches_arrays for kind in holders)
         if cached or visit in late or not (in_slots or visit in edits):
             memories[visit].append(None)
-    return [
-        [_Leaf(visit, jobs[visit], edits.get(visit), graph.parents[visit]) for visit in group]
-        for group in sharing_groups(memories)
-        if not any(None in memories[visit] for visit in group)
-    ]
+    groups = sharing_groups(memories)
+    return [group for group in groups if not any(None in memories[visit] for visit in group)]

@@ -8,7 +8,7 @@ from typing import Any
 
 from mldevices.adaptors.arrays import Array, dense_parts
 from mldevices.adaptors.walk.containers import MUTABLE, Function, Structure, Weak
-from mldevices.adaptors.walk.graph import Branch, Graph, Visit, below
+from mldevices.adaptors.walk.graph import Branch, Graph, Visit
 from mldevices.adaptors.walk.kinds import GENERATOR, Inert, InPlace, Rebuilt
 from mldevices.adaptors.walk.rebuild import copy_containers
 from mldevices.errors import LeafError, summarize
@@ -20,13 +20,13 @@ def clone(x: Any) -> Any:
     models = [(b, b.kind) for b in graph.branches if isinstance(b.kind, InPlace)]
     made: dict[Visit, Any] = {}
     aliases: dict[int, Any] = {}
-    for visit in below(branch for branch, _ in models):
+    for visit in graph.below(branch for branch, _ in models):
         leaf = visit.kind.refine(visit.obj, True) if isinstance(visit.kind, Array) else None
         if isinstance(leaf, Array):
             alias = leaf.alias(visit.obj, aliases)
             if alias is not visit.obj:
                 made[visit] = alias
-    whole = below(branch for branch, kind in models if kind.caches_arrays)
+    whole = graph.below(branch for branch, kind in models if kind.caches_arrays)
     for branch, kind in reversed(models):
         if branch not in whole:
             made[branch] = object.__new__(type(branch.obj))
@@ -63,7 +63,7 @@ def _data(graph: Graph) -> Iterator[Visit]:
     reached: set[Visit | None] = {graph.top}
     pending = [graph.top]
     while pending:
-        for child in pending.pop().held():
+        for child in graph.held(pending.pop()):
             if isinstance(child, Branch) and child not in reached:
                 if not isinstance(child.kind, Function | Weak):
                     reached.add(child)
@@ -75,14 +75,13 @@ def _data(graph: Graph) -> Iterator[Visit]:
 def unshare(x: Any, copy_of: Callable[[Any], Any]) -> Any:
     """Return `x` with memory of its own at each path. Models keep their ties."""
     graph = Graph(x)
-    owned = graph.owned()
-    overlapping = _overlapping(graph, owned)
+    overlapping = _overlapping(graph)
     # The arrays outside models, and the containers that lead to them.
-    holders = {v for v in graph.leaves if isinstance(v.kind, Array) and v not in owned}
-    holders |= graph.above(holders, lambda b: b.holds_strongly() and b not in owned)
+    holders = {v for v in graph.leaves if isinstance(v.kind, Array) and not v.owned}
+    holders |= graph.above(holders, lambda b: b.holds_strongly() and not b.owned)
     used: set[Visit] = set()
     # For each container on the present path: its children so far, and those still to come.
-    stack = [(graph.top, list(graph.top.parts.children), iter(graph.top.edges), 0)]
+    stack = [(graph.top, list(graph.top.parts.children), iter(graph.edges[graph.top]), 0)]
     on_path: set[Visit] = set()
     while True:
         branch, children, edges, slot = stack[-1]
@@ -95,7 +94,9 @@ def unshare(x: Any, copy_of: Callable[[Any], Any]) -> Any:
                 )
             if isinstance(child, Branch):
                 on_path.add(child)
-                stack.append((child, list(child.parts.children), iter(child.edges), position))
+                stack.append(
+                    (child, list(child.parts.children), iter(graph.edges[child]), position)
+                )
                 break
             if child in used or child in overlapping:
                 children[position] = copy_of(child.obj)
@@ -116,7 +117,7 @@ def unshare(x: Any, copy_of: Callable[[Any], Any]) -> Any:
                 stack[-1][1][slot] = new
 
 
-def _overlapping(graph: Graph, owned: set[Visit]) -> set[Visit]:
+def _overlapping(graph: Graph) -> set[Visit]:
     """Return arrays that share memory with a model's, or with one that is not returned."""
     spans: dict[Any, list[tuple[int, int, int, Visit]]] = {}
     for order, visit in enumerate(graph.leaves):
@@ -127,7 +128,7 @@ def _overlapping(graph: Graph, owned: set[Visit]) -> set[Visit]:
     for members in spans.values():
         end, keeper = -1, members[0][3]
         for low, minus_high, _, visit in sorted(members, key=lambda span: span[:3]):
-            if low < end and visit not in owned:
+            if low < end and not visit.owned:
                 found.add(visit)
                 continue
             if low < end:

@@ -16,7 +16,7 @@ from weakref import getweakrefcount
 
 from mldevices.adaptors.arrays import Dense
 from mldevices.adaptors.transfer import gpu, host, pending, views
-from mldevices.adaptors.transfer.mover import Carrier, Mover, mover_for
+from mldevices.adaptors.transfer.mover import Carrier, Mover
 from mldevices.adaptors.transfer.routes import Route, find_route
 from mldevices.adaptors.walk import registry
 from mldevices.adaptors.walk.containers import (
@@ -26,8 +26,7 @@ from mldevices.adaptors.walk.containers import (
     PlainObject,
     Structure,
 )
-from mldevices.adaptors.walk.kinds import A_DEVICE, ATOMS, Inert, InPlace, Kind, Leaf
-from mldevices.adaptors.walk.registry import kind_of
+from mldevices.adaptors.walk.kinds import A_DEVICE, ATOMS, Inert, Kind, Leaf
 from mldevices.catalog import LIBRARIES, OPTIMIZER_KEY
 from mldevices.devices.options import options_of
 from mldevices.devices.values import Device
@@ -250,7 +249,7 @@ def try_move(root: Any, dev: Device, snapshot: bool = False) -> Any:
         return DECLINED
     tree = gather(root)
     if tree is None:
-        return root if _is_model_there(root, dev) else DECLINED
+        return DECLINED
     if snapshot and not can_copy_all(tree):
         return DECLINED
 
@@ -294,18 +293,6 @@ def _find_carrier(kind: Kind, dev: Device, carriers: Carriers) -> Carrier | None
 
 def _changes_only_place(dev: Device, mover: Mover) -> bool:
     return not dev.adaptor.dtype and dev.adaptor.library in (None, mover.name)
-
-
-def _is_model_there(root: Any, dev: Device) -> bool:
-    kind = kind_of(type(root))
-    if not isinstance(kind, InPlace) or dev.adaptor.library not in (None, kind.library):
-        return False
-    arrays = None if dev.adaptor.dtype else kind.plain_arrays(root)
-    if arrays is None or not mover_for(str(kind.library)).resides(arrays, dev._target):
-        return False
-    import mldevices.adaptors.history as history  # Plain batches never need it loaded.
-
-    return not (history.parkings or history.moved_early.may_have(arrays))
 
 
 def _transfer(

@@ -1,22 +1,22 @@
 """What a model's move tells its optimizer's, and the reverse, so that their order doesn't matter.
 
-Notes are kept by a parameter's id, for as long as its model or optimizer lives. A weak reference
-to the tensor itself would make torch's `swap_tensors` fail.
+There is one table of notes, by a parameter's id. A note lasts as long as the model or optimizer
+that held the parameter: a weak reference to the tensor would make torch's `swap_tensors` fail.
 """
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast
 
 from mldevices.adaptors.arrays import Array
 from mldevices.adaptors.walk.graph import Branch, Graph, Visit
 from mldevices.adaptors.walk.kinds import UNCONSTRAINED, Constraint, InPlace, OptimizerKind, Path
 from mldevices.devices.places import Place
 
-T = TypeVar("T")
 # The user's `skip=`, `dtype=` or sharding functions.
-Functions = Sequence[Callable[..., Any]]
+Functions = Sequence[Callable[..., object]]
 
 
 class Form(NamedTuple):
@@ -25,96 +25,103 @@ class Form(NamedTuple):
 
 
 def form_of(visit: Visit) -> Form:
-    assert isinstance(visit.kind, Array)
-    mover, array = visit.kind.dense_part(visit.obj)
+    mover, array = cast(Array, visit.kind).dense_part(visit.obj)
     return Form(mover.place(array), mover.dtype(array))
 
 
-class _Notes(Generic[T]):
-    """A table by id, in which a note lasts as long as its holder."""
+@dataclass(eq=False)
+class Moved:
+    """What a model's moves have said of it."""
 
-    def __init__(self) -> None:
-        self._notes: dict[int, tuple[weakref.ref[Any], T]] = {}
-        self._lock, self._limit = threading.RLock(), 0
-
-    def get(self, x: Any) -> T | None:
-        holder, note = self._notes.get(id(x), (None, None))
-        return note if holder and holder() is not None else None
-
-    def put(self, x: Any, holder: Any, note: T) -> None:
-        with self._lock:
-            if len(self._notes) > self._limit:
-                self._notes = {k: pair for k, pair in self._notes.items() if pair[0]() is not None}
-                self._limit = 2 * len(self._notes) + 64
-            self._notes.pop(id(x), None)
-            self._notes[id(x)] = weakref.ref(holder), note
-
-    def latest_first(self) -> Iterator[tuple[Any, T]]:
-        """Yield each live holder, with its note."""
-        for reference, note in reversed(list(self._notes.values())):
-            if (holder := reference()) is not None:
-                yield holder, note
-
-    def drop(self, x: Any) -> None:
-        with self._lock:
-            self._notes.pop(id(x), None)
-
-    def may_have(self, xs: Iterable[Any]) -> bool:
-        return bool(self._notes) and not self._notes.keys().isdisjoint(map(id, xs))
-
-
-class _Moved(NamedTuple):
+    model: weakref.ref[object]
     # A reference to each function that was asked about the model, with the model's path then.
-    asked: list[tuple[Callable[[], Any], Path]]
+    asked: list[tuple[Callable[[], object], Path]] = field(default_factory=list)
     # The parameters that its last move could not cast or place, by their paths in it.
-    constraints: dict[Path, Constraint]
+    constraints: dict[Path, Constraint] = field(default_factory=dict)
     # Its own names when it was last moved by patterns. Those of its parameters start so.
-    names: list[str]
-    # The ids of its arrays then. They only say where to look, as new arrays may have them now.
-    ids: frozenset[int]
+    names: list[str] = field(default_factory=list)
 
 
-class _Cast(NamedTuple):
-    dtypes: frozenset[Any]
-    # Once the parameter has been trained, its optimizer's state is as that wants it.
-    writes: int | None
+class _Note(NamedTuple):
+    holder: weakref.ref[object]
+    # The models that held it, the latest first. Another array may have its id by now, so these
+    # only say where to look.
+    models: tuple[Moved, ...] = ()
+    # The dtypes that it had before its model was cast without its optimizer. They count until
+    # `writes` changes, since a step leaves the optimizer's state as the optimizer wants it.
+    dtypes: tuple[object, ...] = ()
+    writes: int | None = None
+    # Its form before it changed without its model, as when its optimizer was moved.
+    early: Form | None = None
+
+    def is_live(self) -> bool:
+        return self.holder() is not None or any(m.model() is not None for m in self.models)
+
+    def former_dtypes(self, writes: int | None) -> tuple[object, ...]:
+        return self.dtypes if self.writes == writes else ()
 
 
-# For a model, its last move.
-_moves = _Notes[_Moved]()
-# For a parameter: the dtypes that it had before its model was cast without its optimizer.
-_casts = _Notes[_Cast]()
-# For a parameter: its form before it changed without its model, as when its optimizer was moved.
-moved_early = _Notes[Form]()
-# For each `offloaded` block that is open: what to call with a move and the leaves that it placed.
-parkings: list[Callable[[Graph, list[Visit]], None]] = []
+class _Notes(dict[int, _Note]):
+    def __init__(self) -> None:
+        self.lock, self._limit = threading.RLock(), 0
+
+    def of(self, x: object) -> _Note | None:
+        note = self.get(id(x))
+        return note if note and note.is_live() else None
+
+    def sweep(self) -> None:
+        """Drop the notes whose holders have died, whenever the table has doubled."""
+        if len(self) > self._limit:
+            for key, note in list(self.items()):
+                if not note.is_live():
+                    del self[key]
+            self._limit = 2 * len(self) + 64
+
+
+_notes = _Notes()
+
+
+def note_early(x: object, holder: object, form: Form | None) -> None:
+    """Note the form that `x` had before it changed without its model. None takes that back."""
+    with _notes.lock:
+        _notes.sweep()
+        note = _notes.of(x) or _Note(weakref.ref(holder))
+        _notes[id(x)] = note._replace(early=form and (note.early or form))
+
+
+class _Before(NamedTuple):
+    """An optimizer's parameter before the move, with each dtype that its state may have from it."""
+
+    form: Form
+    dtypes: tuple[object, ...]
 
 
 class History:
     """What one move learns from earlier ones, and leaves for later ones."""
 
     def __init__(self, graph: Graph, functions: Functions, may_cast: bool) -> None:
-        self._functions = functions
-        # By id: the form of each optimizer's parameter before the move.
-        self._before: dict[int, Form] = {}
-        # By id: the dtypes that an optimizer's state may have had from each parameter.
-        self._dtypes: dict[int, frozenset[Any]] = {}
-        for branch, kind in _optimizers(graph):
-            for visit in _borrowed(graph, branch, kind):
-                self._before[id(visit.obj)] = form_of(visit)
-                former = _former_dtypes(visit.obj, kind.count_writes(visit.obj))
-                self._dtypes[id(visit.obj)] = former | {visit.obj.dtype}
-        # By id: the library's own dtype of each model's array before the move.
-        arrays = filter(_is_in_model, graph.leaves) if may_cast else ()
-        self._uncast = {id(visit.obj): getattr(visit.obj, "dtype", None) for visit in arrays}
+        self._graph, self._functions = graph, functions
+        self._borrowed: dict[Visit, _Before] = {}
+        for visit, kind in _borrowed(graph):
+            note = _notes.of(visit.obj)
+            former = note.former_dtypes(kind.count_writes(visit.obj)) if note else ()
+            self._borrowed[visit] = _Before(form_of(visit), (*former, visit.obj.dtype))
+        # The library's own dtype of each of the models' leaves, before the move.
+        leaves = graph.leaves if may_cast and graph.has_models else ()
+        self._uncast = {visit: getattr(visit.obj, "dtype", None) for visit in leaves if visit.owned}
 
-    def had_dtype(self, parameter: Any, dtype: Any) -> bool:
-        return dtype in self._dtypes.get(id(parameter), (dtype,))
+    def _first(self, x: object) -> Visit | None:
+        """The structure may have been walked again since, as after an override."""
+        return self._graph.visits.get(id(x))
+
+    def had_dtype(self, parameter: object, dtype: object) -> bool:
+        first = self._first(parameter)
+        return first not in self._borrowed or dtype in self._borrowed[first].dtypes
 
     def recall(self, graph: Graph) -> Iterator[tuple[Visit, Path]]:
         """Constrain the parameters that only an optimizer holds, and yield their known paths."""
 
-        def starts(moved: _Moved) -> list[Path]:
+        def starts(moved: Moved) -> list[Path]:
             return [path for function, path in moved.asked if _is_among(function, self._functions)]
 
         for moved, _, pairs in models_of_orphans(graph, lambda m: m.constraints or starts(m)):
@@ -123,91 +130,106 @@ class History:
                 for start in starts(moved)[-1:]:
                     yield orphan, (*start, *visit.path())
 
-    def remember(self, graph: Graph, names_of: Callable[[Visit], list[str]]) -> None:
+    def remember(self, graph: Graph, names_of: Callable[[Visit], list[str]] | None) -> None:
         """Note the move, once it is made."""
-        for model, leaves in outermost_models(graph).items():
-            self._remember_model(model, leaves, names_of(model))
+        has_news = self._functions or names_of or self._uncast or graph.is_constrained
+        if has_news or any(map(_is_outdated_by_a_move, _notes_on(graph))):
+            with _notes.lock:
+                _notes.sweep()
+                for model, leaves in outermost_models(graph).items():
+                    self._remember_model(model, leaves, names_of(model) if names_of else [])
         for visit in orphans(graph):
-            before = self._before.get(id(visit.obj))
-            if before and before != form_of(visit) and visit.parent:
-                moved_early.put(visit.obj, visit.parent.obj, moved_early.get(visit.obj) or before)
+            first = self._first(visit.obj)
+            if first in self._borrowed and self._borrowed[first].form != form_of(visit):
+                note_early(visit.obj, cast(Branch, visit.parent).obj, self._borrowed[first].form)
 
     def _remember_model(self, model: Branch, leaves: list[Visit], names: list[str]) -> None:
-        start, constraints = len(model.path()), {}
-        for leaf in (leaf for leaf in leaves if leaf.constraint is not UNCONSTRAINED):
-            why_on_host, keep_dtype = leaf.constraint[:2]
-            if why_on_host or keep_dtype:
-                constraints[leaf.path()[start:]] = Constraint(why_on_host, keep_dtype)
-        earlier = _moves.get(model.obj)
-        asked = [
+        notes = [_notes.of(leaf.obj) for leaf in leaves]
+        known = (moved for note in notes if note for moved in note.models)
+        moved = next((m for m in known if m.model() is model.obj), Moved(weakref.ref(model.obj)))
+        moved.asked = [
             (function, path)
-            for function, path in (earlier.asked if earlier else ())
+            for function, path in moved.asked
             if function() is not None and not _is_among(function, self._functions)
         ]
-        asked += [(_reference(function), model.path()) for function in self._functions]
-        if asked or constraints or names or earlier or self._uncast:
-            names = names or (earlier.names if earlier else [])
-            ids = frozenset(id(leaf.obj) for leaf in leaves)
-            _moves.put(model.obj, model.obj, _Moved(asked, constraints, names, ids))
-        for leaf in leaves:
-            if id(leaf.obj) in self._uncast:
-                self._remember_cast(model, leaf)
-        if moved_early.may_have(leaf.obj for leaf in leaves):
-            for leaf in leaves:
-                moved_early.drop(leaf.obj)
+        moved.asked += [(_reference(function), model.path()) for function in self._functions]
+        moved.constraints, moved.names = _constraints(model, leaves), names or moved.names
+        kind, blank = cast(InPlace, model.kind), _Note(moved.model, (moved,))
+        for leaf, note in zip(leaves, notes):
+            _notes[id(leaf.obj)] = self._updated(note or blank, leaf.obj, moved, kind)
 
-    def _remember_cast(self, model: Branch, leaf: Visit) -> None:
-        assert isinstance(model.kind, InPlace)
-        x, before = leaf.obj, self._uncast[id(leaf.obj)]
-        if id(x) in self._dtypes:  # Its optimizer has come along.
-            _casts.drop(x)
-        elif getattr(x, "dtype", None) != before:
-            writes = model.kind.count_writes(x)
-            _casts.put(x, model.obj, _Cast(_former_dtypes(x, writes) | {before}, writes))
+    def _updated(self, note: _Note, x: object, moved: Moved, kind: InPlace) -> _Note:
+        _, models, dtypes, writes, _ = note
+        if models != (moved,):
+            models = (moved, *(m for m in models if m is not moved and m.model() is not None))
+        first = self._first(x)
+        if first in self._uncast:
+            if first in self._borrowed:  # Its optimizer has come along.
+                dtypes = ()
+            elif (before := self._uncast[first]) != getattr(x, "dtype", None):
+                writes = kind.count_writes(x)
+                dtypes = tuple({*note.former_dtypes(writes), before})
+        return _Note(moved.model, models, dtypes, writes)
 
 
-def _former_dtypes(parameter: Any, writes: int | None) -> frozenset[Any]:
-    cast = _casts.get(parameter)
-    return cast.dtypes if cast and cast.writes == writes else frozenset()
+def _constraints(model: Branch, leaves: list[Visit]) -> dict[Path, Constraint]:
+    start = len(model.path())
+    return {
+        leaf.path()[start:]: Constraint(own.why_on_host, own.keep_dtype)
+        for leaf in leaves
+        if (own := leaf.constraint) is not UNCONSTRAINED and (own.why_on_host or own.keep_dtype)
+    }
 
 
-def _is_in_model(visit: Visit) -> bool:
-    holder = visit.parent and visit.parent.kind
-    return isinstance(holder, InPlace) and holder.is_model and isinstance(visit.kind, Array)
+def _notes_on(graph: Graph) -> Iterator[_Note]:
+    return filter(None, map(_notes.get, graph.visits) if _notes else ())
 
 
-def _optimizers(graph: Graph) -> list[tuple[Branch, OptimizerKind]]:
-    return [(b, b.kind) for b in graph.branches if isinstance(b.kind, OptimizerKind)]
+def _is_outdated_by_a_move(note: _Note) -> bool:
+    return bool(note.early or (note.models and note.models[0].constraints))
 
 
-def _borrowed(graph: Graph, branch: Branch, kind: OptimizerKind) -> list[Visit]:
-    visits = (graph.visits.get(id(x)) for x in kind.borrowed(branch.obj))
-    return [visit for visit in visits if visit and isinstance(visit.kind, Array)]
+def moved_early(graph: Graph) -> list[tuple[Visit, Form]]:
+    """Return the leaves that changed without their models, each with its form before."""
+    if not any(note.early for note in _notes_on(graph)):
+        return []
+    notes = ((visit, _notes.of(visit.obj)) for visit in graph.leaves)
+    return [(visit, note.early) for visit, note in notes if note and note.early]
+
+
+def _borrowed(graph: Graph) -> Iterator[tuple[Visit, OptimizerKind]]:
+    """Yield the parameters of each optimizer."""
+    for branch in graph.optimizers:
+        kind = cast(OptimizerKind, branch.kind)
+        for x in kind.borrowed(branch.obj):
+            visit = graph.visits.get(id(x))
+            if visit and isinstance(visit.kind, Array):
+                yield visit, kind
 
 
 def orphans(graph: Graph) -> list[Visit]:
     """Return the parameters that only an optimizer holds."""
-    return [
-        visit
-        for branch, kind in _optimizers(graph)
-        for visit in _borrowed(graph, branch, kind)
-        if visit.parent is branch
-    ]
+    return [visit for visit, kind in _borrowed(graph) if visit.parent and visit.parent.kind is kind]
 
 
 def models_of_orphans(
-    graph: Graph, is_wanted: Callable[[_Moved], object], also_new: bool = False
-) -> Iterator[tuple[_Moved, Graph, list[tuple[Visit, Visit]]]]:
+    graph: Graph, is_wanted: Callable[[Moved], object], also_new: bool = False
+) -> Iterator[tuple[Moved, Graph, list[tuple[Visit, Visit]]]]:
     """Yield each model that was moved earlier, and holds parameters that only an optimizer has now.
 
-    Each comes with its last move, and with those parameters' visits in `graph` and in its own.
-    With `also_new`, parameters that a model has gained since are searched for too.
+    Each comes with those parameters' visits in `graph` and in its own. With `also_new`, all models
+    are searched, for the parameters that they have gained since.
     """
     alone = {id(visit.obj): visit for visit in orphans(graph)}
-    models = [pair for pair in _moves.latest_first() if is_wanted(pair[1])] if alone else []
-    models.sort(key=lambda pair: pair[1].ids.isdisjoint(alone))
-    for model, moved in models:
-        if alone and (also_new or not moved.ids.isdisjoint(alone)):
+    if not alone:
+        return
+    notes = [
+        *filter(None, map(_notes.get, alone)),
+        *reversed([*_notes.values()] if also_new else []),
+    ]
+    for moved in dict.fromkeys(moved for note in notes for moved in note.models):
+        model = moved.model()
+        if alone and model is not None and is_wanted(moved):
             own = Graph(model)
             pairs = [(alone.pop(id(v.obj)), v) for v in own.leaves if id(v.obj) in alone]
             if pairs:
@@ -228,12 +250,12 @@ def outermost_models(graph: Graph) -> dict[Branch, list[Visit]]:
     return found
 
 
-def _reference(function: Any) -> Callable[[], Any]:
+def _reference(function: object) -> Callable[[], object]:
     try:
         return weakref.ref(function)
     except TypeError:
         return lambda: function
 
 
-def _is_among(reference: Callable[[], Any], functions: Functions) -> bool:
+def _is_among(reference: Callable[[], object], functions: Functions) -> bool:
     return any(reference() is function for function in functions)

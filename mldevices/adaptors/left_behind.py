@@ -23,8 +23,15 @@ _ENDS = (type, ModuleType, FrameType, logging.Logger, logging.Handler)
 _MOST = 200
 
 
-def check_nothing_is_left(planner: Planner) -> None:
-    """Do the search of ``strict=True``."""
+def check(planner: Planner) -> None:
+    """Refuse what ``strict=True`` forbids, and warn of the first thing that is left."""
+    if planner.dev.adaptor.strict:
+        _check_nothing_is_left(planner)
+    if planner.graph.advised or planner.graph.unopened:
+        _warn_of_the_first(planner)
+
+
+def _check_nothing_is_left(planner: Planner) -> None:
     graph, dev = planner.graph, planner.dev
     seen: dict[int, Any] = {}
     for visit in graph.leaves:
@@ -39,7 +46,7 @@ def check_nothing_is_left(planner: Planner) -> None:
                 raise visit.blame(LeafError(_message(visit, kind, "an array that would be")))
 
 
-def warn_of_the_first(planner: Planner) -> None:
+def _warn_of_the_first(planner: Planner) -> None:
     """Warn of an open file, or of a tensor that stays behind in a change of place."""
     graph, dev = planner.graph, planner.dev
     for visit in graph.advised:

@@ -1,4 +1,4 @@
-"""A move, from the structure that is piped to its result: the fast path, or else the general."""
+"""A move, from what is piped to its result: the fast path, or else the transaction."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def move(x: Any, dev: Device, snapshot: bool = False) -> Any:
         moved = fast.try_move(x, dev, snapshot)
         if moved is not fast.DECLINED:
             return moved
-    except Exception as error:  # The general path will meet it too, and can name the leaf.
+    except Exception as error:  # The transaction will meet it too, and can name the leaf.
         raise_if_interrupt(error)
         if not isinstance(error, DeviceError) and not _is_out_of_memory(error):
             fault = summarize(error)

@@ -1,6 +1,6 @@
 """The dotted names that patterns match, which are alike for a model, its state dict and file."""
 
-from collections.abc import Container, Hashable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator
 from typing import Any
 
 from mldevices.adaptors import history
@@ -118,9 +118,8 @@ class UnnamedPath(Path):
         return repr(tuple(self))
 
 
-def unnamed_paths(
-    graph: Graph, paths: Mapping[Visit, Path], recalled: Container[Visit]
-) -> dict[Visit, UnnamedPath]:
+def unnamed_paths(graph: Graph, recalled: Container[Visit]) -> dict[Visit, UnnamedPath]:
+    paths = graph.paths
     alone = [visit for visit in history.orphans(graph) if visit in paths and visit not in recalled]
     return {visit: UnnamedPath(paths[visit]) for visit in alone if type(paths[visit][-1]) is int}
 

@@ -1,21 +1,20 @@
 """Modules that override `to` or `_apply`.
 
-Their overrides run first. The move then collects again, and does what they have left.
+Their overrides run first. The move then walks again, and does what they have left.
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from mldevices.adaptors.arrays import Array
 from mldevices.adaptors.attributes import Change, Changes, changes_of
-from mldevices.adaptors.journal import Irreversible
-from mldevices.adaptors.plan import Plan, Request
+from mldevices.adaptors.executor import Rebuild, execute
+from mldevices.adaptors.journal import Journal
+from mldevices.adaptors.plan import Batch, Plan, Request
 from mldevices.adaptors.planner import LeafTarget, Planner, may_cast, tied_to
-from mldevices.adaptors.walk.graph import Branch, Graph, Visit, below
+from mldevices.adaptors.walk.graph import Branch, Graph, Visit
 from mldevices.adaptors.walk.kinds import Constraint, InPlace, Path, steps
-from mldevices.adaptors.walk.rebuild import Edit, commit, rebuild
 from mldevices.errors import DeviceError, summarize
 
 
@@ -34,16 +33,8 @@ class Overridable(InPlace):
 class OverrideRun:
     """One move, as its overrides see it: what is asked of each array, and what they did."""
 
-    def __init__(
-        self,
-        planner: Planner,
-        undoing: ExitStack,
-        irreversible: Irreversible,
-        outer: "OverrideRun | None",
-    ) -> None:
-        self._planner, self.irreversible = planner, irreversible
-        self.graph = planner.graph
-        self.on_failure: Callable[..., Any] = undoing.callback
+    def __init__(self, planner: Planner, journal: Journal, outer: "OverrideRun | None") -> None:
+        self._planner, self.graph, self.journal = planner, planner.graph, journal
         # The outermost modules that have overrides, and the one that is running.
         self.modules: list[Branch] = []
         self.branch: Branch
@@ -59,8 +50,9 @@ class OverrideRun:
         self.overridden: dict[int, tuple[Constraint, Any]] = {}
         # By id: each array that was converted, and what it became.
         self.converted: dict[int, tuple[Any, Any]] = {}
-        # The ids of those whose results hold even if no override has stored them.
-        self.binding: set[int] = set()
+        # The ids of converted arrays that the move replaces even if no override stores their
+        # results. A tensor that shares memory with a converted one would otherwise lose its tie.
+        self.must_replace: set[int] = set()
         # The ids of the arrays that overrides were given back as they were, for the move to finish.
         self.deferred: set[int] = set()
         # By id: each temporary array that an override may have stored, and the real one.
@@ -120,8 +112,9 @@ class OverrideRun:
                 )
             except DeviceError as error:
                 raise plan.visit.blame(error)
-        plan.jobs.check()
-        plan.jobs.run()
+        plan.check()
+        with Journal() as journal:  # The move's own would keep the sources alive.
+            execute([Batch(plan.jobs, [])], journal)
         for change, visits in changes_of(plan.jobs):
             known = [visit for visit in visits if visit is not self.branch]
             above = self.graph.above(known, Branch.holds_strongly)
@@ -147,23 +140,24 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-@contextmanager
-def pausing() -> Iterator[OverrideRun | None]:
-    """Give the run in which an override has started this move, if any, and pause it meanwhile."""
-    run = _thread.run
-    was_paused = run and run.is_paused
-    try:
+class Pause:
+    """Gives the run in which an override has started this move, if any, and pauses it meanwhile."""
+
+    def __enter__(self) -> OverrideRun | None:
+        self._run = run = _thread.run
         if run:
-            run.is_paused, _thread.run = True, None
-        yield run
-    finally:
-        _thread.run = run
-        if run:
-            run.is_paused = bool(was_paused)
+            self._was_paused, run.is_paused, _thread.run = run.is_paused, True, None
+        return run
+
+    def __exit__(self, *error: object) -> None:
+        if self._run:
+            self._run.is_paused, _thread.run = self._was_paused, self._run
 
 
 def find(graph: Graph, outer: OverrideRun | None = None) -> list[Branch]:
     """Return the outermost modules that have overrides, but not one that is piping itself."""
+    if not any(kind.has_own_to(cls) for cls, kind in graph.kinds.items()):
+        return []
     calling = set(map(id, outer.calling if outer else ()))
     found = [
         (branch, branch.kind)
@@ -176,20 +170,20 @@ def find(graph: Graph, outer: OverrideRun | None = None) -> list[Branch]:
 
 
 def run_all(
-    planner: Planner,
-    branches: list[Branch],
-    undoing: ExitStack,
-    irreversible: Irreversible,
-    outer: OverrideRun | None,
-) -> OverrideRun:
+    planner: Planner, journal: Journal, outer: OverrideRun | None
+) -> tuple[Planner, Changes]:
+    """Run the overrides. Return the structure as they leave it, and what they did to its arrays."""
+    branches = find(planner.graph, outer)
+    if not branches:
+        return planner, []
     # An override may do what can't be undone, so what the rest would refuse is refused first.
-    theirs, trial = below(branches), Plan(dry=True)
+    theirs, trial = planner.graph.below(branches), Plan(dry=True)
     for visit in planner.graph.leaves:
         if visit not in theirs:
             planner.plan_leaf(trial, visit)
-
-    run = OverrideRun(planner, undoing, irreversible, outer)
-    undoing.callback(run.forget)
+    del trial  # It would keep the sources alive.
+    run = OverrideRun(planner, journal, outer)
+    journal.on_failure(run.forget)
     run.modules = branches
     try:
         _thread.run = run
@@ -199,7 +193,8 @@ def run_all(
         _thread.run = None
     for finish in run.finishers.values():
         finish()
-    return run
+    planner = _settle(planner, run)
+    return planner, run.changes_in(planner.graph)
 
 
 def _run_one(run: OverrideRun) -> None:
@@ -217,33 +212,32 @@ def _run_one(run: OverrideRun) -> None:
         )
 
 
-def settle(root: Any, run: OverrideRun, collect: Callable[[Any], Planner]) -> tuple[Any, Planner]:
-    """Put the real results in their places, collect again, and mark what must now be left alone."""
-    planner = collect(root)
+def _settle(planner: Planner, run: OverrideRun) -> Planner:
+    """Put the real results in their places, walk again, and mark what must now be left alone."""
+    planner = planner.again(planner.root)
     _mark(planner.graph, run)
     made = _replacements(planner.graph, run)
     if not made:
-        return root, planner
-    for new in made.values():
+        return planner
+    plan = Plan()
+    for visit, new in made.items():
         run.overridden.setdefault(id(new), (Constraint(overridden=True), new))
-    edits: list[Edit] = []
-    root = rebuild(planner.graph, made, edits, ())
-    for edit in edits:
-        run.on_failure(edit.undo)
-    commit(edits, ())
-    planner = collect(root)
+        plan.replace(visit, new)
+    rebuild = Rebuild(planner.graph, plan.results)
+    execute([Batch([], [rebuild])], run.journal)
+    planner = planner.again(rebuild.root())
     _mark(planner.graph, run)
-    return root, planner
+    return planner
 
 
 def _mark(graph: Graph, run: OverrideRun) -> None:
-    visits = graph.visits
-    for visit in below(visits[id(b.obj)] for b in run.modules if id(b.obj) in visits):
+    visits, graph.is_constrained = graph.visits, True
+    for visit in graph.below(visits[id(b.obj)] for b in run.modules if id(b.obj) in visits):
         if isinstance(visit.kind, Array) and not run.knows(visit.obj):  # An override made it.
             visit.constraint = visit.constraint._replace(overridden=True)
     for key, (constraint, _) in run.overridden.items():
         if key in visits:
-            for reached in below([visits[key]], into_models=False):
+            for reached in graph.below([visits[key]], into_models=False):
                 if id(reached.obj) not in run.deferred:
                     reached.constraint = constraint
 
@@ -252,7 +246,7 @@ def _replacements(graph: Graph, run: OverrideRun) -> dict[Visit, Any]:
     visits, made = graph.visits, {}
     # Other paths to an array that was replaced, such as a list that holds a buffer.
     for key, (old, new) in run.converted.items():
-        if new is not old and key in visits and (id(new) in visits or key in run.binding):
+        if new is not old and key in visits and (id(new) in visits or key in run.must_replace):
             if not visits[key].constraint.overridden:
                 made[visits[key]] = new
     made |= {visits[key]: real for key, (_, real) in run.stand_ins.items() if key in visits}

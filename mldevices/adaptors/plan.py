@@ -1,21 +1,24 @@
-"""Step two of a move: each leaf says which dense arrays must travel, and how it is made of them."""
+"""The plan of a move: which dense arrays must travel, and what is then made of them or edited."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol
 
+from mldevices.adaptors.journal import NOTHING_MOVED, Journal
 from mldevices.adaptors.transfer import host, pending
 from mldevices.adaptors.transfer.mover import Mover, OwnDtypes
 from mldevices.adaptors.transfer.routes import Route, find_route, needs_layout
 from mldevices.adaptors.walk.graph import Visit
 from mldevices.adaptors.walk.kinds import Kind, Leaf
-from mldevices.adaptors.walk.rebuild import Edit
 from mldevices.adaptors.walk.registry import Kinds
 from mldevices.devices.places import HOST, Target
 from mldevices.errors import DeviceError, LeafError, at, caused, summarize, warn
 from mldevices.interrupts import clear_frames, raise_if_interrupt
 
+# Gives a leaf's result, once the transfers have run.
+Result = Callable[[], Any]
 # The least value that rounds to infinity, or to NaN in a type that has no infinity.
 LIMITS = {
     "float8_e4m3fnuz": 248.0,
@@ -29,168 +32,6 @@ LIMITS = {
     "float64": float("inf"),
     "complex128": float("inf"),
 }
-
-
-def _check_stays_finite(route: Route, x: Any) -> None:
-    limit = LIMITS.get(route.cast or "")
-    if limit is None or LIMITS.get(route.dtype, float("nan")) <= limit:
-        return
-    largest = route.src.largest(x)
-    if largest >= limit and route.narrows_floats:
-        raise LeafError(
-            f"is {route.dtype}, which {route.dst.name} cannot hold on {route.target}, and its "
-            f"value {largest:g} does not fit in {route.cast}. Leave it where it is with skip=, or "
-            f'pass dtype="float32" to make that infinite. {route.dst.why_not_held(route.dtype)}'
-        )
-    if largest >= limit:
-        raise LeafError(
-            f"has the value {largest:g}, which would not be finite as {route.cast}. "
-            "Give it a wider type with a dtype function, or leave it out with skip=."
-        )
-
-
-NOTHING_MOVED = " Nothing was moved."
-# What the caller knows an array by.
-Key = TypeVar("Key")
-
-
-class Job(Generic[Key]):
-    """One array's transfer. Calling it gives the result."""
-
-    __slots__ = ("leaf", "result", "source")
-
-    def __init__(self, source: Any, leaf: Key) -> None:
-        self.source, self.leaf = source, leaf
-        self.result: Any = None
-
-    def __call__(self) -> Any:
-        return self.result
-
-
-class Jobs(Generic[Key]):
-    """`name` turns a job's leaf into what a message calls the array."""
-
-    def __init__(self, name: Callable[[Key], str], strict: bool) -> None:
-        self._name, self._strict = name, strict
-        self._routes: dict[Any, Route] = {}
-        self._jobs: dict[Route, list[Job[Key]]] = {}
-
-    def route(self, src: Mover, x: Any, target: Target, dtype: str | None, copy: bool) -> Route:
-        key = (src, src.group_of(x), target, dtype, copy, needs_layout(src, x, target))
-        route = self._routes.get(key)
-        if route is None:
-            route = self._routes[key] = find_route(src, x, target, dtype, copy)
-        return route
-
-    def add(self, route: Route, x: Any, leaf: Key) -> Job[Key]:
-        job = Job(x, leaf)
-        self._jobs.setdefault(route, []).append(job)
-        return job
-
-    def all(self) -> list[tuple[Route, list[Job[Key]]]]:
-        return list(self._jobs.items())
-
-    def by_leaf(self) -> dict[Key, list[tuple[Route, Job[Key]]]]:
-        found: dict[Key, list[tuple[Route, Job[Key]]]] = {}
-        for route, jobs in self._jobs.items():
-            for job in jobs:
-                found.setdefault(job.leaf, []).append((route, job))
-        return found
-
-    def part(self, pairs: list[tuple[Route, Job[Key]]]) -> Jobs[Key]:
-        """Return some of the jobs, to be run on their own. `check` has seen them."""
-        part = Jobs(self._name, strict=False)
-        for route, job in pairs:
-            part._jobs.setdefault(route, []).append(job)
-        return part
-
-    def drop(self, leaves: set[Key]) -> None:
-        for key, jobs in list(self._jobs.items()):
-            jobs[:] = [job for job in jobs if job.leaf not in leaves]
-            if not jobs:
-                del self._jobs[key]
-
-    def run_bare(self) -> None:
-        """Run all, and leave any error as it is."""
-        for route, jobs in self._jobs.items():
-            _start(route, jobs)
-        pending.finish()
-
-    def check(self) -> None:
-        """Raise or warn of what the casts would do, before any is made."""
-        for route, jobs in self._jobs.items():
-            if self._strict or route.narrows_floats:
-                for job in jobs:
-                    try:
-                        _check_stays_finite(route, job.source)
-                    except Exception as error:
-                        raise self._explain(route, job, error)
-        for route, jobs in self._jobs.items():
-            if route.narrows_floats and not route.target.narrows:
-                return warn(
-                    f"{self._name(jobs[0].leaf)} is {route.dtype}, which {route.dst.name} cannot "
-                    f"hold on {route.target}, so it and any like it become {route.cast}. "
-                    'Pass dtype="float32" to say so, or dtype="preserve" to refuse. '
-                    + route.dst.why_not_held(route.dtype)
-                )
-
-    def run(self) -> None:
-        for route, jobs in self._jobs.items():
-            self._start_or_explain(route, jobs)
-        try:
-            pending.finish()
-        except Exception as error:  # A GPU reports earlier kernels' faults to whoever waits.
-            raise self._explain(route, jobs[0], error)
-
-    def release(self) -> None:
-        pending.abandon()
-        for jobs in self._jobs.values():
-            for job in jobs:
-                job.result = None
-
-    def _start_or_explain(self, route: Route, jobs: list[Job[Key]]) -> None:
-        try:
-            return _start(route, jobs)
-        except Exception as error:
-            raise_if_interrupt(error)
-            if len(jobs) == 1:
-                raise self._explain(route, jobs[0], error)
-        # One at a time, to learn which leaf fails. If none does, memory was only tight.
-        for job in jobs:
-            try:
-                pending.finish()
-                _start(route, [job])
-            except Exception as error:
-                raise self._explain(route, job, error)
-
-    def _explain(self, route: Route, job: Job[Key], error: Exception) -> BaseException:
-        raise_if_interrupt(error)
-        clear_frames(error)  # They hold the buffers of the failed attempt.
-        if isinstance(error, DeviceError):
-            return at(self._name(job.leaf), error)
-        shape, nbytes = route.src.summary(job.source)[1], route.size(job.source)
-        text = summarize(error)
-        if route.dst.driver.is_out_of_memory(error) or route.src.driver.is_out_of_memory(error):
-            problem = (
-                f"needs {nbytes} bytes, and {route.target} is out of memory ({text})."
-                f"{NOTHING_MOVED} Free memory there, move less at once, or pass a smaller dtype "
-                'such as "float16".'
-            )
-        else:
-            problem = (
-                f"({route.dtype}, shape {shape}) could not be moved to {route.target} with "
-                f"{route.dst.name}: {text}. Convert it first, or leave it where it is with skip=."
-            )
-        return caused(f"{self._name(job.leaf)} {problem}", error)
-
-
-def _start(route: Route, jobs: list[Job[Key]]) -> None:
-    for job, result in zip(jobs, route.run([job.source for job in jobs]), strict=True):
-        job.result = result
-
-
-# Gives a leaf's result, once the transfers have run.
-Result = Callable[[], Any]
 
 
 class Request(NamedTuple):
@@ -223,36 +64,109 @@ class Movable(Leaf):
         raise NotImplementedError
 
 
+class Job:
+    """One dense array's transfer. Calling it gives the result."""
+
+    __slots__ = ("result", "route", "source", "visit")
+
+    def __init__(self, route: Route, source: Any, visit: Visit) -> None:
+        self.route, self.source, self.visit = route, source, visit
+        self.result: Any = None
+
+    def __call__(self) -> Any:
+        return self.result
+
+    def get_source(self) -> Any:
+        """Return None once a batch has freed it."""
+        return self.source
+
+    def explain(self, error: Exception) -> BaseException:
+        """Return the error for the user, when this array could not be moved."""
+        raise_if_interrupt(error)
+        clear_frames(error)  # They hold the buffers of the failed attempt.
+        if isinstance(error, DeviceError):
+            return at(self.visit.name(), error)
+        route = self.route
+        shape, nbytes = route.src.summary(self.source)[1], route.size(self.source)
+        text = summarize(error)
+        if route.dst.driver.is_out_of_memory(error) or route.src.driver.is_out_of_memory(error):
+            problem = (
+                f"needs {nbytes} bytes, and {route.target} is out of memory ({text})."
+                f"{NOTHING_MOVED} Free memory there, move less at once, or pass a smaller dtype "
+                'such as "float16".'
+            )
+        else:
+            problem = (
+                f"({route.dtype}, shape {shape}) could not be moved to {route.target} with "
+                f"{route.dst.name}: {text}. Convert it first, or leave it where it is with skip=."
+            )
+        return caused(f"{self.visit.name()} {problem}", error)
+
+
+class Step(Protocol):
+    """What is done once a batch's arrays have arrived."""
+
+    def run(self, journal: Journal) -> None: ...
+
+
+class Edit(Step):
+    """A change to one of the caller's objects."""
+
+    visit: Visit
+
+    def do(self) -> None:
+        raise NotImplementedError
+
+    def undo(self) -> None:
+        """It must be safe whether `do` ran wholly, partly or not at all."""
+
+    def run(self, journal: Journal) -> None:
+        journal.on_failure(self.undo)
+        try:
+            self.do()
+        except DeviceError:
+            raise
+        except Exception as error:
+            raise self.visit.fault(f"cannot be changed in place: {summarize(error)}.", error)
+
+
+class Batch(NamedTuple):
+    """Jobs that are sent together, and the steps that follow them."""
+
+    jobs: list[Job]
+    steps: list[Step]
+
+
 class Plan:
-    """The transfers and edits of one move. A `dry` one will not be run, and copies nothing."""
+    """What one move is to do. A `dry` plan will not be run, and copies nothing."""
 
     def __init__(self, strict: bool = False, dry: bool = False) -> None:
-        self.dry = dry
+        self.strict, self.dry = strict, dry
         # The leaf that is being planned.
         self.visit: Visit
-        self.jobs = Jobs(Visit.name, strict)
+        self.jobs: list[Job] = []
+        # For each leaf that gets a new object: what gives that.
+        self.results: dict[Visit, Result] = {}
         self.edits: list[Edit] = []
-        # Edits to results that depend on the other edits.
+        # Edits that depend on the other edits.
         self.last_edits: list[Edit] = []
         # What the user is to be told, of the first leaf that it is true of.
         self.warnings: dict[str, Visit] = {}
         # What a library does once in a move, and has done.
         self.done: set[object] = set()
+        self._routes: dict[Hashable, Route] = {}
         self._kinds = Kinds()
 
-    def warn_once(self, message: str) -> None:
-        self.warnings.setdefault(message, self.visit)
-
-    def check(self) -> None:
-        """Give the warnings, and refuse the casts that would lose a value."""
-        for message, visit in self.warnings.items():
-            warn(f"{visit.name()} {message}")
-        self.jobs.check()
-
     def route(self, mover: Mover, x: Any, request: Request) -> Route:
-        return self.jobs.route(mover, x, request.target, request.dtype, request.copy)
+        """Arrays that may share memory must get one and the same route, to share it on arrival."""
+        target, dtype, copy = request.target, request.dtype, request.copy
+        key = mover, mover.group_of(x), target, dtype, copy, needs_layout(mover, x, target)
+        route = self._routes.get(key)
+        if route is None:
+            route = self._routes[key] = find_route(mover, x, target, dtype, copy)
+        return route
 
-    def add(self, x: Any, request: Request) -> Result:
+    def add(self, x: object, request: Request) -> Result:
         """Plan one part of a larger leaf."""
         kind = self._kinds[type(x)]
         kind = kind.refine(x) if isinstance(kind, Movable) else kind
@@ -261,7 +175,7 @@ class Plan:
     def add_dense(self, mover: Mover, x: Any, request: Request) -> Result | None:
         route = self.route(mover, x, request)
         if route.result is not None or self.dry:
-            return None if route.idle else self.jobs.add(route, x, self.visit)
+            return None if route.idle else self.add_job(route, x)
         from mldevices.adaptors.wrappers import RawArray  # It is slow to import, and seldom needed.
 
         words, dtype = (
@@ -272,16 +186,75 @@ class Plan:
         moved = self.add(data, request.into(route.dst.name))
         return lambda: RawArray(moved(), dtype)
 
+    def add_job(self, route: Route, x: object) -> Job:
+        job = Job(route, x, self.visit)
+        self.jobs.append(job)
+        return job
+
+    def replace(self, visit: Visit, new: object) -> None:
+        """Give a leaf a result that needs no transfer."""
+        self.results[visit] = lambda: new
+
     def fetch(self, arrays: list[Any]) -> list[Any]:
         """Return `arrays` in NumPy at once, for a leaf that must be reshaped on the host."""
         side = Plan()
         side.visit = self.visit
         results = [side.add(x, Request(Target(HOST, library="numpy"))) for x in arrays]
-        side.jobs.run_bare()
+        for jobs in by_route(side.jobs).values():
+            start(jobs)
+        pending.finish()
         return [result() for result in results]
 
-    def release(self) -> None:
-        """Drop all that was transferred, so that a traceback doesn't keep it on the device."""
-        self.jobs.release()
-        self.edits.clear()
-        self.last_edits.clear()
+    def warn_once(self, message: str) -> None:
+        self.warnings.setdefault(message, self.visit)
+
+    def check(self) -> None:
+        """Give the warnings, and refuse the casts that would lose a value."""
+        for message, visit in self.warnings.items():
+            warn(f"{visit.name()} {message}")
+        checked = [job for job in self.jobs if self.strict or job.route.narrows_floats]
+        for job in checked:
+            try:
+                _check_stays_finite(job.route, job.source)
+            except Exception as error:
+                raise job.explain(error)
+        for job in checked:
+            route = job.route
+            if route.narrows_floats and not route.target.narrows:
+                return warn(
+                    f"{job.visit.name()} is {route.dtype}, which {route.dst.name} cannot "
+                    f"hold on {route.target}, so it and any like it become {route.cast}. "
+                    'Pass dtype="float32" to say so, or dtype="preserve" to refuse. '
+                    + route.dst.why_not_held(route.dtype)
+                )
+
+
+def by_route(jobs: list[Job]) -> dict[Route, list[Job]]:
+    found: dict[Route, list[Job]] = defaultdict(list)
+    for job in jobs:
+        found[job.route].append(job)
+    return found
+
+
+def start(jobs: list[Job]) -> None:
+    """Start the jobs of one route. Their results are complete after `pending.finish`."""
+    for job, result in zip(jobs, jobs[0].route.run([job.source for job in jobs]), strict=True):
+        job.result = result
+
+
+def _check_stays_finite(route: Route, x: Any) -> None:
+    limit = LIMITS.get(route.cast or "")
+    if limit is None or LIMITS.get(route.dtype, float("nan")) <= limit:
+        return
+    largest = route.src.largest(x)
+    if largest >= limit and route.narrows_floats:
+        raise LeafError(
+            f"is {route.dtype}, which {route.dst.name} cannot hold on {route.target}, and its "
+            f"value {largest:g} does not fit in {route.cast}. Leave it where it is with skip=, or "
+            f'pass dtype="float32" to make that infinite. {route.dst.why_not_held(route.dtype)}'
+        )
+    if largest >= limit:
+        raise LeafError(
+            f"has the value {largest:g}, which would not be finite as {route.cast}. "
+            "Give it a wider type with a dtype function, or leave it out with skip=."
+        )

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from mldevices.adaptors import names as naming
 from mldevices.adaptors.arrays import Abstract, Array, dense_parts
-from mldevices.adaptors.history import History, models_of_orphans, parkings
+from mldevices.adaptors.history import History, models_of_orphans
+from mldevices.adaptors.names import names_in, unnamed_paths
 from mldevices.adaptors.plan import LIMITS, Plan, Request, Result
 from mldevices.adaptors.transfer.mover import mover_for
 from mldevices.adaptors.transfer.routes import cast_dtype, destination
@@ -34,8 +34,7 @@ from mldevices.devices.patterns import Patterns
 from mldevices.devices.places import HOST, NOWHERE, Target
 from mldevices.devices.specs import parse_native
 from mldevices.devices.values import CPUDevice, Device, XLADevice
-from mldevices.errors import DeviceError, LeafError, quote, summarize
-from mldevices.interrupts import clear_frames, raise_if_interrupt
+from mldevices.errors import DeviceError, LeafError, quote
 
 # For the types with a narrow range: the greatest value that rounds to 0.
 _TINY = {
@@ -119,48 +118,59 @@ Decide = Callable[[Visit], LeafTarget]
 # Given a leaf and what a move asks for it, returns what a move around that one allows.
 Limit = Callable[[Any, LeafTarget], LeafTarget]
 _HALVES = ("float16", "bfloat16")
-_COPY_ONLY = Request(Target(NOWHERE), copy=True)
+
+
+class Inputs(NamedTuple):
+    """All that a transaction is told, beside the structure."""
+
+    dev: Device
+    # Whether what doesn't change is copied too, as its source will be filled again.
+    snapshot: bool = False
+    decide: Decide | None = None
+    # Given if the structure was just read from a file, so that its containers are nobody else's.
+    loading: Callable[[int], object] | None = None
+    limit: Limit | None = None
+
+
+# Each is called after a move, with its graph and the leaves that it has placed.
+observers: list[Callable[[Graph, list[Visit]], None]] = []
 
 
 class Planner:
-    """A structure, as one move sees it. A `snapshot` also copies what doesn't change."""
+    """A structure, as one move sees it. `earlier` is the same move's view before it changed."""
 
-    def __init__(
-        self,
-        x: Any,
-        dev: Device,
-        snapshot: bool = False,
-        decide: Decide | None = None,
-        loaded: bool = False,
-        limit: Limit | None = None,
-        history: History | None = None,
-    ) -> None:
-        policy = dev.adaptor
-        self.dev, self.snapshot, self._decide, self._loaded = dev, snapshot, decide, loaded
-        self._limit = limit
-        self._float32: dict[str, set[int]] = {}
-        rules = list(filter(callable, (policy.skip, policy.dtype, dev._place.detail)))
+    def __init__(self, x: object, inputs: Inputs, earlier: "Planner | None" = None) -> None:
+        self.root, self.inputs, self.dev = x, inputs, inputs.dev
+        policy = self.dev.adaptor
+        rules = [r for r in (policy.skip, policy.dtype, self.dev._place.detail) if callable(r)]
         functions = [rule for rule in rules if not isinstance(rule, Patterns)]
-        self._choose = _chooser(dev)
-        paths: dict[Visit, Path] = {}
-        self.graph = Graph(
+        self.graph = graph = Graph(
             x,
-            keep=partial(_is_wanted, dev) if policy.scalars or policy.strict else None,
-            on_leaf=paths.__setitem__ if rules else None,
+            keep=partial(_is_wanted, self.dev) if policy.scalars or policy.strict else None,
             bulk=TEXT if policy.scalars else ATOMS,
-            piping=not (decide or loaded),
+            with_paths=bool(rules),
+            piping=not (inputs.decide or inputs.loading),
         )
-        self.owned = self.graph.owned()
-        self.usual = LeafTarget(dev, None if callable(policy.dtype) else policy.dtype)
-        self.history = history or History(self.graph, functions, bool(policy.dtype and self.owned))
-        recalled = dict(self.history.recall(self.graph))
-        paths.update(recalled)
+        self.usual = LeafTarget(self.dev, None if callable(policy.dtype) else policy.dtype)
+        self._float32: dict[str, set[int]] = {}
+        self._history: History = (
+            earlier._history if earlier else History(graph, functions, bool(policy.dtype))
+        )
+        recalled = dict(self._history.recall(graph)) if graph.optimizers else {}
         # The parameters that only an optimizer holds, and that it knows only by number.
-        self._unnamed = naming.unnamed_paths(self.graph, paths, recalled)
-        paths.update(self._unnamed)
-        self._names = naming.names_in(self.graph) if len(functions) < len(rules) else None
+        self._unnamed = unnamed_paths(graph, recalled) if rules else {}
+        self._names = names_in(graph) if len(functions) < len(rules) else None
+        paths = graph.paths | recalled | self._unnamed
         # What the rules say of each leaf.
         self._answers = {visit: self._ask(visit, path, visit.obj) for visit, path in paths.items()}
+
+    def again(self, x: object) -> "Planner":
+        """Return the view of `x`, after other code has changed the structure."""
+        return Planner(x, self.inputs, self)
+
+    @cached_property
+    def _choose(self) -> Callable[[Path, Sequence[str], object], LeafTarget]:
+        return _chooser(self.dev)
 
     def _ask(self, visit: Visit, path: Path, x: Any) -> LeafTarget:
         try:
@@ -228,21 +238,22 @@ class Planner:
                     '"optimizer.*": None, or build it from model.named_parameters().'
                 )
 
-    def remember_models(self) -> None:
-        if not self.owned or self._decide:
+    def remember(self) -> None:
+        """Tell later moves of this one, once it is made."""
+        if not self.graph.has_models or self.inputs.decide:
             return
-        self.history.remember(self.graph, self.names_of)
-        if parkings and self.dev._place != NOWHERE:
+        self._history.remember(self.graph, self.names_of if self._names else None)
+        if observers and self.dev._place != NOWHERE:
             placed = [visit for visit in self.graph.leaves if self.target_of(visit).dev]
-            for tell in list(parkings):
+            for tell in list(observers):
                 tell(self.graph, placed)
 
     def target_of(self, visit: Visit) -> LeafTarget:
         """Return where a leaf is to go, given all that is known of it."""
-        if self._decide:
-            return self._decide(visit)
+        if self.inputs.decide:
+            return self.inputs.decide(visit)
         target = self._constrained(visit)
-        if target.dtype in _HALVES and self.owned:
+        if target.dtype in _HALVES and self.graph.has_models:
             owner = visit.obj if visit.constraint.owner is None else visit.constraint.owner
             if id(owner) in self._in_float32(target.dtype):
                 return target._replace(dtype="float32")
@@ -259,7 +270,7 @@ class Planner:
 
     def _constrained(self, visit: Visit) -> LeafTarget:
         own = visit.constraint
-        if own is UNCONSTRAINED and not self._limit:
+        if own is UNCONSTRAINED and not self.inputs.limit:
             return self._answers.get(visit, self.usual)
         owner = visit if own.owner is None else self.graph.visits.get(id(own.owner), visit)
         dev, dtype = self._answers.get(owner, self.usual)
@@ -270,11 +281,11 @@ class Planner:
         if dtype and (owner.constraint.keep_dtype or not self._may_cast(visit, dtype)):
             dtype = None
         target = LeafTarget(dev, dtype)
-        return self._limit(visit.obj, target) if self._limit else target
+        return self.inputs.limit(visit.obj, target) if self.inputs.limit else target
 
     def _may_cast(self, visit: Visit, dtype: str) -> bool:
         own = visit.constraint
-        if own.cast_if_alike and not self.history.had_dtype(own.owner, visit.obj.dtype):
+        if own.cast_if_alike and not self._history.had_dtype(own.owner, visit.obj.dtype):
             return False
         return may_cast(own, dtype)
 
@@ -282,40 +293,55 @@ class Planner:
         """Return the dtype that would be asked for an array that is hidden in a leaf."""
         return self._ask(visit, visit.path(), x).dtype
 
-    def plan_leaf(self, plan: Plan, visit: Visit) -> Result | None:
-        x, kind, owned = visit.obj, visit.kind, visit in self.owned
+    def plan(self) -> Plan:
+        """Return the plan for the leaves, or refuse the move."""
+        plan = Plan(self.dev.adaptor.strict)
+        for visit in self.graph.leaves:
+            self.plan_leaf(plan, visit)
+        plan.check()
+        for visit in self.loaders():
+            plan.replace(visit, self.dev(visit.obj))
+        return plan
+
+    def plan_leaf(self, plan: Plan, visit: Visit) -> None:
+        plan.visit = visit
         dev, dtype = self.target_of(visit)
-        copy = self.dev.adaptor.copy or (self.snapshot and not owned and _can_change(kind, x))
+        try:
+            result = self._result(plan, visit, None if visit.constraint.overridden else dev, dtype)
+        except Exception as error:
+            raise visit.failure(error)
+        if result:
+            plan.results[visit] = result
+
+    def _result(
+        self, plan: Plan, visit: Visit, dev: Device | None, dtype: str | None
+    ) -> Result | None:
+        x, kind, own, loaded = visit.obj, visit.kind, visit.constraint, bool(self.inputs.loading)
         if isinstance(kind, Inert) and kind is not NUMBER:
             return None
-        if visit.constraint.overridden:
-            dev, copy = None, self.dev.adaptor.copy
+        copy = self.dev.adaptor.copy or (
+            self.inputs.snapshot and not (visit.owned or own.overridden) and _can_change(kind, x)
+        )
         if dev is not None:
-            if isinstance(kind, Custom):
-                return partial(kind.move, x, dev)
-            request = Request(
-                dev._target, dtype, copy, owned, visit.constraint.keeps_graph, self._loaded
-            )
+            request = Request(dev._target, dtype, copy, visit.owned, own.keeps_graph, loaded)
         elif copy and isinstance(kind, Array):
-            request = _COPY_ONLY._replace(owned=owned, loaded=self._loaded)
+            request = Request(Target(NOWHERE), copy=True, owned=visit.owned, loaded=loaded)
         else:
             return None
-        plan.visit = visit
-        try:
-            if visit.constraint.is_state:
-                check_state(kind, x, request.dtype, visit.constraint.eps)
-            if isinstance(kind, Abstract):
-                return partial(kind.update, x, request)
-            if not isinstance(kind, Array):
-                return plan.add(_scalar_array(x), request)
-            kind = kind.refine(x, owned or self._loaded)
-            if not isinstance(kind, Array):
-                return plan.add_dense(mover_for("numpy"), x, request) if request.copy else None
-            if visit.library and dev is not None and not visit.constraint.why_on_host:
-                request = tied_to(visit.library, kind, x, request)
-            return kind.plan(x, request, plan)
-        except Exception as error:
-            raise blame(visit, error)
+        if isinstance(kind, Custom):
+            return partial(kind.move, x, dev)
+        if own.is_state:
+            check_state(kind, x, request.dtype, own.eps)
+        if isinstance(kind, Abstract):
+            return partial(kind.update, x, request)
+        if not isinstance(kind, Array):
+            return plan.add(_scalar_array(x), request)
+        kind = kind.refine(x, visit.owned or loaded)
+        if not isinstance(kind, Array):
+            return plan.add_dense(mover_for("numpy"), x, request) if request.copy else None
+        if visit.library and dev is not None and not own.why_on_host:
+            request = tied_to(visit.library, kind, x, request)
+        return kind.plan(x, request, plan)
 
 
 def _ask_for_float32(graph: Graph, dtype: str) -> set[int]:
@@ -386,11 +412,3 @@ def tied_to(library: str, kind: Array, x: Any, request: Request) -> Request:
             f"a {dst.name} array. Move its arrays on their own, such as model.state_dict()."
         )
     return request
-
-
-def blame(visit: Visit, error: Exception) -> BaseException:
-    if isinstance(error, DeviceError):
-        return visit.blame(error)
-    raise_if_interrupt(error)
-    clear_frames(error)
-    return visit.fault(f"could not be moved: {summarize(error)}. Leave it out with skip=.", error)

@@ -66,9 +66,9 @@ def test_the_options_that_it_takes():
         assert not takes([T], md.cpu_device(**{name: value})), name
 
 
-def test_it_takes_a_model_only_if_nothing_is_to_be_done():
+def test_a_model_that_is_there_is_still_searched():
     model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.BatchNorm1d(1))
-    assert fast.try_move(model, md.cpu_device()) is model
+    assert model | md.cpu_device() is model
     model[0].table = {"on the meta device": torch.ones(1, device="meta")}
     with pytest.raises(md.DeviceError, match="meta tensor"):
         model | md.cpu_device()

@@ -89,7 +89,9 @@ def read(tree: Any) -> Prefix | None:
     while pending:
         path, visit = pending.pop()
         if isinstance(visit, Branch) and len(path) < MAX_DEPTH:
-            pending += [((*path, *steps(visit.parts.keys[i])), child) for i, child in visit.edges]
+            pending += [
+                ((*path, *steps(visit.parts.keys[i])), child) for i, child in graph.edges[visit]
+            ]
         elif path and visit.kind in (A_DEVICE, A_SHARDING):
             devices[path] = xla_device(visit.obj)
         else:

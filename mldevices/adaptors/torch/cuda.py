@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mldevices.adaptors.torch import private
 from mldevices.adaptors.transfer import gpu as staging
@@ -150,7 +151,6 @@ def check_capturable(x: Any) -> None:
         raise LeafError(staging.CAPTURING)
 
 
-Tensor = torch.Tensor
 _CPU = torch.device("cpu")
 _DEVICE, _SHAPE = attrgetter("device"), attrgetter("shape")
 _has_names = getattr(Tensor, "has_names", None)  # Newer versions have no named tensors.

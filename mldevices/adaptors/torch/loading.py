@@ -1,23 +1,31 @@
 """Running a module's own loader and then a move, as one step that a failure undoes."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 
 from mldevices.adaptors import history, overrides, transaction
-from mldevices.adaptors.journal import Irreversible
+from mldevices.adaptors.journal import Journal
 from mldevices.adaptors.plan import Plan, Request
-from mldevices.adaptors.planner import Planner, blame, tied_to
-from mldevices.adaptors.torch import parameters
+from mldevices.adaptors.planner import Inputs, Planner, tied_to
+from mldevices.adaptors.torch import parameters, undo
 from mldevices.adaptors.torch.parameters import DENSE
-from mldevices.adaptors.torch.tensors import DTYPES, MOVER, named_tensors
-from mldevices.adaptors.torch.writes import Writes, copy, elements_of, is_dense, is_whole, memory_of
+from mldevices.adaptors.torch.tensors import (
+    DTYPES,
+    MOVER,
+    elements_of,
+    is_dense,
+    is_whole,
+    named_tensors,
+    storage_of,
+)
+from mldevices.adaptors.torch.writes import Writes, copy
 from mldevices.adaptors.transfer.routes import Route
 from mldevices.adaptors.walk.graph import Graph, Visit
+from mldevices.adaptors.walk.kinds import InPlace
+from mldevices.adaptors.walk.rebuild import Slot
 from mldevices.devices.places import HOST, NOWHERE, Target
 from mldevices.devices.values import Device
 from mldevices.errors import DeviceError, LeafError, listed, quote, summarize
@@ -34,30 +42,30 @@ def can_take(x: Any, value: Any) -> bool:
 
 
 def allocate(
-    model: Any, planner: Planner, offers: Mapping[int, Any], undoing: ExitStack
+    model: Any, planner: Planner, offers: Mapping[int, Any], journal: Journal
 ) -> set[Hashable]:
     """Return the new memory. By a tensor's id, `offers` has tensors whose memory it may take."""
     routes = _plan(planner)
     empty = [visit for visit in planner.graph.leaves if is_meta(visit.obj)]
-    _tie_parameters(planner, empty, undoing)
+    _tie_parameters(planner, empty, journal)
     users: dict[Hashable, list[Any]] = {}
     for visit in empty:
         users.setdefault(_typed_memory(visit.obj), []).append(visit.obj)
     made = set()
     for memory, (visit, route) in routes.items():
         flat = _new_memory(visit, route, offers.get(id(visit.obj)))
-        made.add(memory_of(flat))
+        made.add(storage_of(flat))
         for x in users[memory]:
-            undoing.callback(parameters.assign, x, x.data, None)
-            undoing.callback(history.moved_early.drop, x)
+            journal.on_failure(parameters.assign, x, x.data, None)
+            journal.on_failure(history.note_early, x, model, None)
             # With this note, the move updates attributes such as `self.device`.
-            history.moved_early.put(x, model, history.Form(NOWHERE, MOVER.dtype(x)))
+            history.note_early(x, model, history.Form(NOWHERE, MOVER.dtype(x)))
             parameters.assign(x, flat.as_strided(x.shape, x.stride(), x.storage_offset()), None)
     return made
 
 
 def _typed_memory(x: Any) -> Hashable:
-    return memory_of(x), x.dtype
+    return storage_of(x), x.dtype
 
 
 def _plan(planner: Planner) -> dict[Hashable, tuple[Visit, Route]]:
@@ -73,7 +81,7 @@ def _plan(planner: Planner) -> dict[Hashable, tuple[Visit, Route]]:
                 "tensors. Load the model before you shard or wrap it, or give it memory with "
                 "to_empty and fill it by that package's loader."
             )
-            raise blame(visit, LeafError(problem))
+            raise visit.blame(LeafError(problem))
         elif _typed_memory(visit.obj) not in routes:
             dev, dtype = planner.target_of(visit)
             is_placed = dev is not None and dev._place != NOWHERE
@@ -83,13 +91,13 @@ def _plan(planner: Planner) -> dict[Hashable, tuple[Visit, Route]]:
                 request = tied_to("torch", DENSE, blank, request)
                 plan.add_dense(MOVER, blank, request)
             except LeafError as error:
-                raise blame(visit, error)
+                raise visit.blame(error)
             routes[_typed_memory(visit.obj)] = visit, plan.route(MOVER, blank, request)
     plan.check()
     return routes
 
 
-def _tie_parameters(planner: Planner, empty: list[Visit], undoing: ExitStack) -> None:
+def _tie_parameters(planner: Planner, empty: list[Visit], journal: Journal) -> None:
     """accelerate's `init_empty_weights` makes two parameters of one that is assigned twice."""
     first: dict[Hashable, Any] = {}
     for visit in empty:
@@ -97,10 +105,9 @@ def _tie_parameters(planner: Planner, empty: list[Visit], undoing: ExitStack) ->
         if isinstance(x, torch.nn.Parameter):
             same = first.setdefault((elements_of(x), x.requires_grad), x)
             for branch, position in planner.graph.parents[visit]:
-                if same is not x and branch.parts.slots:
-                    _, store, key = branch.parts.slots[position]
-                    undoing.callback(store.__setitem__, key, x)
-                    store[key] = same
+                if same is not x and isinstance(branch.kind, InPlace):
+                    journal.on_failure(Slot(branch, position).put, x)
+                    Slot(branch, position).put(same)
 
 
 def _new_memory(visit: Visit, route: Route, offer: Any) -> Any:
@@ -120,8 +127,8 @@ def _new_memory(visit: Visit, route: Route, offer: Any) -> Any:
         raise visit.fault(problem, error)
 
 
-# It changes the model's form before the loading, and returns the offers of `blanks.allocate`.
-Prepare = Callable[[ExitStack], Mapping[int, Any]]
+# It changes the model's form before the loading, and returns the offers of `allocate`.
+Prepare = Callable[[Journal], Mapping[int, Any]]
 
 
 def fill(
@@ -134,16 +141,16 @@ def fill(
 ) -> None:
     """Call `load`, which gives `model` some of the file's `values`, and move the model."""
     dev = dev.with_options(copy=False)
-    files = {memory_of(x) for x in values if is_dense(x) and not x.is_meta}
-    with Irreversible() as irreversible, ExitStack() as undoing:
-        undoing.callback(_snapshot(model))
-        offers = prepare(undoing) if prepare else {}
-        planner = Planner(model, dev)
+    files = {storage_of(x) for x in values if is_dense(x) and not x.is_meta}
+    with Journal() as journal:
+        undo.keep_attributes(model.modules(), journal)
+        offers = prepare(journal) if prepare else {}
+        planner = Planner(model, Inputs(dev))
         check = partial(_check, _casts(planner) if dev.adaptor.strict else {})
         moves_itself = bool(overrides.find(planner.graph))
-        blank = allocate(model, planner, offers, undoing)
+        blank = allocate(model, planner, offers, journal)
         del planner
-        writes = Writes(model, blank, files, check, undoing, progress)
+        writes = Writes(model, blank, files, check, journal, progress)
         try:
             _start_counters(model, writes)
             try:
@@ -156,29 +163,15 @@ def fill(
                 _check_result(model, writes)
             late = _write_or_put_off(model, writes, moves_itself)
         finally:
-            irreversible.names += writes.lost
+            journal.lost += writes.lost
             writes.release()
-        transaction.move(model, dev)
-        undoing.pop_all()
+        transaction.run(model, Inputs(dev), journal)
+        journal.commit()
         try:
-            _write_after_the_move(model, late, irreversible, progress)
+            _write_after_the_move(model, late, journal, progress)
         except DeviceError as error:
             error.args = (f"{error}. The model had moved by then, and stays on {dev}.",)
             raise
-
-
-def _snapshot(model: Any) -> Callable[[], None]:
-    """Return a function that restores the modules' attributes, and what is registered in them."""
-    tables = [vars(module) for module in model.modules()]
-    tables += [x for table in tables for x in table.values() if type(x) in (dict, OrderedDict, set)]
-    saved = [table.copy() for table in tables]
-
-    def restore() -> None:
-        for table, old in zip(tables, saved):
-            table.clear()
-            table.update(old)
-
-    return restore
 
 
 def _start_counters(model: Any, writes: Writes) -> None:
@@ -186,8 +179,8 @@ def _start_counters(model: Any, writes: Writes) -> None:
     for module in model.modules() if writes.blank else ():
         if getattr(module, "track_running_stats", False):
             counter = getattr(module, "num_batches_tracked", None)
-            if counter is not None and memory_of(counter) in writes.blank:
-                writes.blank.discard(memory_of(counter.zero_()))
+            if counter is not None and storage_of(counter) in writes.blank:
+                writes.blank.discard(storage_of(counter.zero_()))
 
 
 def _casts(planner: Planner) -> dict[int, tuple[Visit, str | None]]:
@@ -217,7 +210,7 @@ def _check_result(model: Any, writes: Writes) -> None:
     unfilled, copies = [], {}
     for visit in Graph(model).leaves:
         x = visit.obj
-        memory: Hashable = memory_of(x)
+        memory: Hashable = storage_of(x)
         if memory in writes.blank or is_meta(x):
             unfilled.append(visit.name().removeprefix("x").lstrip("."))
         elif memory in writes.files and not x.untyped_storage().resizable():
@@ -257,7 +250,7 @@ def _write_or_put_off(
 def _write_after_the_move(
     model: Any,
     late: list[tuple[str, Any, torch.dtype | None]],
-    irreversible: Irreversible,
+    journal: Journal,
     progress: transaction.Progress,
 ) -> None:
     tensors = named_tensors(model) if late else {}
@@ -266,8 +259,8 @@ def _write_after_the_move(
         # What was rounded to the model's old dtype is written again in the new.
         was_rounded = written_as not in (None, value.dtype) and is_dense(x)
         if not written_as or (was_rounded and _is_widened(x, value, written_as)):
-            irreversible.hold_interrupts()
-            irreversible.names.append(name)
+            journal.hold_interrupts()
+            journal.lost.append(name)
             copy(x, value, name)
             progress(0 if written_as else value.nbytes)
 

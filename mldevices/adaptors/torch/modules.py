@@ -2,25 +2,23 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache, partial, wraps
 from itertools import chain, filterfalse
 from typing import Any
 
 import torch
+from torch.nn import Module
 
-from mldevices.adaptors import fast
 from mldevices.adaptors.overrides import Overridable, OverrideRun
 from mldevices.adaptors.torch import overrides, pretrained, private
 from mldevices.adaptors.torch.overrides import Converter, own_tensors
-from mldevices.adaptors.torch.parameters import DENSE
 from mldevices.adaptors.torch.tensors import MOVER
-from mldevices.adaptors.walk.kinds import ATOMS, Attr, Parts, Slot, Steps
-from mldevices.adaptors.walk.registry import Kinds, verdict_on
+from mldevices.adaptors.walk.kinds import Attr, Parts, Steps, Store
+from mldevices.adaptors.walk.registry import verdict_on
 from mldevices.devices.places import Place, Target
 
-Module = torch.nn.Module
 # It is given a module, its own tensors by name, and where the call would send those of a place.
 Watcher = Callable[[Any, dict[str, Any], Callable[[Place], Place | None]], None]
 
@@ -63,28 +61,41 @@ def _destination(fn: Callable[[Any], Any], place: Place) -> Place | None:
 
 
 # torch's own attributes are not entered. A hook's closure would be copied, with the dict it fills.
-_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) | {
+MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) | {
     private.COMPILED_CALL,
     private.APPLY,
     private.DDP_ENTRY,
 }
 _attr = lru_cache(maxsize=4096)(Attr)  # Layers repeat their names.
 _COPYING = ("__deepcopy__", "__getstate__", "__setstate__")
-_REGISTERS = (private.PARAMETERS, private.BUFFERS, private.MODULES)
+_EMPTY: dict[str, object] = {}
+_is_torchs_own = MODULE_ATTRIBUTES.__contains__
+REGISTERS = (private.PARAMETERS, private.BUFFERS, private.MODULES)
 
 
 class ModuleNode(Overridable):
     library = "torch"
     is_model = True
 
-    def slots(self, obj: Any) -> Iterable[Slot]:
-        state = vars(obj)
-        stores = [state[register] for register in _REGISTERS if state.get(register)]
-        slots: list[Slot] = [
-            (_attr(name), store, name) for store in stores for name, _ in store.items()
-        ]
-        others = filterfalse(_MODULE_ATTRIBUTES.__contains__, state)
-        return slots + [(_attr(name), state, name) for name in others]
+    def split(self, obj: Module) -> Parts:
+        state = obj.__dict__
+        parameters = state.get(private.PARAMETERS, _EMPTY)
+        buffers = state.get(private.BUFFERS, _EMPTY)
+        modules = state.get(private.MODULES, _EMPTY)
+        names = [*filterfalse(_is_torchs_own, state)]
+        return Parts(
+            [*map(_attr, [*parameters, *buffers, *modules, *names])],
+            [*parameters.values(), *buffers.values(), *modules.values(), *map(state.get, names)],
+        )
+
+    def slot(self, obj: Module, parts: Parts, position: int) -> tuple[Store, Hashable]:
+        state, name = obj.__dict__, str(parts.keys[position])
+        for register in REGISTERS:
+            store = state.get(register, _EMPTY)
+            if position < len(store):
+                return store, name
+            position -= len(store)
+        return state, name
 
     def split_to_locate(self, obj: Any) -> Parts:
         named = dict([*obj.named_parameters(), *obj.named_buffers()])
@@ -125,33 +136,8 @@ class ModuleNode(Overridable):
     def count_writes(self, array: Any) -> int | None:
         return private.count_writes(array)
 
-    def plain_arrays(self, obj: Any) -> list[Any] | None:
-        if type(self) is not ModuleNode:
-            return None
-        modules, seen, kinds = [obj], {id(obj)}, Kinds()
-        tensors, others = [], []
-        for module in modules:
-            state = vars(module)
-            tensors += state[private.PARAMETERS].values()
-            tensors += state[private.BUFFERS].values()
-            for child in state[private.MODULES].values():
-                if child is not None and id(child) not in seen:
-                    seen.add(id(child))
-                    modules.append(child)
-            for name in state.keys() - _MODULE_ATTRIBUTES:
-                if type(state[name]) not in ATOMS:
-                    others.append(state[name])
-        for cls in set(map(type, modules)):
-            if kinds[cls] is not self or overrides.overrides_moves(cls):
-                return None
-        rest = fast.gather(others)
-        if rest is None or not rest.arrays.keys() <= {torch.Tensor}:
-            return None
-        tensors = [x for x in tensors if x is not None] + rest.arrays.get(torch.Tensor, [])
-        for cls in set(map(type, tensors)):
-            if cls not in (torch.Tensor, torch.nn.Parameter) or kinds[cls] is not DENSE:
-                return None
-        return None if kinds.fields else tensors
+    def has_own_to(self, cls: type) -> bool:
+        return overrides.overrides_moves(cls)
 
     def has_overrides(self, obj: Any) -> bool:
         return overrides.has_overrides(obj)

@@ -64,7 +64,7 @@ class OptimizerNode(_InPlace, OptimizerKind):
             else:
                 yield Steps(step), state, owner
         for name in attributes:
-            if name not in ("param_groups", "state", "defaults") and not name.endswith("_hooks"):
+            if name not in ("param_groups", "state", "defaults", *private.OPTIMIZER_HOOKS):
                 yield Attr(name), attributes, name
 
     def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:

@@ -7,16 +7,16 @@ from functools import partial
 from typing import Any, cast
 
 import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
 from torch.overrides import TorchFunctionMode
 
-from mldevices.adaptors import batches
 from mldevices.adaptors.arrays import Array
-from mldevices.adaptors.journal import Freed
 from mldevices.adaptors.overrides import OverrideRun
 from mldevices.adaptors.plan import Request
-from mldevices.adaptors.torch import parameters, private, replicas
+from mldevices.adaptors.torch import parameters, private, replicas, undo
 from mldevices.adaptors.torch.tensors import DTYPES, MOVER, is_wrapper
-from mldevices.adaptors.transfer.routes import cast_dtype, find_route
+from mldevices.adaptors.transfer.routes import cast_dtype
 from mldevices.adaptors.walk.kinds import Constraint
 from mldevices.adaptors.walk.registry import package_module, table_name
 from mldevices.devices import detection
@@ -24,7 +24,6 @@ from mldevices.devices.places import NOWHERE
 from mldevices.errors import DeviceError, summarize, warn
 from mldevices.interrupts import raise_if_interrupt
 
-Tensor, Parameter = torch.Tensor, torch.nn.Parameter
 _CONVERSIONS = {
     getattr(Tensor, name)
     for name in ("to", "cpu", "cuda", "type", "type_as", "half", "bfloat16", "float", "double")
@@ -105,7 +104,7 @@ class Converter:
                 y for y in self._ties.get(id(x), ()) if y is not x and id(y) not in run.converted
             ]
             others = [(y, asked, y) for y in tied if (asked := run.request(y))]
-            run.binding.update(id(y) for y, _, _ in others)
+            run.must_replace.update(id(y) for y, _, _ in others)
             self._transfer([(x, request, owner), *others])
 
     def _transfer(self, tensors: list[tuple[Any, Request, Any]]) -> None:
@@ -200,70 +199,8 @@ class Watching(TorchFunctionMode):
         # The override may compute with it, so it gets its cast.
         cast = moved.to(dtype)
         run.cast_integers[id(cast)] = cast, origin, moved
-        run.binding.add(id(origin))
+        run.must_replace.add(id(origin))
         return convert.note(cast, origin)
-
-
-def freed_early(held: list[Any], run: OverrideRun) -> dict[int, bool]:
-    """For each parameter of a big model, whose old values are freed: whether it loses nothing."""
-    routes = {}
-    for p in held:
-        request = run.request(p)
-        if request and type(p) is torch.nn.Parameter and MOVER.memory_of(p.data):
-            with suppress(DeviceError):  # The conversion gives it with the path.
-                route = find_route(MOVER, p.data, request.target, request.dtype)
-                if route.stays_in_one_memory and not route.idle:
-                    routes[id(p)] = route.size(p), route.lossless
-    if sum(size for size, _ in routes.values()) <= batches.WHOLE:
-        return {}
-    if not all(lossless for _, lossless in routes.values()):
-        run.irreversible.hold_interrupts()
-    return {key: lossless for key, (_, lossless) in routes.items()}
-
-
-def _move_back(p: Any, freed: Freed, before: tuple[Any, Any]) -> None:
-    if (MOVER.memory_of(p.data), p.dtype) == before:
-        return
-    recovered = freed.recover([p.data])
-    if recovered:
-        (data,) = recovered
-        parameters.assign(p, data, None if p.grad is None else p.grad.to(data))
-
-
-def keep(modules: list[Any], run: OverrideRun, lossless: dict[int, bool]) -> None:
-    """`lossless` has the parameters whose old values are not kept."""
-    held = {}
-    for module in modules:
-        for store in (vars(module), *vars(module).values()):
-            if isinstance(store, dict):
-                run.on_failure(_refill, store, dict(store))
-        held.update({id(p): p for p in own_tensors(module).values()})
-    for key, p in held.items():
-        if key in lossless:
-            names = [run.name(p)].copy
-            freed = Freed(MOVER, [p.data], lossless[key], names, run.irreversible)
-            run.on_failure(_move_back, p, freed, (MOVER.memory_of(p.data), p.dtype))
-        else:
-            keep_parameter(p, run)
-
-
-def keep_parameter(p: Any, run: OverrideRun) -> None:
-    grad = p.grad
-    run.on_failure(_refill, vars(p), dict(vars(p)))
-    run.on_failure(_put_back, p, p.data, grad, None if grad is None else grad.data)
-
-
-def _refill(store: dict[Any, Any], content: dict[Any, Any]) -> None:
-    if list(store) != list(content) or any(store[key] is not content[key] for key in content):
-        store.clear()
-        store.update(content)
-
-
-def _put_back(p: Any, data: Any, grad: Any, grad_data: Any) -> None:
-    if grad is not None and (grad.device, grad.dtype) != (grad_data.device, grad_data.dtype):
-        parameters.assign(grad, grad_data, None)
-    if (p.device, p.dtype) != (data.device, data.dtype):
-        parameters.assign(p, data, grad)
 
 
 class Ties:
@@ -288,10 +225,10 @@ class Ties:
 
     def __call__(self) -> None:
         run = self._run
-        for key in run.binding - run.overridden.keys():
+        for key in run.must_replace - run.overridden.keys():
             p, new = run.converted.get(key, (None, None))
             if isinstance(p, torch.nn.Parameter) and new is not p:  # No override has reached it.
-                keep_parameter(p, run)
+                undo.keep_parameter(p, run.journal)
                 parameters.assign(p, new, None if p.grad is None else p.grad.to(new))
                 del run.converted[key]
         for old in self._views:
@@ -300,7 +237,6 @@ class Ties:
                 run.stand_ins[id(view)] = view, old.remake()
 
 
-Module = torch.nn.Module
 # The ordinary move does all that these classes' methods do.
 _UNDERSTOOD = (Module, torch.nn.RNNBase)
 
@@ -342,7 +278,8 @@ def run_all(root: Any, run: OverrideRun) -> None:
     held = [(m, name, p) for m in modules for name, p in own_tensors(m).items()]
     asked = {id(p): arrival(p, run.request(p)) for _, _, p in held}
     before = {id(m): dict(vars(m)) for m in modules}
-    keep(modules, run, freed_early([p for _, _, p in held if id(p) not in ties], run))
+    undo.keep_attributes(modules, run.journal)
+    undo.keep_for_overrides(list({id(p): p for _, _, p in held}.values()), ties, run)
 
     calls = _Calls(root, run, Converter(root, run, ties))
     with replicas.away([p for _, _, p in held]), calls.watching:

@@ -5,20 +5,21 @@ Above all these are parameters. A model's keep their identity, which optimizers 
 
 import copy
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mldevices.adaptors.arrays import Array, Dense
-from mldevices.adaptors.plan import Job, Plan, Request, Result
+from mldevices.adaptors.plan import Edit, Job, Plan, Request, Result
 from mldevices.adaptors.torch import gradients, private, replicas
 from mldevices.adaptors.torch.sparse import LAYOUTS, SPARSE
 from mldevices.adaptors.torch.tensors import MOVER, is_wrapper
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.mover import Mover
+from mldevices.adaptors.transfer.routes import Route
+from mldevices.adaptors.walk.graph import Visit
 from mldevices.adaptors.walk.kinds import Kind
-from mldevices.adaptors.walk.rebuild import Edit
 from mldevices.errors import LeafError
 from mldevices.interrupts import raise_if_interrupt
 
@@ -52,6 +53,9 @@ class TensorKind(Dense):
         if (request.loaded or request.copy) and vars(x) and not is_wrapper(x):
             return TAGGED.plan(x, request, plan)
         return super().plan(x, request, plan)
+
+    def has_own_to(self, cls: type[Tensor]) -> bool:
+        return cls.to is not Tensor.to
 
     def attachments(self, x: Any) -> dict[str, Any] | None:
         # On a plain tensor or parameter, attributes are other code's notes.
@@ -102,9 +106,45 @@ class LazyBuffer(Array):
         return moved and (lambda: _new_like(x, moved()))
 
 
-def _source(result: Result, x: Any) -> Result:
-    """Return a function that gives `x`. Only the job refers to it, so that a chunk can free it."""
-    return partial(getattr, result, "source") if isinstance(result, Job) else lambda: x
+def _plan_part(x: Tensor | None, request: Request, plan: Plan) -> tuple[Result, Result]:
+    """Return what gives `x`, and what gives its result."""
+    if x is None:
+        return _nothing, _nothing
+    result = plan.add(x, request)
+    # Only its job may refer to it, so that a batch can free it.
+    return result.get_source if isinstance(result, Job) else lambda: x, result
+
+
+def _nothing() -> None:
+    return None
+
+
+class _Contents(Edit):
+    """A parameter's values and gradient, before and after a move."""
+
+    def __init__(self, x: Tensor, route: Route, request: Request, plan: Plan) -> None:
+        self.visit, self._x, self._keeps_strides = plan.visit, x, not route.changes_layout
+        # A dtype that the user has fixed for the gradient is not the policy's to change.
+        grad_dtype = getattr(x, "grad_dtype", x.dtype)
+        self._settings = {} if grad_dtype == x.dtype else {"grad_dtype": grad_dtype}
+        self._old_data, self._data = _plan_part(x.data, request, plan)
+        request = request._replace(dtype=None) if self._settings else request
+        self._old_grad, self._grad = _plan_part(x.grad, request, plan)
+
+    def _new_data(self) -> Tensor:
+        return (
+            _with_strides(self._data(), self._old_data()) if self._keeps_strides else self._data()
+        )
+
+    def as_new_parameter(self) -> Tensor:
+        return _restore(_new_like(self._x, self._new_data()), self._settings, self._grad())
+
+    def do(self) -> None:
+        _restore(_assign(self._x, self._new_data()), self._settings, self._grad())
+
+    def undo(self) -> None:
+        if self._old_data() is not None:
+            _restore(_assign(self._x, self._old_data()), self._settings, self._old_grad())
 
 
 class Trainable(_Special):
@@ -119,32 +159,19 @@ class Trainable(_Special):
 
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
         route = plan.route(MOVER, x, request)
+        if route.idle and (x.grad is None or plan.route(MOVER, x.grad, request).idle):
+            return None
         if route.dst is not MOVER or (request.keeps_graph and not request.owned):
             x = x.detach() if request.loaded and route.dst is not MOVER else x
             return (DENSE if x.layout == torch.strided else SPARSE).plan(x, request, plan)
-        old_data, old_grad = x.data, x.grad
-        if route.idle and (old_grad is None or plan.route(MOVER, old_grad, request).idle):
-            return None
-        # A dtype that the user has fixed for the gradient is not the policy's to change.
-        grad_dtype = getattr(x, "grad_dtype", x.dtype)
-        fixed = {} if grad_dtype == x.dtype else {"grad_dtype": grad_dtype}
-        data = plan.add(old_data, request)
-        grad = plan.add(old_grad, request._replace(dtype=None) if fixed else request)
-
-        before, grad_before = _source(data, old_data), _source(grad, old_grad)
-
-        def finish(make: Any) -> Any:
-            new = data() if route.changes_layout else _with_strides(data(), before())
-            return _restore(make(x, new), fixed, grad())
-
+        contents = _Contents(x, route, request, plan)
         if not request.owned:
             if request.copy or request.loaded:
-                return lambda: finish(_new_like)
-            return lambda: gradients.link(finish(_new_like), x)
+                return contents.as_new_parameter
+            return lambda: gradients.link(contents.as_new_parameter(), x)
         if replicas not in plan.done and replicas.look_for_wrappers(x):
             plan.done.add(replicas)
-        undo = lambda: _restore(_assign(x, before()), fixed, grad_before())  # noqa: E731
-        plan.edits.append(Edit(lambda: finish(_assign), undo, plan.visit))
+        plan.edits.append(contents)
         return None
 
 
@@ -177,17 +204,22 @@ class ViewOfTrainable(_Special):
 
     def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
         moved = plan.add_dense(MOVER, x, request)
-        old = ViewOfBase(x)
+        if moved:
+            plan.last_edits.append(_FollowBase(plan.visit, ViewOfBase(x), moved))
+        return moved
 
-        def follow() -> None:
-            result: Any = moved and moved()
-            if not old.can_remake() or type(result) is not torch.Tensor:
-                return
+
+class _FollowBase(Edit):
+    """Makes a view's result a view again, of its edited base. There is nothing to undo."""
+
+    def __init__(self, visit: Visit, old: ViewOfBase, moved: Result) -> None:
+        self.visit, self._old, self._moved = visit, old, moved
+
+    def do(self) -> None:
+        old, result = self._old, self._moved()
+        if old.can_remake() and type(result) is Tensor:
             if (old.base.dtype, old.base.device) == (result.dtype, result.device):
                 private.swap(result, old.remake())
-
-        plan.last_edits.append(Edit(follow, lambda: None, plan.visit))
-        return moved
 
 
 class Tagged(_Special):

@@ -128,6 +128,14 @@ unflatten = find("torch.utils._pytree", "tree_unflatten")
 LISTS_SCRIPT_ATTRIBUTES = bool(_list_script_module and flatten and unflatten)
 
 
+# Where an optimizer keeps its hooks. Under other names they are walked like a user's attributes.
+OPTIMIZER_HOOKS = [
+    f"_optimizer_{event}_{when}_hooks"
+    for event in ("step", "state_dict", "load_state_dict")
+    for when in ("pre", "post")
+]
+
+
 def may_rename_keys(model: Any) -> bool:
     """Return whether code beyond torch's loader sees a state dict first. If unknown, it may."""
     for module in model.modules():

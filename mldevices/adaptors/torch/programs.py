@@ -9,10 +9,10 @@ import torch
 from mldevices.adaptors.arrays import Array
 from mldevices.adaptors.plan import Plan, Request, Result
 from mldevices.adaptors.torch import private
-from mldevices.adaptors.torch.modules import ModuleNode
+from mldevices.adaptors.torch.modules import MODULE_ATTRIBUTES, REGISTERS, ModuleNode
 from mldevices.adaptors.torch.tensors import MOVER
 from mldevices.adaptors.transfer.mover import Mover
-from mldevices.adaptors.walk.kinds import OPAQUE, Attr, Kind, Slot, Steps
+from mldevices.adaptors.walk.kinds import OPAQUE, Attr, InPlace, Kind, Slot, Steps
 from mldevices.errors import LeafError
 
 _NAMES_A_DEVICE = (
@@ -55,8 +55,14 @@ class _Attribute:
 class ScriptNode(ModuleNode):
     caches_arrays = True  # Its C++ side doesn't see a tensor's contents being swapped.
 
+    # Its registers are no dicts, and it has attributes that Python doesn't see.
+    split, slot = InPlace.split, InPlace.slot
+
     def slots(self, obj: Any) -> Iterator[Slot]:
-        yield from super().slots(obj)
+        state = vars(obj)
+        for register in filter(None, map(state.get, REGISTERS)):
+            yield from ((Attr(name), register, name) for name, _ in register.items())
+        yield from ((Attr(name), state, name) for name in state if name not in MODULE_ATTRIBUTES)
         module = next((v for v in vars(obj).values() if isinstance(v, torch.ScriptModule)), None)
         if module is None:
             return

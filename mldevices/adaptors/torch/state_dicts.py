@@ -2,17 +2,22 @@
 
 import copy
 from collections.abc import Hashable, Mapping, MutableMapping
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
 
+from mldevices.adaptors.journal import Journal
 from mldevices.adaptors.move import move
 from mldevices.adaptors.torch import parameters
 from mldevices.adaptors.torch.loading import can_take
-from mldevices.adaptors.torch.tensors import named_tensors
-from mldevices.adaptors.torch.writes import elements_of, is_dense, is_whole, memory_of
+from mldevices.adaptors.torch.tensors import (
+    elements_of,
+    is_dense,
+    is_whole,
+    named_tensors,
+    storage_of,
+)
 from mldevices.adaptors.transfer import host
 from mldevices.devices.places import HOST
 from mldevices.devices.values import device_at
@@ -31,9 +36,9 @@ class Saved:
             names = groups.setdefault(elements_of(x) if is_own else name, [])
             names.append(name)
             if is_own and is_whole(x):
-                wholes.setdefault(memory_of(x), names)
+                wholes.setdefault(storage_of(x), names)
         # For each tensor: its names, and those of a tensor that it is a slice of.
-        self._ties = [(ns, wholes.get(memory_of(state[ns[0]]), ns)) for ns in groups.values()]
+        self._ties = [(ns, wholes.get(storage_of(state[ns[0]]), ns)) for ns in groups.values()]
         self.needed = [names if base is names else names + base for names, base in self._ties]
         self._not_tensors = {name for name, x in state.items() if not isinstance(x, torch.Tensor)}
 
@@ -85,7 +90,7 @@ _OWNERS = ("torch", "transformers", "diffusers")
 
 
 class Twin:
-    """A module's twin, and what `filling.fill` needs to make the module like it."""
+    """A module's twin, and what `loading.fill` needs to make the module like it."""
 
     def __init__(self, model: Any, twin: Any, with_dtypes: bool) -> None:
         self._model, self._with_dtypes = model, with_dtypes
@@ -112,10 +117,10 @@ class Twin:
         alike = all(is_dense(x) and is_dense(y) and x.shape == y.shape for x, y in pairs)
         return alike and self._saved <= self._theirs.keys()
 
-    def prepare(self, undoing: ExitStack) -> dict[int, Any]:
+    def prepare(self, journal: Journal) -> dict[int, Any]:
         offers = self._tie()
         if self._with_dtypes:
-            self._cast(offers, undoing)
+            self._cast(offers, journal)
         self._take_attributes()
         return offers
 
@@ -142,7 +147,7 @@ class Twin:
                 self._ours[name] = x
         return offers
 
-    def _cast(self, offers: dict[int, Any], undoing: ExitStack) -> None:
+    def _cast(self, offers: dict[int, Any], journal: Journal) -> None:
         for name, x in self._ours.items():
             dtype, value = self._theirs[name].dtype, offers.get(id(x))
             if x.dtype != dtype:
@@ -152,7 +157,7 @@ class Twin:
                     data = value.detach()
                 else:
                     data = torch.empty_like(x, dtype=dtype)
-                undoing.callback(parameters.assign, x, x.data, x.grad)
+                journal.on_failure(parameters.assign, x, x.data, x.grad)
                 parameters.assign(x, data, None)
 
     def _take_attributes(self) -> None:

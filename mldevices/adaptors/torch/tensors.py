@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from mldevices.adaptors.torch import cuda, private
 from mldevices.adaptors.transfer import host, pending
@@ -130,7 +131,6 @@ def make_undo(xs: list[Any]) -> Callable[[list[Any]], list[Any]]:
     return remake
 
 
-Tensor = torch.Tensor
 _NAMES = {d: str(d).rpartition(".")[2] for d in vars(torch).values() if type(d) is torch.dtype}
 DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 # torch names these, but can't compute with them or fill them from NumPy's.
@@ -403,6 +403,24 @@ def named_tensors(model: Any) -> dict[str, Any]:
 
 def is_wrapper(x: Any) -> bool:
     return type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_dense(x: Any) -> bool:
+    if not isinstance(x, torch.Tensor) or torch.nn.parameter.is_lazy(x):
+        return False
+    return x.layout == torch.strided and not (is_wrapper(x) or x.is_quantized or x.is_nested)
+
+
+def storage_of(x: Any) -> Hashable:
+    return x.untyped_storage() if is_dense(x) else id(x)
+
+
+def elements_of(x: Any) -> Hashable:
+    return x.untyped_storage(), x.dtype, x.storage_offset(), x.shape, x.stride()
+
+
+def is_whole(x: Any) -> bool:
+    return x.nbytes == x.untyped_storage().nbytes() and host.is_dense(x.shape, x.stride(), 1)
 
 
 def _bare(x: Any) -> Any:

@@ -5,17 +5,18 @@ file, or until something else uses either tensor. No hook can tell the differenc
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from mldevices.adaptors import batches
+from mldevices.adaptors.batches import Progress
+from mldevices.adaptors.journal import Journal
 from mldevices.adaptors.move import move
 from mldevices.adaptors.torch import private
-from mldevices.adaptors.torch.tensors import MOVER, is_wrapper, named_tensors
-from mldevices.adaptors.transaction import Progress
+from mldevices.adaptors.torch.tensors import MOVER, elements_of, is_dense, named_tensors, storage_of
+from mldevices.adaptors.torch.undo import keep_values
 from mldevices.adaptors.transfer import host
 from mldevices.devices.values import device_at
 from mldevices.errors import DeviceError, caused, quote, summarize
@@ -32,24 +33,6 @@ _HARMLESS = {
         for name in ("shape", "ndim", "dtype", "device", "is_meta", "is_cuda", "requires_grad")
     ),
 }
-
-
-def is_dense(x: Any) -> bool:
-    if not isinstance(x, torch.Tensor) or is_lazy(x):
-        return False
-    return x.layout == torch.strided and not (is_wrapper(x) or x.is_quantized or x.is_nested)
-
-
-def memory_of(x: Any) -> Hashable:
-    return x.untyped_storage() if is_dense(x) else id(x)
-
-
-def elements_of(x: Any) -> Hashable:
-    return x.untyped_storage(), x.dtype, x.storage_offset(), x.shape, x.stride()
-
-
-def is_whole(x: Any) -> bool:
-    return x.nbytes == x.untyped_storage().nbytes() and host.is_dense(x.shape, x.stride(), 1)
 
 
 def _tensors_in(values: Iterable[Any]) -> Iterator[Any]:
@@ -69,16 +52,16 @@ class Writes(torch.overrides.TorchFunctionMode):
         blank: set[Hashable],
         files: set[Hashable],
         check: Callable[[str, Any, Any], None],
-        undoing: ExitStack,
+        journal: Journal,
         progress: Progress,
     ) -> None:
         super().__init__()
         self.blank, self._was_blank, self.files = set(blank), blank, files
-        self._check, self._undoing, self._progress = check, undoing, progress
+        self._check, self._journal, self._progress = check, journal, progress
         self._tensors = {id(x): (name, x) for name, x in reversed(named_tensors(model).items())}
         self._users: dict[Hashable, list[tuple[str, Any]]] = {}
         for name, x in self._tensors.values():
-            self._users.setdefault(memory_of(x), []).append((name, x))
+            self._users.setdefault(storage_of(x), []).append((name, x))
         # By memory: the copies that are put off, and the memories that wait to be copied from it.
         self.pending: dict[Hashable, list[tuple[str, Any, Any]]] = {}
         self._readers: dict[Hashable, list[Hashable]] = {}
@@ -99,7 +82,7 @@ class Writes(torch.overrides.TorchFunctionMode):
         try:
             if func is torch.Tensor.copy_ and len(args) == 2 and self._take(*args):
                 return args[0]
-            used = [(x, memory_of(x)) for x in _tensors_in((*args, *kwargs.values()))]
+            used = [(x, storage_of(x)) for x in _tensors_in((*args, *kwargs.values()))]
             for _, memory in used:
                 self._touch(memory)
         except DeviceError as error:
@@ -116,7 +99,7 @@ class Writes(torch.overrides.TorchFunctionMode):
         """See to a plain copy into one of the model's tensors. Return False for any other."""
         if id(x) not in self._tensors or type(x) not in _PLAIN or type(value) not in _PLAIN:
             return False
-        name, memory, source = self._tensors[id(x)][0], memory_of(x), memory_of(value)
+        name, memory, source = self._tensors[id(x)][0], storage_of(x), storage_of(value)
         if not (is_dense(x) and is_dense(value) and x.shape == value.shape):
             return False
         if memory not in self._users or source in self._users:
@@ -152,7 +135,7 @@ class Writes(torch.overrides.TorchFunctionMode):
                 self._room -= size
                 self._saved.add(memory)
                 for _, x in self._users[memory]:
-                    self._undoing.callback(_keep(x))
+                    keep_values(x, self._journal)
         for name, x, value in self.pending.pop(memory, ()):
             self._note_write(memory, [name])
             copy(x, value, name)
@@ -176,20 +159,6 @@ class Writes(torch.overrides.TorchFunctionMode):
 
 def _size_of(x: Any) -> int:
     return 0 if is_lazy(x) else int(x.numel() * x.element_size())
-
-
-def _keep(x: Any) -> Callable[[], None]:
-    """Return a function that makes `x` what it is now."""
-    cls, data, has_plain_data = type(x), x.data, is_lazy(x) or is_dense(x)
-    values = data.to("cpu", copy=True) if has_plain_data else data.clone()
-
-    def restore() -> None:
-        with suppress(RuntimeError):  # What torch can't write to has not changed.
-            (data if has_plain_data else x.detach()).copy_(values)
-            if has_plain_data:
-                x.data, x.__class__ = data, cls
-
-    return restore
 
 
 def copy(x: Any, value: Any, name: str) -> None:

@@ -118,6 +118,11 @@ class Route:
     def narrows_integers(self) -> bool:
         return self.result != self.wanted and "int" in self.dtype
 
+    @property
+    def stages(self) -> bool:
+        """Whether arrays are copied on their way, beyond their results."""
+        return self.src is not self.dst or self.changes_layout
+
     @cached_property
     def lossless(self) -> bool:
         """Whether casting back gives the same values."""

@@ -1,14 +1,12 @@
-"""Step one of a move: find every leaf and container, each once, without recursion."""
+"""The walk: it finds every leaf and container of a structure, each once, without recursion."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property, partial
-from operator import attrgetter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
-from mldevices.adaptors.walk.containers import Attachments, Structure, Weak
+from mldevices.adaptors.walk.containers import BUILT_IN, Attachments, Structure, Weak
 from mldevices.adaptors.walk.kinds import (
     ATOMS,
     LOADER,
@@ -30,30 +28,38 @@ from mldevices.adaptors.walk.kinds import (
     steps,
 )
 from mldevices.adaptors.walk.registry import Kinds
-from mldevices.errors import DeviceError, at, caused
-from mldevices.interrupts import raise_if_interrupt
+from mldevices.errors import DeviceError, at, caused, summarize
+from mldevices.interrupts import clear_frames, raise_if_interrupt
 
 MAX_DEPTH = 10_000
-_BUILT_IN = (dict, list, tuple)
+# A list of more strings or numbers than this is passed over as a whole.
+LONG = 8
 _IN_HELPER = Constraint(why_on_host="an object in a model uses it, and not the model's library")
 _BESIDE_TENSORS = Constraint("it is NumPy data beside its object's tensors", may_convert=True)
 _ATTACHMENTS = Attachments(dict, dict)
+_TOP, _NO_PARTS = Node(), Parts((), ())
+# The children of a container that were visited, each with its position in the container's parts.
+Edges = list[tuple[int, "Visit"]]
 
 
 class Visit:
     """One object of the structure. `parent` and `key` are those of its first path."""
 
-    __slots__ = ("constraint", "key", "kind", "library", "obj", "parent")
+    __slots__ = ("constraint", "key", "kind", "library", "obj", "owned", "parent")
 
-    def __init__(self, obj: Any, kind: Kind, parent: Branch | None, key: Any) -> None:
-        # Holding `obj` also keeps its id from being reused.
-        self.obj, self.kind, self.parent, self.key = obj, kind, parent, key
-        # The library that a container above it is tied to.
-        self.library: str | None = parent.library if parent else None
+    def __init__(self, obj: Any, kind: Kind, parent: Branch, key: Hashable) -> None:
+        self.obj = obj  # Holding it also keeps its id from being reused.
+        self.kind = kind
+        self.parent: Branch | None = parent
+        self.key = key
         self.constraint = UNCONSTRAINED
+        # The library that a container above it is tied to.
+        self.library: str | None = parent.library
+        # Whether any path to it goes through a container that is edited in place.
+        self.owned: bool = parent.owned
 
     def path(self) -> Path:
-        keys: list[Any] = []
+        keys: list[Hashable] = []
         visit: Visit | None = self
         while visit:
             keys += reversed(steps(visit.key))
@@ -75,55 +81,54 @@ class Visit:
         raise_if_interrupt(cause)
         return caused(f"{self.name()} {problem}", cause)
 
+    def failure(self, error: Exception) -> BaseException:
+        """Return the `DeviceError` for any error in moving this leaf."""
+        if isinstance(error, DeviceError):
+            return self.blame(error)
+        raise_if_interrupt(error)
+        clear_frames(error)
+        return self.fault(
+            f"could not be moved: {summarize(error)}. Leave it out with skip=.", error
+        )
+
 
 class Branch(Visit):
-    """The visit to a container."""
+    """The visit to a container. With no parent, it is the top, which holds the structure."""
 
-    __slots__ = ("attached", "edges", "in_helper", "in_object", "parts")
+    __slots__ = ("attached", "in_helper", "in_object", "parts")
     kind: Node
-    parts: Parts
+    # Whether its path goes through anything but dicts, lists and tuples.
+    in_object: bool
+    # Whether its path goes through a model's helper, such as a tokenizer, that is no module.
+    in_helper: bool
+    # Whether its path goes through an attribute of an array.
+    attached: bool
 
-    def __init__(self, obj: Any, kind: Node, parent: Branch | None, key: Any) -> None:
-        super().__init__(obj, kind, parent, key)
-        # The children that were visited, each with its position in `parts`.
-        self.edges: list[tuple[int, Visit]] = []
-        # Whether its path goes through anything but dicts, lists and tuples.
-        self.in_object: bool = parent is not None and (
-            parent.in_object or type(obj) not in _BUILT_IN
+    def __init__(self, obj: object, kind: Node, parent: Branch | None, key: Hashable) -> None:
+        self.obj = obj
+        self.kind = kind
+        self.parent = parent
+        self.key = key
+        self.constraint = UNCONSTRAINED
+        self.parts = _NO_PARTS
+        if parent is None:
+            self.library = None
+            self.owned = self.in_object = self.in_helper = self.attached = False
+            return
+        self.library = kind.library or parent.library
+        if isinstance(kind, InPlace):
+            self.owned = self.in_object = True
+            self.in_helper = self.attached = False
+            return
+        self.owned = parent.owned and kind is not _ATTACHMENTS
+        self.in_object = parent.in_object or type(obj) not in BUILT_IN
+        self.in_helper = parent.in_helper or bool(
+            parent.library and isinstance(kind, Structure) and kind.family
         )
-        # Whether its path goes through a model's helper, such as a tokenizer, that is no module.
-        self.in_helper: bool = (
-            parent is not None
-            and not isinstance(kind, InPlace)
-            and (
-                parent.in_helper
-                or bool(parent.library and isinstance(kind, Structure) and kind.family)
-            )
-        )
-        # Whether its path goes through an attribute of an array.
-        self.attached: bool = kind is _ATTACHMENTS or (
-            parent is not None and parent.attached and not isinstance(kind, InPlace)
-        )
+        self.attached = parent.attached or kind is _ATTACHMENTS
 
     def holds_strongly(self) -> bool:
         return not isinstance(self.kind, Weak)
-
-    def held(self) -> list[Visit]:
-        """Return the children, except one that it refers to weakly."""
-        return [child for _, child in self.edges] if self.holds_strongly() else []
-
-
-def below(start: Iterable[Visit], into_models: bool = True) -> set[Visit]:
-    """Return `start` and all that it holds."""
-    found: set[Visit] = set()
-    pending = list(start)
-    while pending:
-        visit = pending.pop()
-        if visit not in found and (into_models or not isinstance(visit.kind, InPlace)):
-            found.add(visit)
-            if isinstance(visit, Branch):
-                pending += visit.held()
-    return found
 
 
 def is_numpy(visit: Visit) -> bool:
@@ -133,73 +138,190 @@ def is_numpy(visit: Visit) -> bool:
 class Graph:
     """The leaves and containers of one structure.
 
-    `keep` picks the inert objects that count as leaves. `on_leaf` is called with each leaf that
-    the user's functions are to be asked about, and its path. With `piping`, `loaders` is filled.
+    `keep` picks the inert objects that count as leaves, but is not asked about a long list of the
+    types in `bulk`. With `with_paths`, `paths` is filled, and with `piping`, `loaders`.
     """
-
-    # Parents and children refer to each other, which would keep every array alive until the
-    # garbage collector ran. So the edges are cleared when the graph dies, and by C code alone,
-    # because Python ignores a Ctrl-C that lands in a `__del__`.
-    __del__ = property(attrgetter("_unlink"))
-    _unlink: Callable[[], Any] = tuple
 
     def __init__(
         self,
-        root: Any,
+        root: object,
         *,
-        keep: Callable[[Any, Inert, Branch], bool] | None = None,
-        on_leaf: Callable[[Visit, Path], None] | None = None,
-        locating: bool = False,
+        keep: Callable[[object, Inert, Branch], bool] | None = None,
         bulk: frozenset[type] = ATOMS,
+        with_paths: bool = False,
+        locating: bool = False,
         piping: bool = False,
     ) -> None:
+        self.kinds = Kinds()
+        self.top = Branch(None, _TOP, None, NO_STEP)
+        self.top.parts = Parts([NO_STEP], [root])
+        # By the id of each object.
+        self.visits: dict[int, Visit] = {}
         self.leaves: list[Visit] = []
         # Children come before their parents, except around a cycle.
         self.branches: list[Branch] = []
-        self._constraints: dict[int, Constraint] = {}
-        self.visits: dict[int, Visit] = {}
-        self._keep, self._on_leaf, self._locating, self._bulk = keep, on_leaf, locating, bulk
-        self.kinds = Kinds()
+        # A visit refers to its parent. If that referred back, the cycle would keep every array
+        # alive until the garbage collector ran.
+        self.edges: dict[Branch, Edges] = {self.top: []}
+        # The paths of the leaves that the user's functions are to be asked about.
+        self.paths: dict[Visit, Path] = {}
         # For an array, the visit to its attributes.
         self.attachments: dict[Visit, Branch] = {}
-        self._array_with: dict[int, Any] = {}
+        self.optimizers: list[Branch] = []
         # By id: the loaders that the user has piped in a dict, list or tuple.
         self.loaders: dict[int, Visit] = {}
-        self._piping = piping
         # The open files that are there, to be warned of.
         self.advised: list[Visit] = []
         # The objects that were left alone, and may hide a tensor.
         self.unopened: list[Visit] = []
-        self._optimizers: list[Branch] = []
-        self._path: list[Any] = []
+        # Whether any visit has a constraint.
+        self.is_constrained = False
+        # Whether anything in it is edited in place.
+        self.has_models = False
+        self._keep, self._bulk, self._locating, self._piping = keep, bulk, locating, piping
+        self._path: list[Hashable] | None = [] if with_paths else None
+        self._constraints: dict[int, Constraint] = {}
+        self._array_with: dict[int, object] = {}
+        self._weak: list[tuple[Branch, Weak]] = []
+        self._shared_with_models: list[Visit] = []
 
-        self.top = Branch(None, Node(), None, NO_STEP)
-        self.top.parts = Parts([NO_STEP], [root])
-        self._edges = [self.top.edges]
-        self._unlink = partial(deque, map(list.clear, self._edges), 0)
-        self._walk(self.top)
+        self._walk(self.top, enumerate([root]))
         self.branches.pop()
-        for branch in self._optimizers:
-            self._path = list(branch.path())
-            self._enter(branch)
-            self._walk(branch)
-        self._link_weak_references()
+        for branch in self.optimizers:
+            self._path = list(branch.path()) if with_paths else None
+            self._walk(branch, self._enter(branch))
+        for branch, kind in self._weak:
+            target = self.visits.get(id(kind.target(branch.obj)))
+            if target:
+                branch.parts, self.edges[branch] = Parts([NO_STEP], [target.obj], 1), [(0, target)]
+        if self._shared_with_models:
+            for visit in self.below(self._shared_with_models):
+                visit.owned = True
         self._hand_down_constraints()
 
-    def _link_weak_references(self) -> None:
-        for branch in self.branches:
-            if isinstance(branch.kind, Weak):
-                target = self.visits.get(id(branch.kind.target(branch.obj)))
-                if target:
-                    branch.parts, branch.edges[:] = Parts([NO_STEP], [target.obj], 1), [(0, target)]
+    # The walk.
+
+    def _walk(self, start: Branch, children: Iterator[tuple[int, object]]) -> None:
+        stack, path = [(start, children)], self._path
+        passed = () if self._keep else ATOMS
+        while stack:
+            parent, children = stack[-1]
+            for position, obj in children:
+                if type(obj) in passed:
+                    continue
+                branch = self._meet(obj, parent, position)
+                if branch is None:
+                    continue
+                if len(stack) > MAX_DEPTH:
+                    raise DeviceError(
+                        f"{branch.name()} is nested more than {MAX_DEPTH:,} levels deep, which is "
+                        "the limit. Keep a long chain in a list, or stop the walk at its class "
+                        "with register_leaf."
+                    )
+                if path is not None:
+                    path += steps(branch.key)
+                stack.append((branch, self._enter(branch)))
+                break
+            else:
+                del stack[-1]
+                self.branches.append(parent)
+                if path is not None:
+                    del path[len(path) - len(steps(parent.key)) :]
+
+    def _enter(self, branch: Branch) -> Iterator[tuple[int, object]]:
+        """Take a container apart, and return its children with their positions."""
+        node, obj = branch.kind, branch.obj
+        self.edges[branch] = []
+        try:
+            branch.parts = parts = node.split_to_locate(obj) if self._locating else node.split(obj)
+            for array, constraint in node.constraints(obj):
+                self._constraints[id(array)] = constraint
+        except Exception as error:
+            raise branch.blame(error)
+        children = parts.children
+        if len(children) > LONG and self._bulk.issuperset(map(type, children)):
+            return iter(())
+        return enumerate(children)
+
+    def _meet(self, obj: object, parent: Branch, position: int) -> Branch | None:
+        """Record one child of `parent`. Return a container that is now to be entered, if any."""
+        kind = self.kinds[type(obj)]
+        if not parent.in_object and type(obj) in self.kinds.loaders:
+            if self._piping and parent is not self.top:
+                loader = Visit(obj, LOADER, parent, parent.parts.keys[position])
+                self.edges[parent].append((position, self.loaders.setdefault(id(obj), loader)))
+                return None
+        if isinstance(kind, Node):
+            is_outside = parent.attached and self._is_outside(obj, kind, parent)
+            kind = RUNTIME if is_outside else kind.why_left(obj, parent.in_object) or kind
+        if isinstance(kind, Inert):
+            self._leave(obj, kind, parent, position)
+            return None
+        visit, branch = self.visits.get(id(obj)), None
+        if visit is not None:
+            if parent.owned and not visit.owned:
+                self._shared_with_models.append(visit)
+        elif isinstance(kind, Node):
+            visit = self.visits[id(obj)] = Branch(obj, kind, parent, parent.parts.keys[position])
+            self.has_models |= visit.owned
+            if isinstance(kind, OptimizerKind):
+                self.optimizers.append(visit)
+            elif isinstance(kind, Weak):
+                self._weak.append((visit, kind))
+                self.edges[visit] = []
+                self.branches.append(visit)
+            else:
+                branch = visit
+        else:
+            visit = self.visits[id(obj)] = self._leaf(obj, kind, parent, position)
+            if isinstance(kind, Leaf) and (extra := kind.attachments(obj)) and not self._locating:
+                self._array_with[id(extra)] = obj
+                branch = self.attachments[visit] = Branch(extra, _ATTACHMENTS, parent, visit.key)
+        self.edges[parent].append((position, visit))
+        return branch
+
+    def _leaf(self, obj: object, kind: Kind, parent: Branch, position: int) -> Visit:
+        visit = Visit(obj, kind, parent, parent.parts.keys[position])
+        self.leaves.append(visit)
+        if parent.in_helper and isinstance(kind, Leaf) and kind.library_of(obj) != parent.library:
+            visit.constraint, self.is_constrained = _IN_HELPER, True
+        if self._path is not None and not parent.attached:
+            constraint = self._constraints.get(id(obj), UNCONSTRAINED)
+            is_free = constraint.owner is None and not constraint.why_on_host
+            if is_free and (kind is NUMBER or type(kind) is not Inert):
+                self.paths[visit] = (*self._path, *steps(visit.key))
+        return visit
+
+    def _leave(self, obj: object, kind: Inert, parent: Branch, position: int) -> None:
+        key = parent.parts.keys[position]
+        if kind.advice and not parent.in_object:
+            self.advised.append(Visit(obj, kind, parent, key))
+        if kind.is_searched:
+            found = self.kinds.fields.get(type(parent.obj), NO_FIELDS).constraint(key)
+            if not (found and found.why_on_host):
+                self.unopened.append(Visit(obj, kind, parent, key))
+        # Equal numbers may be one object by chance, so they are never shared.
+        if self._keep and self._keep(obj, kind, parent):
+            self.edges[parent].append((position, self._leaf(obj, kind, parent, position)))
+
+    def _is_outside(self, obj: object, kind: Node, parent: Branch) -> bool:
+        """An array's attribute may lead back to a model, which is not the array's to move."""
+        if not isinstance(kind, InPlace):
+            return False
+        if parent.kind is not _ATTACHMENTS or id(obj) in self.visits:
+            return True
+        return kind.holds(obj, self._array_with[id(parent.obj)])
+
+    # What containers know about their arrays.
 
     def _hand_down_constraints(self) -> None:
         """Give each leaf what any container above it knows, by whichever path."""
+        self.is_constrained |= bool(self._constraints or self.attachments or self.kinds.fields)
         for key, constraint in self._constraints.items():
             if key in self.visits:
                 self.visits[key].constraint = constraint
         for leaf, branch in self.attachments.items():
-            for visit in below([branch], into_models=False) - {leaf}:
+            for visit in self.below([branch], into_models=False) - {leaf}:
                 visit.constraint = visit.constraint._replace(keep_dtype=True, owner=leaf.obj)
         self._keep_numpy_beside_tensors()
         if self.kinds.fields:
@@ -210,29 +332,32 @@ class Graph:
 
     def _keep_numpy_beside_tensors(self) -> None:
         """An object that has its own `to`, or holds a model, uses its NumPy data on the host."""
+        kinds = [kind for kind in self.kinds.values() if isinstance(kind, Structure)]
+        if not any(kind.is_object or kind.keeps_numpy for kind in kinds):
+            return
+        if not any(map(is_numpy, {type(v.obj): v for v in self.leaves}.values())):
+            return
+        self.is_constrained = True
         objects = {b for b in self.branches if isinstance(b.kind, Structure) and b.kind.is_object}
         holders = {branch for branch in self.branches if branch.kind.keeps_numpy}
-        samples = {type(v.obj): v for v in self.leaves}.values() if holders or objects else ()
-        if not any(map(is_numpy, samples)):
-            return
         arrays = {v: v.kind.library_of(v.obj) for v in self.leaves if isinstance(v.kind, Leaf)}
         others = [visit for visit, library in arrays.items() if library != "numpy"]
         models = [b for b in self.branches if isinstance(b.kind, InPlace) and b.kind.is_model]
         mixed = holders & self.above(others, Branch.holds_strongly)
         mixed |= objects & self.above(models, Branch.holds_strongly)
-        for visit in below(mixed, into_models=False):
+        for visit in self.below(mixed, into_models=False):
             if arrays.get(visit) == "numpy" and visit.constraint == UNCONSTRAINED:
                 visit.constraint = _BESIDE_TENSORS
 
-    def _apply_fields(self, obj: Any, branch: Branch) -> None:
+    def _apply_fields(self, obj: object, branch: Branch) -> None:
         fields = self.kinds.fields.get(type(obj))
         if fields is None:
             return
-        for position, child in branch.edges:
+        for position, child in self.edges[branch]:
             found = fields.constraint(branch.parts.keys[position])
             if found is None:
                 continue
-            for visit in below([child]):
+            for visit in self.below([child]):
                 old = visit.constraint
                 visit.constraint = old._replace(
                     why_on_host=old.why_on_host or found.why_on_host,
@@ -241,112 +366,14 @@ class Graph:
                     eps=old.eps or found.eps,
                 )
 
-    def _walk(self, start: Branch) -> None:
-        stack = [(start, self._scan(start))]
-        while stack:
-            branch, children = stack[-1]
-            child = next(children, None)
-            if child is None:
-                self.branches.append(stack.pop()[0])
-                del self._path[len(self._path) - len(steps(branch.key)) :]
-            elif len(stack) > MAX_DEPTH:
-                raise DeviceError(
-                    f"{child.name()} is nested more than {MAX_DEPTH:,} levels deep, which is the "
-                    "limit. Keep a long chain in a list, or stop the walk at its class with "
-                    "register_leaf."
-                )
-            else:
-                self._path += steps(child.key)
-                self._enter(child)
-                stack.append((child, self._scan(child)))
-
-    def _enter(self, branch: Branch) -> None:
-        node = branch.kind
-        self._edges.append(branch.edges)
-        branch.library = node.library or branch.library
-        try:
-            branch.parts = (node.split_to_locate if self._locating else node.split)(branch.obj)
-            for array, constraint in node.constraints(branch.obj):
-                self._constraints[id(array)] = constraint
-        except Exception as error:
-            raise branch.blame(error)
-
-    def _scan(self, parent: Branch) -> Iterator[Branch]:
-        """Record the children of `parent`, and yield the containers that are new."""
-        keys, children = parent.parts.keys, parent.parts.children
-        if len(children) > 8 and self._bulk.issuperset(map(type, children)):
-            return
-        visits, edges, keep, kinds = self.visits, parent.edges, self._keep, self.kinds
-        for position, obj in enumerate(children):
-            kind = kinds[type(obj)]
-            if type(obj) in kinds.loaders and self._pipes_in(parent):
-                loader = Visit(obj, LOADER, parent, keys[position])
-                edges.append((position, self.loaders.setdefault(id(obj), loader)))
-                continue
-            if isinstance(kind, Node):
-                outside = parent.attached and self._is_outside(obj, kind, parent)
-                kind = RUNTIME if outside else kind.why_left(obj, parent.in_object) or kind
-            if isinstance(kind, Inert):
-                if kind.advice and not parent.in_object:
-                    self.advised.append(Visit(obj, kind, parent, keys[position]))
-                if kind.is_searched and not self._is_kept_on_host(parent, keys[position]):
-                    self.unopened.append(Visit(obj, kind, parent, keys[position]))
-                # Equal numbers may be one object by chance, so they are never shared.
-                if keep and keep(obj, kind, parent):
-                    edges.append((position, self._leaf(obj, kind, parent, keys[position])))
-                continue
-            visit = visits.get(id(obj))
-            if visit is None and not isinstance(kind, Node):
-                visit = visits[id(obj)] = self._leaf(obj, kind, parent, keys[position])
-                if (
-                    isinstance(kind, Leaf)
-                    and not self._locating
-                    and (extra := kind.attachments(obj))
-                ):
-                    self._array_with[id(extra)] = obj
-                    self.attachments[visit] = Branch(extra, _ATTACHMENTS, parent, keys[position])
-                    yield self.attachments[visit]
-            elif visit is None and isinstance(kind, Node):
-                visit = visits[id(obj)] = branch = Branch(obj, kind, parent, keys[position])
-                if isinstance(kind, OptimizerKind):
-                    self._optimizers.append(branch)
-                else:
-                    yield branch
-            assert visit
-            edges.append((position, visit))
-
-    def _pipes_in(self, parent: Branch) -> bool:
-        return self._piping and not parent.in_object and parent is not self.top
-
-    def _is_kept_on_host(self, parent: Branch, key: Any) -> bool:
-        found = self.kinds.fields.get(type(parent.obj), NO_FIELDS).constraint(key)
-        return bool(found and found.why_on_host)
-
-    def _is_outside(self, obj: Any, kind: Node, parent: Branch) -> bool:
-        """An array's attribute may lead back to a model, which is not the array's to move."""
-        if not isinstance(kind, InPlace):
-            return False
-        if parent.kind is not _ATTACHMENTS or id(obj) in self.visits:
-            return True
-        return kind.holds(obj, self._array_with[id(parent.obj)])
-
-    def _leaf(self, obj: Any, kind: Kind, parent: Branch, key: Any) -> Visit:
-        visit = Visit(obj, kind, parent, key)
-        self.leaves.append(visit)
-        if parent.in_helper and isinstance(kind, Leaf) and kind.library_of(obj) != parent.library:
-            visit.constraint = _IN_HELPER
-        if self._on_leaf and not parent.attached and (kind is NUMBER or type(kind) is not Inert):
-            constraint = self._constraints.get(id(obj), UNCONSTRAINED)
-            if constraint.owner is None and not constraint.why_on_host:
-                self._on_leaf(visit, (*self._path, *steps(key)))
-        return visit
+    # Questions.
 
     @cached_property
     def parents(self) -> dict[Visit, list[tuple[Branch, int]]]:
         """For each visit: the containers that hold it, each with its position there."""
         parents: dict[Visit, list[tuple[Branch, int]]] = {}
         for branch in (self.top, *self.branches):
-            for position, child in branch.edges:
+            for position, child in self.edges[branch]:
                 parents.setdefault(child, []).append((branch, position))
         return parents
 
@@ -354,7 +381,7 @@ class Graph:
         """Make a leaf of a child that the walk passed over, so that it can be replaced."""
         obj = branch.parts.children[position]
         visit = Visit(obj, self.kinds[type(obj)], branch, branch.parts.keys[position])
-        branch.edges.append((position, visit))
+        self.edges[branch].append((position, visit))
         self.parents[visit] = [(branch, position)]
         return visit
 
@@ -369,6 +396,18 @@ class Graph:
                     pending.append(parent)
         return found
 
-    def owned(self) -> set[Visit]:
-        """Return all that can be reached from a container which is edited."""
-        return below(branch for branch in self.branches if isinstance(branch.kind, InPlace))
+    def held(self, branch: Branch) -> list[Visit]:
+        """Return the children, except one that it refers to weakly."""
+        return [child for _, child in self.edges[branch]] if branch.holds_strongly() else []
+
+    def below(self, start: Iterable[Visit], into_models: bool = True) -> set[Visit]:
+        """Return `start` and all that it holds."""
+        found: set[Visit] = set()
+        pending = list(start)
+        while pending:
+            visit = pending.pop()
+            if visit not in found and (into_models or not isinstance(visit.kind, InPlace)):
+                found.add(visit)
+                if isinstance(visit, Branch):
+                    pending += self.held(visit)
+        return found

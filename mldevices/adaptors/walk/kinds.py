@@ -69,6 +69,10 @@ ATOMS: frozenset[type] = TEXT | {int, float, bool}
 class Kind:
     """How the walk treats the objects of one type."""
 
+    def has_own_to(self, cls: type) -> bool:
+        """Return whether the class overrides how its library moves it."""
+        return False
+
 
 class Inert(Kind):
     """Left alone."""
@@ -259,6 +263,10 @@ class InPlace(Node):
         slots = list(self.slots(obj))
         return Parts([s[0] for s in slots], [store[key] for _, store, key in slots], slots=slots)
 
+    def slot(self, obj: Any, parts: Parts, position: int) -> tuple[Store, Hashable]:
+        """Return what holds one child, and the child's key there."""
+        return parts.slots[position][1:]
+
     def state(self, obj: Any) -> dict[str, Any]:
         """Return the attributes that a copy of it has copies of."""
         return dict(vars(obj))
@@ -279,10 +287,6 @@ class InPlace(Node):
         """Return a number that changes when training changes one of its arrays, if there is one."""
         return None
 
-    def plain_arrays(self, obj: Any) -> list[Any] | None:
-        """Return all its arrays, or None if only the general walk can be sure to find them."""
-        return None
-
     def float32_arrays(self, obj: Any, dtype: str) -> Iterable[Any] | None:
         """Return the arrays that its own package would keep in float32, given a 16-bit `dtype`.
 
@@ -290,7 +294,7 @@ class InPlace(Node):
         """
         return None
 
-    def watching(self, watcher: Any) -> AbstractContextManager[None]:
+    def watching(self, watcher: Callable[..., None]) -> AbstractContextManager[None]:
         """Return a context in which `watcher` is told of the library's own moves of these."""
         return nullcontext()
 

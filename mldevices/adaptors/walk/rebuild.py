@@ -1,9 +1,7 @@
-"""Step three of a move: copy the containers above changed leaves, and list the edits to others."""
+"""Copying the containers above changed leaves, and finding the slots of models that hold one."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Collection, Iterable
 from functools import partial
-from operator import setitem
 from typing import Any, NamedTuple, cast
 
 from mldevices.adaptors.walk.containers import (
@@ -20,110 +18,74 @@ from mldevices.adaptors.walk.kinds import InPlace, Rebuilt
 from mldevices.adaptors.walk.registry import Registered
 from mldevices.errors import DeviceError, LeafError, summarize
 
-
-class Edit(NamedTuple):
-    """One change. `undo` is safe whether `do` ran wholly, partly or not at all."""
-
-    do: Callable[[], Any]
-    undo: Callable[[], Any]
-    visit: Visit
+# The new object for each visit that has one.
+Made = dict[Visit, object]
 
 
-def commit(edits: list[Edit], changed: Iterable[Visit]) -> None:
-    """Make all the edits, or, if anything at all interrupts them, none."""
-    started = 0
-    try:
-        for edit in edits:
-            started += 1
-            try:
-                edit.do()
-            except DeviceError:
-                raise
-            except Exception as error:
-                raise edit.visit.fault(f"cannot be changed in place: {summarize(error)}.", error)
-        for branch in changed:
-            if isinstance(branch.kind, InPlace):
-                branch.kind.after_move(branch.obj)
-    except BaseException:
-        with ExitStack() as undoing:  # It runs them all, last first, even if one fails.
-            for edit in edits[:started]:
-                undoing.callback(edit.undo)
-        raise
+class Slot(NamedTuple):
+    """Where a container that is edited in place keeps one child."""
+
+    branch: Branch
+    position: int
+
+    def put(self, value: object) -> None:
+        kind, obj, parts = self.branch.kind, self.branch.obj, self.branch.parts
+        if isinstance(kind, InPlace):
+            store, key = kind.slot(obj, parts, self.position)
+            store[key] = value
+        else:
+            cast(Structure, kind).assign(obj, parts, self.position, value)
 
 
-def rebuild(graph: Graph, made: dict[Visit, Any], edits: list[Edit], also: Iterable[Visit]) -> Any:
-    """Return the new root, given the changed leaves in `made`, and add to `edits`.
+def rebuild(graph: Graph, made: Made, also: Iterable[Visit]) -> list[tuple[Slot, Visit]]:
+    """Add to `made` the containers above those in it, and those in `also`. Edit nothing.
 
-    The containers in `also` are rebuilt even if nothing in them changed.
+    Return each slot that is to get one of them, with the visit to what it has now.
     """
     owners = _kept_by_models(graph, made)
     dirty = to_copy(graph, made, also, owners)
-    dirty |= to_copy(graph, (), _parts_of_copies(graph, dirty), owners)
-    dirty |= to_copy(graph, (), _containers_of_copies(dirty), owners)
+    if dirty:
+        dirty |= to_copy(graph, (), _parts_of_copies(graph, dirty), owners)
+        dirty |= to_copy(graph, (), _containers_of_copies(graph, dirty), owners)
     _copy(graph, made, dirty - owners)
-    for branch in graph.branches:
-        if isinstance(branch.kind, InPlace) or branch in owners:
-            edits += _edits(branch, made)
-        if isinstance(branch.kind, InPlace) and branch.kind.caches_arrays:
-            _set_again(branch, made, edits)
-    return _children(graph.top, made)[0]
+    return [
+        (Slot(branch, position), visit)
+        for visit in (made if graph.has_models else ())
+        for branch, position in graph.parents.get(visit, ())
+        if isinstance(branch.kind, InPlace) or branch in owners
+    ]
+
+
+def new_root(graph: Graph, made: Made) -> Any:
+    return _children(graph, graph.top, made)[0]
 
 
 def copy_containers(
-    graph: Graph, made: dict[Visit, Any], also: Iterable[Visit], keep: Collection[Visit]
+    graph: Graph, made: Made, also: Iterable[Visit], keep: Collection[Visit]
 ) -> Any:
     """Return the new root, editing nothing. `made` has a copy of each container that is edited."""
     _copy(graph, made, to_copy(graph, made, also, keep))
-    return _children(graph.top, made)[0]
+    return new_root(graph, made)
 
 
-def _copy(graph: Graph, made: dict[Visit, Any], dirty: set[Visit]) -> None:
-    for branch in graph.branches:
+def _copy(graph: Graph, made: Made, dirty: set[Visit]) -> None:
+    for branch in graph.branches if dirty else ():
         if branch not in dirty or not isinstance(branch.kind, Rebuilt):
             continue
-        _create(branch, dirty, made)
-        for _, child in branch.edges:
+        _create(graph, branch, dirty, made)
+        for _, child in graph.edges[branch]:
             if child in dirty and isinstance(child, Branch):
-                _create(child, dirty, made)
+                _create(graph, child, dirty, made)
         try:
-            branch.kind.fill(made[branch], branch.obj, branch.parts, _children(branch, made))
+            branch.kind.fill(made[branch], branch.obj, branch.parts, _children(graph, branch, made))
         except Exception as error:
             raise _blame(branch, error)
     for leaf, branch in graph.attachments.items():
         if leaf in made and branch in made and type(made[leaf]) is type(leaf.obj):
-            vars(made[leaf]).update(made[branch])
+            vars(made[leaf]).update(cast("dict[str, object]", made[branch]))
 
 
-def _set_again(branch: Branch, made: dict[Visit, Any], edits: list[Edit]) -> None:
-    """Put the branch's arrays back in their slots, after the edits to them or their undoing."""
-    kept = [
-        (branch.parts.slots[i][1:], child.obj)
-        for i, child in branch.edges
-        if not (child in made or isinstance(child, Branch))
-    ]
-
-    def again() -> None:
-        for (store, key), array in kept:
-            store[key] = array
-
-    edits.insert(0, Edit(lambda: None, again, branch))
-    edits.append(Edit(again, lambda: None, branch))
-
-
-def _edits(branch: Branch, made: dict[Visit, Any]) -> Iterator[Edit]:
-    kind = branch.kind
-    for position, child in branch.edges:
-        if child not in made:
-            continue
-        assign: Callable[[Any], Any]
-        if isinstance(kind, Structure):
-            assign = partial(kind.assign, branch.obj, branch.parts, position)
-        else:
-            assign = partial(setitem, *branch.parts.slots[position][1:])
-        yield Edit(partial(assign, made[child]), partial(assign, child.obj), child)
-
-
-def _kept_by_models(graph: Graph, made: dict[Visit, Any]) -> set[Branch]:
+def _kept_by_models(graph: Graph, made: Made) -> set[Branch]:
     """Return the lists, dicts and plain objects that a model holds, which are edited with it.
 
     A hook or a trainer may hold them too, and would lose touch with a copy.
@@ -131,7 +93,7 @@ def _kept_by_models(graph: Graph, made: dict[Visit, Any]) -> set[Branch]:
     pending = [branch for branch in graph.branches if isinstance(branch.kind, InPlace)]
     seen, kept = set(pending), set()
     while pending:
-        for held in pending.pop().held():
+        for _, held in graph.edges[pending.pop()]:
             child = held if held in made else graph.attachments.get(held, held)
             if not isinstance(child, Branch) or child in seen:
                 continue
@@ -170,18 +132,18 @@ def _parts_of_copies(graph: Graph, dirty: set[Visit]) -> set[Visit]:
     return parts
 
 
-def _containers_of_copies(dirty: set[Visit]) -> set[Visit]:
+def _containers_of_copies(graph: Graph, dirty: set[Visit]) -> set[Visit]:
     """Return the lists, sets and dicts of the copied objects, and those inside them."""
     pending: list[Visit] = []
     for branch in dirty:
         if isinstance(branch, Branch) and isinstance(branch.kind, Structure):
             own = branch.kind.own_attributes(branch.parts)
-            pending += [child for position, child in branch.edges if position in own]
+            pending += [child for position, child in graph.edges[branch] if position in own]
     found: set[Visit] = set()
     for visit in pending:
         if isinstance(visit, Branch) and type(visit.obj) in MUTABLE and visit not in found:
             found.add(visit)
-            pending += visit.held()
+            pending += graph.held(visit)
     return found
 
 
@@ -195,15 +157,15 @@ def to_copy(
     )
 
 
-def _children(branch: Branch, made: dict[Visit, Any]) -> list[Any]:
+def _children(graph: Graph, branch: Branch, made: Made) -> list[object]:
     children = list(branch.parts.children)
-    for position, child in branch.edges:
+    for position, child in graph.edges[branch]:
         if child in made:
             children[position] = made[child]
     return children
 
 
-def _create(start: Branch, dirty: set[Visit], made: dict[Visit, Any]) -> None:
+def _create(graph: Graph, start: Branch, dirty: set[Visit], made: Made) -> None:
     """Give `start` its new identity, after the children that it can't exist without."""
     stack, waiting = [start], set()
     while stack:
@@ -212,7 +174,7 @@ def _create(start: Branch, dirty: set[Visit], made: dict[Visit, Any]) -> None:
             stack.pop()
             continue
         fixed = branch.parts.fixed
-        needed = [c for i, c in branch.edges if i < fixed and c in dirty and c not in made]
+        needed = [c for i, c in graph.edges[branch] if i < fixed and c in dirty and c not in made]
         if needed and branch in waiting:
             raise branch.blame(
                 LeafError(
@@ -224,7 +186,7 @@ def _create(start: Branch, dirty: set[Visit], made: dict[Visit, Any]) -> None:
         stack += cast("list[Branch]", needed)
         if not needed:
             try:
-                ready = _children(branch, made)[:fixed] if fixed else ()
+                ready = _children(graph, branch, made)[:fixed] if fixed else ()
                 made[branch] = cast(Rebuilt, branch.kind).create(branch.obj, branch.parts, ready)
             except Exception as error:
                 raise _blame(branch, error)
