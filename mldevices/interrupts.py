@@ -1,15 +1,14 @@
-"""Ctrl-C, where it must wait, and in finalizers, where Python would ignore it."""
+"""Ctrl-C and timeouts: passing them on, making them wait, and keeping them in a finalizer."""
 
 import _signal as signal  # type: ignore[import-not-found]  # Its wrapper is ten times slower.
 import _thread
-import itertools
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 # The signals whose handlers commonly raise: Ctrl-C, a scheduler's notice, and timeouts.
@@ -17,14 +16,27 @@ _RAISING = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGALRM") if hasa
 
 
 def raise_if_interrupt(error: BaseException) -> None:
-    """Raise a timeout or a signal handler's error, which is no fault of the code it landed in."""
-    trace = error.__traceback__ and error.__traceback__.tb_next  # The first frame caught it.
-    while trace:
-        if _is_handler(trace.tb_frame):
-            raise error
-        trace = trace.tb_next
+    """Raise `error` again if it is a `TimeoutError`, or if an installed signal handler raised it.
+
+    Such an error is no fault of the code that it landed in, so it must not be retried or reworded.
+    """
     if isinstance(error, TimeoutError):
         raise error
+    handlers = {_code_of(signal.getsignal(number)) for number in range(1, signal.NSIG)}
+    trace = error.__traceback__ and error.__traceback__.tb_next  # The first frame caught it.
+    while trace:
+        if trace.tb_frame.f_code in handlers:
+            raise error
+        trace = trace.tb_next
+
+
+def _code_of(handler: object) -> CodeType | None:
+    """Return the code that a call of a function, method, partial or other object runs first."""
+    while isinstance(handler, partial):
+        handler = handler.func
+    if callable(handler) and not hasattr(handler, "__code__"):
+        handler = type(handler).__call__
+    return getattr(handler, "__code__", None)
 
 
 def clear_frames(error: BaseException) -> None:
@@ -32,22 +44,6 @@ def clear_frames(error: BaseException) -> None:
     import traceback
 
     traceback.clear_frames(error.__traceback__)
-    for frame, _ in list(traceback.walk_tb(error.__traceback__))[1:]:
-        frame.f_locals  # noqa: B018  # Before Python 3.13, this renews a copy that `_is_handler` left.
-
-
-def _is_handler(frame: FrameType) -> bool:
-    """Python calls a handler with a signal's number and a frame, and marks it in no other way."""
-    import inspect
-
-    names, more, _, values = inspect.getargvalues(frame)
-    arguments = [values.get(name) for name in names]
-    if more and type(values.get(more)) is tuple:
-        arguments += values[more]
-    return any(
-        type(number) is int and 0 < number < signal.NSIG and type(interrupted) is FrameType
-        for number, interrupted in itertools.pairwise(arguments)
-    )
 
 
 @cache
@@ -57,7 +53,7 @@ def _sigaction() -> Callable[..., int] | None:
     return ctypes.CDLL(None).sigaction if os.name == "posix" else None
 
 
-def _set_handler(number: int, handler: Callable[..., Any]) -> None:
+def _set_handler(number: int, handler: Callable[[int, FrameType | None], object]) -> None:
     """Replace only Python's handler. `signal.signal` also drops one that C put in front of it."""
     import ctypes
 
@@ -79,10 +75,10 @@ def held() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    calls: list[tuple[int, Any]] = []
+    calls: list[tuple[int, FrameType | None]] = []
     handlers = {n: handler for n in _RAISING if callable(handler := signal.getsignal(n))}
 
-    def note(number: int, frame: Any) -> None:
+    def note(number: int, frame: FrameType | None) -> None:
         if holding:
             calls.append((number, frame))
         else:  # An interrupt kept the handler from being put back.
@@ -103,7 +99,7 @@ def held() -> Iterator[None]:
             handlers[number](number, frame)
 
 
-def keep_weakly(table: dict[int, Any], x: Any) -> None:
+def keep_weakly(table: dict[int, Any], x: object) -> None:
     """Have `table[id(x)]` refer to `x` while it lives. No Python runs when it dies."""
     table[id(x)] = weakref.ref(x, partial(table.pop, id(x)))
 

@@ -1,5 +1,6 @@
 """A signal that arrives in the middle of a move."""
 
+import functools
 import signal
 
 import pytest
@@ -39,3 +40,24 @@ def test_a_signal_handlers_error_reaches_the_caller(error, either_path):
     finally:
         signal.signal(signal.SIGINT, before)
     assert moment > 4
+
+
+class Alarm:
+    def __call__(self, *arguments):
+        raise RuntimeError("time is up")
+
+    def ring(self, *arguments):
+        raise RuntimeError("time is up")
+
+
+@pytest.mark.parametrize("handler", [Alarm(), Alarm().ring, functools.partial(Alarm.ring, None)])
+def test_a_handler_need_not_be_a_function(handler):
+    def dtype(path, leaf):
+        signal.raise_signal(signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, handler)
+    try:
+        with pytest.raises(RuntimeError, match="time is up"):
+            [torch.ones(2)] | md.cpu_device(dtype=dtype)
+    finally:
+        signal.signal(signal.SIGINT, before)
