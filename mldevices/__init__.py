@@ -22,12 +22,12 @@ if TYPE_CHECKING:
         loaded,
         supported_gpu_backends,
     )
-    from mldevices.devices.launchers import local_device
     from mldevices.devices.named import cpu_device, xla_device
     from mldevices.devices.options import Adaptor
     from mldevices.devices.selection import (
         as_device,
         gpu_device,
+        local_device,
         reset_gpu_device,
         set_device,
         set_gpu_backend,
@@ -57,11 +57,10 @@ _HOMES = {
     "checkpoints": "load",
     "description": "Description describe",
     "devices.inventory": "available_devices functional loaded supported_gpu_backends",
-    "devices.launchers": "local_device",
     "devices.named": "cpu_device xla_device",
     "devices.options": "Adaptor",
     "devices.selection": "as_device gpu_device reset_gpu_device set_device set_gpu_backend "
-    "use_device",
+    "local_device use_device",
     "devices.values": "CPUDevice CUDADevice Device GPUDevice MetalDevice OneAPIDevice "
     "OpenCLDevice ROCmDevice UnknownDevice XLADevice",
     "errors": "DeviceError DeviceWarning MixedDevicesError",

@@ -1,5 +1,6 @@
-"""The choice of a device, from arguments, defaults, configuration and the hardware."""
+"""The choice of a device, from arguments, defaults, configuration, a launcher and the hardware."""
 
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,8 +13,7 @@ from typing import Any, Literal, NamedTuple, Unpack, overload
 
 from mldevices.catalog import LIBRARIES
 from mldevices.devices import config, detection
-from mldevices.devices.config import Layer
-from mldevices.devices.config.writer import store
+from mldevices.devices.config import Layer, store
 from mldevices.devices.drivers import ask, driver_for
 from mldevices.devices.named import (
     cpu_device,
@@ -25,7 +25,7 @@ from mldevices.devices.named import (
     parse_target,
 )
 from mldevices.devices.options import Library, OtherOptions, make_adaptor, options_of
-from mldevices.devices.places import HOST, Place
+from mldevices.devices.places import HOST, Place, parse_index
 from mldevices.devices.specs import ANY_INDEX, FREE
 from mldevices.devices.values import Converting, Device, UnknownDevice, check_index
 from mldevices.errors import DeviceError, quote, warn
@@ -57,6 +57,7 @@ class Choice(NamedTuple):
 process_default: Default | None = None
 block_default: ContextVar[Default | None] = ContextVar("mldevices_default", default=None)
 
+ON_THE_CPU = "No accelerator works, so the CPU is used."
 _PLAIN = frozenset((type(None), bool, int, str, type))
 _warned: dict[str, object] = {}
 
@@ -309,8 +310,7 @@ def _automatic(
         return Choice(
             cpu_device(**host_options(options)),
             "chosen automatically, as no accelerator works",
-            f"No accelerator works, so the CPU is used.\n{found}\n"
-            f"{detection.ADVICE} Set MLDEVICES_BACKEND=cpu to silence this.",
+            f"{ON_THE_CPU}\n{found}\n{detection.ADVICE} Set MLDEVICES_BACKEND=cpu to silence this.",
         )
     backend, default_library, indices = found
     place = Place(backend, default_index(backend, indices) if index is None else index)
@@ -388,3 +388,65 @@ def set_gpu_backend(name: str | Device | None) -> Path:
             f"Pass {name._spec!r}, and store options with `mldevices config set`."
         )
     return store("backend", name._spec)
+
+
+# The variables that hold a process's rank on its machine.
+# The innermost launcher comes first: torchrun, mpirun or Flux may run inside a Slurm job.
+_RANKS = (
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "PALS_LOCAL_RANKID",
+    "FLUX_TASK_LOCAL_ID",
+    "SLURM_LOCALID",
+)
+
+
+def _local_rank() -> int | None:
+    for name in _RANKS:
+        value = os.environ.get(name, "").strip()
+        if value not in ("", "-1"):  # Training scripts set -1 to mean "not distributed".
+            try:
+                return parse_index(value)
+            except DeviceError as error:
+                raise DeviceError(f"{name}: {error}") from None
+    return None
+
+
+class _LocalOptions(SpecOptions, total=False):
+    backend: Any
+
+
+def local_device(**options: Unpack[_LocalOptions]) -> Device:
+    """Return this process's own accelerator, and make it the libraries' current device.
+
+    It knows torchrun, Slurm, MPI, PALS, Flux and ``jax.distributed``. Outside a launcher it
+    gives what `gpu_device` gives.
+
+    >>> from mldevices import use_device
+    >>> with use_device("cpu"):
+    ...     local_device()
+    CPUDevice('cpu')
+    """
+    specs = (driver_for(name).launched() for name in LIBRARIES if detection.is_imported(name))
+    launched = next(filter(None, specs), None)
+    backend = options.pop("backend", launched)
+    rank, force = _local_rank(), options.pop("force", False)
+    choice = choose(None, backend, force, options, claim=rank is None)
+    dev = announce(choice)
+    if rank is not None and not launched and len(choice.indices) > 1:
+        # A launcher may show a process all devices or only its own, so the rank wraps.
+        index = choice.indices[rank % len(choice.indices)]
+        dev = device_beside(dev, index, options_of(dev.adaptor))
+        if rank >= len(choice.indices) and not choice.quiet:
+            warn(
+                f"Local rank {rank} shares {dev} with a lower rank, as only "
+                f"{len(choice.indices)} devices are visible. Start fewer processes on each "
+                "machine, or pass quiet=True if they are meant to share."
+            )
+    if dev._default_library:
+        drivers = [driver_for(dev._default_library), *detection.drivers_in_use(dev._place)]
+        for driver in dict.fromkeys(drivers):
+            dev._ask(driver, driver.make_current)
+    return dev

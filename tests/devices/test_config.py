@@ -1,6 +1,7 @@
 """Defaults, variables and config files."""
 
 import asyncio
+import codecs
 import json
 import os
 import signal
@@ -103,17 +104,14 @@ def test_a_configured_index_out_of_range_raises(monkeypatch, opencl):
 @pytest.mark.parametrize(
     "content",
     [
-        *(
-            CLEAN.encode(e)
-            for e in ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-        ),
+        *(CLEAN.encode(e) for e in ["utf-8", "utf-8-sig", "cp1252"]),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace('"opencl"', '" OpenCL "').replace("1\n", '"1"\n').replace("true", '"yes"'),
         CLEAN.replace("backend", "Backend") + 'library = ""',
         "[tool.mldevices]\n" + CLEAN,
         "[mldevices]\n" + CLEAN,
-        CLEAN.replace('= "opencl"', '=\N{NO-BREAK SPACE}"OpenCL"'),
+        CLEAN.replace("Café ", "Café\N{NO-BREAK SPACE}"),
     ],
     ids=lambda content: "",
 )
@@ -121,7 +119,7 @@ def test_a_file_as_people_save_it(content, opencl):
     need("tomlkit")
     path = write(user_file(), content)
     assert repr(md.gpu_device()) == "OpenCLDevice('opencl:1', dtype='float16')"
-    before = path.read_bytes()
+    before = path.read_bytes().removeprefix(codecs.BOM_UTF8)
     md.set_gpu_backend("cuda")
     assert path.read_bytes() != before
     md.set_gpu_backend("opencl")
@@ -297,32 +295,46 @@ def test_xlas_library_does_not_bind_a_stronger_backend(opencl):
     assert repr(md.gpu_device(backend="opencl")) == "OpenCLDevice('opencl:0')"
 
 
+@pytest.mark.parametrize("name", ["mldevices.toml", "pyproject.toml"])
 @pytest.mark.parametrize(
-    "content",
+    ("space", "encoding", "cause"),
     [
-        CLEAN.replace("= ", "=\N{NO-BREAK SPACE}").encode("cp1252"),
-        *(("\N{BYTE ORDER MARK}" + CLEAN).encode(e) for e in ["utf-16-be", "utf-32-be"]),
+        *((" ", e, "UTF-16 or UTF-32") for e in ["utf-16", "utf-16-le", "utf-16-be", "utf-32"]),
+        ("\N{NO-BREAK SPACE}", "utf-8", "no-break space.*line 3"),
+        ("\N{NO-BREAK SPACE}", "cp1252", "Latin-1.*line 3"),
     ],
-    ids=range(3),
 )
-def test_rarer_ways_to_save_a_file(content, opencl):
-    write(user_file(), content)
-    assert repr(md.gpu_device()) == "OpenCLDevice('opencl:1', dtype='float16')"
-    md.set_gpu_backend("cpu")
-    assert md.gpu_device(index=0).adaptor.dtype == "float16"
+def test_a_file_that_only_looks_right_gets_its_cause(name, space, encoding, cause):
+    content = ("[tool.mldevices]\n" + CLEAN.replace("= ", f"={space}")).encode(encoding)
+    path = write(name, content)
+    with pytest.raises(md.DeviceError, match=f"{name}.*{cause}"):
+        md.gpu_device()
+    assert cli("config", "set", "--project", "index", "0").returncode == 1
+    assert path.read_bytes() == content
 
 
-@pytest.mark.parametrize("arrays", ["", "[[bin]]\n[z]\n[[bin]]\nb = '\xa0'\n"])
-def test_only_our_keys_bytes_change_and_no_file_is_left(arrays):
-    text = (
-        f'[project]\r\nname = "a\xa0b"\n{arrays}[tool.mldevices]\r\nindex = 0\n[y]\nc = "\xa0"\r\n'
-    )
-    path = write("pyproject.toml", text)
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_only_our_keys_line_changes_and_no_file_is_left(newline):
+    text = '[project]\nname = "a\xa0b"\n[tool.mldevices]\nindex = 0\n[y]\nc = 1  # é\n'
+    path = write("pyproject.toml", text := text.replace("\n", newline))
     assert cli("config", "set", "--project", "index", "1").returncode == 0
     assert path.read_bytes().decode() == text.replace("index = 0", "index = 1")
     assert cli("config", "unset", "--project", "index").returncode == 0
-    assert path.read_bytes().decode() == text.replace("index = 0\n", "")
+    assert path.read_bytes().decode() == text.replace(f"index = 0{newline}", "")
     assert os.listdir() == ["pyproject.toml"]
+
+
+def test_other_tools_tables_keep_their_values_when_they_are_split():
+    text = "[[bin]]\na = 1\n[z]\n[[bin]]\nb = 2\n[tool.mldevices]\nindex = 0\n"
+    path = write("pyproject.toml", text)
+    assert cli("config", "set", "--project", "index", "1").returncode == 0
+    assert tomllib.loads(path.read_text()) == tomllib.loads(text.replace("index = 0", "index = 1"))
+
+
+def test_a_bare_checkout_is_told_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "platformdirs", None)
+    with pytest.raises(md.DeviceError, match="pip install platformdirs"):
+        md.gpu_device()
 
 
 def test_non_blocking_is_a_key(monkeypatch):

@@ -1,11 +1,13 @@
-"""Settings from the environment and the config files."""
+"""Settings: reading them from the environment and the config files, and storing one."""
 
-import json
+import contextlib
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from itertools import starmap
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from mldevices.devices import patterns
@@ -13,46 +15,40 @@ from mldevices.devices.dtypes import parse_dtype
 from mldevices.devices.options import parse_library
 from mldevices.devices.places import parse_index
 from mldevices.devices.specs import ANY_INDEX, FREE, parse_spec
-from mldevices.errors import DeviceError, printable, quote, unknown
+from mldevices.errors import DeviceError, printable, quote, summarize, unknown, warn
 
 MAX_BYTES = 1 << 20
 PROJECT_FILE, PYPROJECT = "mldevices.toml", "pyproject.toml"
-# Settings get pasted from web pages. The second is how Latin-1's no-break space decodes.
-_SPACES = str.maketrans("\xa0\udca0", "  ")
+# A byte that is not UTF-8, as in a comment that was saved as Latin-1, passes through unchanged.
+_OTHER_BYTES = "surrogateescape"
 
 
 class Text(NamedTuple):
-    """A file's text with plain newlines, and what it takes to save the rest as it was."""
+    """A file's text with plain newlines, and the line ending that it was saved with."""
 
-    text: str
-    encoding: str = "utf-8"
-    # The text as it was saved.
-    raw: str = ""
+    text: str = ""
+    newline: str = "\n"
 
 
 def user_file() -> str:
     try:
         import platformdirs
-    except ImportError:  # A bare checkout on a GPU host has no dependencies installed.
-        home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-        return os.path.join(home, "mldevices", "config.toml")
+    except ImportError as error:
+        raise DeviceError(
+            "mldevices needs platformdirs to find its config file: pip install platformdirs"
+        ) from error
     return os.path.join(platformdirs.user_config_dir("mldevices", appauthor=False), "config.toml")
 
 
 def read_text(path: str) -> Text:
     try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
+        with open(path, encoding="utf-8-sig", errors=_OTHER_BYTES) as file:
+            text, newlines = file.read(MAX_BYTES + 1), file.newlines
     except OSError as error:
         raise DeviceError(f"{printable(path)} cannot be read: {error.strerror}.") from error
-    if len(data) > MAX_BYTES:
+    if len(text) > MAX_BYTES:
         raise DeviceError(f"{printable(path)} is over 1 MiB, the limit for a config file.")
-    encoding = json.detect_encoding(data)
-    try:
-        raw = data.decode(encoding, "surrogateescape")
-    except UnicodeError as error:
-        raise DeviceError(f"{printable(path)} is not {encoding}. Save it as UTF-8.") from error
-    return Text(re.sub(r"\r\n?", "\n", raw.translate(_SPACES)), encoding, raw)
+    return Text(text, newlines) if isinstance(newlines, str) else Text(text)
 
 
 def parse_toml(path: str, text: str) -> dict[str, Any]:
@@ -68,10 +64,21 @@ def parse_toml(path: str, text: str) -> dict[str, Any]:
     except ValueError as error:
         number = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().split("\n")[-1]
-        raise DeviceError(
-            f"{printable(path)} is not valid TOML: {printable(str(error)[:200])}, in {quote(line)}."
-            ' Write each setting once, as key = "value" with straight quotes.'
-        ) from None
+        raise DeviceError(f"{printable(path)} {_fault(text, line, error)}") from None
+
+
+def _fault(text: str, line: str, error: ValueError) -> str:
+    """Say why a text is not TOML. An editor shows no sign of the first three causes."""
+    if "\0" in text:
+        return "has zero bytes, as a file in UTF-16 or UTF-32 does. Save it as UTF-8."
+    if "\N{NO-BREAK SPACE}" in line:
+        cause, fix = "has a no-break space", "Replace it with a plain space."
+    elif re.search("[\udc80-\udcff]", line):
+        cause, fix = "has a byte of another encoding, such as Latin-1", "Retype the line as UTF-8."
+    else:
+        cause = "is not valid TOML"
+        fix = 'Write each setting once, as key = "value" with straight quotes.'
+    return f"{cause}: {printable(str(error)[:200])}, in {quote(line)}. {fix}"
 
 
 def settings_table(document: Any) -> Any:
@@ -87,7 +94,7 @@ def _read_pyproject(path: str) -> dict[str, Any] | None:
     try:
         tool = parse_toml(path, text).get("tool")
     except DeviceError:
-        if re.search(r"tool\W+mldevices", text):
+        if re.search(r"tool\W+mldevices", text.replace("\0", "")):  # UTF-16 pads with zeros.
             raise
         return None  # Another tool's broken file is not ours to report.
     table = tool.get("mldevices") if isinstance(tool, dict) else None
@@ -234,3 +241,107 @@ def layers() -> list[Layer]:
 def forget() -> None:
     global _edition
     _edition += 1
+
+
+# Changing one key.
+
+_LOCK_SECONDS = 10
+
+
+def store(key: str, value: Any, path: str | None = None) -> Path:
+    """Set `key` in the file at `path`, by default the user's; a `value` of None removes it.
+
+    The write is atomic, and keeps the file's comments and other keys.
+    """
+    path = path or user_file()
+    key = key.strip().lower()
+    # A misspelt key can be removed, if the file has it.
+    if value is not None or not os.path.isfile(path) or key not in _keys_in(path):
+        parse_key(key)
+    if value is not None:
+        parsed = parse_setting(key, value)[key]
+        value = value.strip() if key == "backend" or parsed is None else parsed
+    if value is not None or os.path.exists(path):
+        try:
+            _edit(path, key, value)
+        except (OSError, ImportError) as error:
+            raise DeviceError(f"{printable(path)} cannot be written: {summarize(error)}") from error
+    forget()
+    if value is not None:
+        _warn_if_overridden(key, path)
+    return Path(path)
+
+
+def _keys_in(path: str) -> list[str]:
+    return [key.strip().lower() for key in read_settings(path)]
+
+
+def _warn_if_overridden(key: str, path: str) -> None:
+    with contextlib.suppress(DeviceError):  # A broken file is reported when it is used.
+        for layer in layers():
+            if key in layer.values:
+                if layer.source != printable(path):
+                    warn(f"{key} is stored, but {layer.name(key)} overrides it here.")
+                return
+
+
+@contextlib.contextmanager
+def _locked(path: str) -> Iterator[None]:
+    import filelock
+
+    with filelock.FileLock(path, timeout=_LOCK_SECONDS):
+        try:
+            yield
+        finally:
+            # A writer that waits sees that the file is gone. On Windows, filelock removes it.
+            with contextlib.suppress(OSError):
+                os.remove(path)
+
+
+def _edit(path: str, key: str, value: Any) -> None:
+    import tomlkit
+
+    target = os.path.realpath(path)  # A link into someone's dotfiles stays a link.
+    folder, name = os.path.split(target)
+    os.makedirs(folder, exist_ok=True)
+    with _locked(os.path.join(folder, f".{name}.lock")):
+        old = read_text(target) if os.path.exists(target) else Text()
+        parse_toml(path, old.text)
+        document: Any = tomlkit.parse(old.text)
+        if os.path.basename(path) == PYPROJECT:
+            table = document["tool"]["mldevices"]
+        else:
+            table = settings_table(document)
+        written = next((k for k in table if k.strip().lower() == key), key)
+        if value is None:
+            table.pop(written, None)
+        elif isinstance(value, dict):
+            table[written] = tomlkit.inline_table()
+            table[written].update({pattern: dtype or "none" for pattern, dtype in value.items()})
+        else:
+            table[written] = value
+            _check_index_agrees(path, table)
+        _replace(target, old._replace(text=tomlkit.dumps(document)))
+
+
+def _check_index_agrees(path: str, table: Any) -> None:
+    """Refuse to write `backend = "cuda:1"` beside `index = 0`, which could not be read."""
+    given = {k.strip().lower(): v for k, v in table.unwrap().items()}
+    if ":" in str(given.get("backend")) and "index" in given:
+        parse_layer(path, {key: given[key] for key in ("backend", "index")})
+
+
+def _replace(path: str, new: Text) -> None:
+    # The lock is held, so a fixed name is safe, and a killed writer's draft gets reused.
+    draft = os.path.join(os.path.dirname(path), f".{os.path.basename(path)}.draft")
+    try:
+        with open(draft, "w", encoding="utf-8", errors=_OTHER_BYTES, newline=new.newline) as file:
+            file.write(new.text)
+            file.flush()
+            os.fsync(file.fileno())
+        if os.path.exists(path):
+            shutil.copymode(path, draft)
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(draft)
