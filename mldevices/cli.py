@@ -295,13 +295,13 @@ def _render_bench(found: dict[str, Any]) -> str:
 
 
 def _run_sim(args: Namespace, parser: ArgumentParser) -> int:
-    from mldevices.sim.cuda import launch, settings
+    from mldevices.sim.cuda import MOST_GPUS, launch
 
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         parser.error("give a command, as in: mldevices sim -- pytest")
-    if not 1 <= args.gpus <= settings.MOST_GPUS:
-        parser.error(f"--gpus must be from 1 to {settings.MOST_GPUS}")
+    if not 1 <= args.gpus <= MOST_GPUS:
+        parser.error(f"--gpus must be from 1 to {MOST_GPUS}")
     memory = min(parse_size(args.memory, "--memory"), 1 << 62)
     code = launch.run(command, args.gpus, memory, args.report)
     if code < 0:  # End as the command did, so that a shell sees the signal.

@@ -1,37 +1,47 @@
 """The array libraries that the catalog lacks: plug-ins, and those known by their protocols."""
 
-import importlib
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from mldevices.catalog import LIBRARIES, PACKAGES
 from mldevices.errors import DeviceError, quote, summarize
 from mldevices.interrupts import raise_if_interrupt
 
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
 PROTOCOLS = ("__array_namespace__", "__dlpack__")
 _SIGNS = ("shape", "__array__", *PROTOCOLS)
 _CATALOGED = {module.partition(".")[0] for package in PACKAGES for module in package.kinds}
-_REQUIRED = ("dtype", "place", "holds", "export", "upload", "places", "cast")
+_METHODS = ("dtype", "place", "holds", "export", "upload")
+_METHODS_WITH_DEFAULTS = ("places", "cast", "synchronize", "memory_info")
+_GROUP = "mldevices.plugins"
 
 
-class Simulator(NamedTuple):
-    """A backend that is started only when a spec names it."""
-
-    name: str
-    # It has `library()`, `named()` and `start(library)`.
-    module: str
-    # The library of its arrays in a program without torch or JAX, and the module that adds that.
-    library: str
-    library_module: str
-    # It is set in the processes that `mldevices sim` starts, where torch's CUDA is simulated.
-    cuda_variable: str
+# The plug-ins that come with mldevices, by the backend that each adds: its library and its class.
+# A bare checkout has no entry points, so they are listed here. One loads only when it is named.
+BUNDLED = {"sim": ("mldevices_sim", "mldevices.sim.plugin:Sim")}
 
 
-SIMULATOR = Simulator(
-    "sim", "mldevices.sim", "mldevices_sim", "mldevices.sim.numpy", "_MLDEVICES_SIM"
-)
+class SharedBackend(ABC):
+    """An ability of a plug-in: the backend that it adds can hold other libraries' arrays too."""
+
+    backend: str
+
+    @abstractmethod
+    def library(self) -> str:
+        """Return the library that NumPy data joins there."""
+
+    @abstractmethod
+    def start(self, library: str) -> str | None:
+        """Add the backend to one of the catalog's libraries, or return why that can't be."""
+
+    @abstractmethod
+    def note_named(self) -> None:
+        """Hear that the program has asked for a device of the backend."""
 
 
 class Extension:
@@ -57,7 +67,8 @@ def add(plugin: Any, entry_name: str | None = None) -> None:
     except TypeError as error:
         raise DeviceError(f"The plug-in cannot be made: {summarize(error)}") from error
     array = getattr(plugin, "array", None)
-    if not isinstance(array, type) or not all(hasattr(plugin, name) for name in _REQUIRED):
+    is_whole = all(hasattr(plugin, name) for name in _METHODS + _METHODS_WITH_DEFAULTS)
+    if not isinstance(array, type) or not is_whole:
         raise DeviceError(
             f"{quote(plugin)} is not a plug-in. Derive it from mldevices.plugins.ArrayLibrary, "
             "and set its `array` to the class of the arrays."
@@ -88,22 +99,44 @@ def _may_be_added(cls: type) -> bool:
 
 
 @cache
-def _entry_points() -> dict[str, Any]:
+def _entry_points() -> "dict[str, EntryPoint]":
     from importlib import metadata
 
-    return {entry.name: entry for entry in metadata.entry_points(group="mldevices.plugins")}
+    return {entry.name: entry for entry in metadata.entry_points(group=_GROUP)}
+
+
+def _entry_point(name: str) -> "EntryPoint | None":
+    bundled = dict(BUNDLED.values()).get(name)
+    if bundled is None:
+        return _entry_points().get(name)
+    from importlib import metadata
+
+    return metadata.EntryPoint(name, bundled, _GROUP)
 
 
 def _load(name: str) -> Extension | None:
-    if name == SIMULATOR.library and name not in ADDED:
-        importlib.import_module(SIMULATOR.library_module)
-    if name not in ADDED and name not in BROKEN and (entry := _entry_points().get(name)):
+    if name not in ADDED and name not in BROKEN and (entry := _entry_point(name)):
         try:
             add(entry.load(), name)
         except Exception as error:
             raise_if_interrupt(error)
             BROKEN[name] = f"its plug-in {entry.value} is broken: {summarize(error)}"
     return ADDED.get(name)
+
+
+def load_backend(backend: str) -> None:
+    """Load the bundled plug-in that adds `backend`, if there is one."""
+    if backend in BUNDLED:
+        _load(BUNDLED[backend][0])
+
+
+def shared_backend(backend: str) -> SharedBackend | None:
+    """Return the plug-in that adds `backend`, if it shares that with other libraries."""
+    load_backend(backend)
+    for extension in list(ADDED.values()):
+        if isinstance(extension.plugin, SharedBackend) and extension.plugin.backend == backend:
+            return extension.plugin
+    return None
 
 
 def plugins() -> list[Extension]:

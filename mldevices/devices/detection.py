@@ -6,14 +6,13 @@ import sys
 import threading
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 from mldevices import extensions
 from mldevices.catalog import LIBRARIES
 from mldevices.devices.drivers import ROCM_BUILD, Driver, Probe, driver_for
 from mldevices.devices.places import HOST, Place, Target
 from mldevices.errors import DeviceError, summarize
-from mldevices.extensions import SIMULATOR
 from mldevices.interrupts import raise_if_interrupt
 
 # The order of the automatic choice. A TPU is a device of XLA's once it is chosen.
@@ -104,16 +103,9 @@ def _ask(driver: Driver, backend: str) -> Probe:
         return Probe(reason=summarize(error))
 
 
-def is_simulated(place: Place) -> bool:
-    return place.detail == SIMULATOR.name
-
-
-def simulator() -> Any:
-    return importlib.import_module(SIMULATOR.module)
-
-
-def start_simulator_in_torch() -> None:
-    simulator().start("torch")
+def shared_backend(place: Place) -> extensions.SharedBackend | None:
+    """Return the plug-in that adds `place`, if other libraries' arrays can be there too."""
+    return extensions.shared_backend(str(place.detail)) if place.backend == "plugin" else None
 
 
 def why_not(library: str, place: Place) -> str | None:
@@ -122,10 +114,10 @@ def why_not(library: str, place: Place) -> str | None:
         return None
     if library not in LIBRARIES:
         return driver_for(library).why_not(place)
-    if is_simulated(place) and is_installed(library):
+    if (shared := shared_backend(place)) and is_installed(library):
         if place.index:
             return out_of_range(place, (0,))
-        return cast("str | None", simulator().start(library))
+        return shared.start(library)
     if place.backend not in LIBRARIES[library].backends:
         return f"it has no {place.backend} backend"
     found = probe(library, place.backend)
@@ -153,11 +145,8 @@ def require(library: str, place: Place) -> None:
 def first_library(place: Place) -> str:
     """Return the first library that reaches `place`, or raise with each one's reason."""
     reasons = []
-    if is_simulated(place):
-        libraries = [str(simulator().library())]
-    else:
-        libraries = libraries_for(place.backend)
-    for library in libraries:
+    shared = shared_backend(place)
+    for library in [shared.library()] if shared else libraries_for(place.backend):
         reason = why_not(library, place)
         if reason is None:
             return library

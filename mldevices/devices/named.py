@@ -101,8 +101,8 @@ def named_device(
         return device_at(
             NOWHERE, options, _spec="meta", _default_library="torch", _placement=ON_META
         )
-    if detection.is_simulated(place):
-        detection.simulator().named()
+    if shared := detection.shared_backend(place):
+        shared.note_named()
         place = place._replace(index=max(place.index, 0))
     if place.index == ANY_INDEX:
         place = place._replace(

@@ -9,7 +9,6 @@ from mldevices.devices import detection
 from mldevices.devices.drivers import GPU_BACKENDS, driver_for
 from mldevices.devices.places import NOWHERE, Place, parse_index
 from mldevices.errors import unknown
-from mldevices.extensions import SIMULATOR
 
 BACKENDS = ("auto", "cpu", "gpu", *GPU_BACKENDS, "xla", "tpu")
 _ALIASES = {
@@ -49,12 +48,11 @@ def parse_spec(spec: Any) -> Place:
         return Place(name, _parse_wanted(rest) if colon else ANY_INDEX)
     if name == "meta" and not colon:
         return NOWHERE
-    if name == SIMULATOR.name:
-        return Place("plugin", _parse_wanted(rest) if colon else ANY_INDEX, name)
+    extensions.load_backend(name)
     found = parse_native(name)
     if found:
         return found[0]._replace(index=_parse_wanted(rest) if colon else ANY_INDEX)
-    raise unknown("backend", spec.partition(":")[0], (*BACKENDS, SIMULATOR.name))
+    raise unknown("backend", spec.partition(":")[0], (*BACKENDS, *extensions.BUNDLED))
 
 
 def parse_native(native: Any) -> tuple[Place, Any, str] | None:

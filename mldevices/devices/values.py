@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cache, partial
 from types import ModuleType
 from typing import (
     TYPE_CHECKING,
@@ -33,6 +34,7 @@ from mldevices.devices.options import (
 )
 from mldevices.devices.places import NOWHERE, ON_META, TORCH_TYPES, Place, Placement, Target
 from mldevices.errors import DeviceError, quote
+from mldevices.extensions import SharedBackend
 
 # torch's numbers for its types of device, from which it makes their hashes.
 _NUMBERS = {"cpu": 0, "cuda": 1, "xpu": 12, "mps": 13, "meta": 14}
@@ -73,13 +75,6 @@ def reduce(place: Place) -> tuple[Any, ...] | None:
         return torch.device(name_of(place)).__reduce__() if torch else None
     except RuntimeError:  # It is another library's plug-in.
         return None
-
-
-def teach_torch_load(restore_device: Any) -> None:
-    """Let `torch.load` read a stored device that has options."""
-    serialization: Any = getattr(sys.modules["torch"], "serialization", None)
-    if hasattr(serialization, "add_safe_globals"):
-        serialization.add_safe_globals([restore_device])
 
 
 T = TypeVar("T")
@@ -195,8 +190,9 @@ class Device(_Base):
         object.__setattr__(self, "_torch_key", key_of(self._place))
         object.__setattr__(self, "_hash", hash_of(self._place))
         when_imported("torch", _teach_torch_load)
-        if detection.is_simulated(self._place) and adaptor.library in (None, "torch"):
-            when_imported("torch", detection.start_simulator_in_torch)
+        if (shared := detection.shared_backend(self._place)) and adaptor.library in (None, "torch"):
+            # torch takes a device as text, and so must know the backend's name beforehand.
+            when_imported("torch", _starter(shared))
 
     @overload
     def __call__(self, x: Any, *, library: Library, **options: Unpack[OtherOptions]) -> Any: ...
@@ -328,7 +324,7 @@ class Device(_Base):
         It is ``"cpu"`` for a place that torch can't reach, since tensors then stay on the host.
         """
         is_torchs = self.backend == "plugin" and self._default_library in (None, "torch")
-        if is_torchs or detection.is_simulated(self._place):
+        if is_torchs or detection.shared_backend(self._place):
             detection.drivers_in_use(self._place)  # This starts it in torch, if that is imported.
             return str(self._place.detail)
         return "meta" if self._spec == "meta" else TORCH_TYPES.get(self._place.backend, "cpu")
@@ -485,8 +481,17 @@ def device_at(place: Place, options: Mapping[str, Any], **private: Any) -> Devic
     return CLASSES[place.backend](place.index, make_adaptor(options), _place=place, **private)
 
 
+@cache
+def _starter(shared: SharedBackend) -> Callable[[], object]:
+    """Return the same function each time, so that `when_imported` calls it once."""
+    return partial(shared.start, "torch")
+
+
 def _teach_torch_load() -> None:
-    teach_torch_load(restore_device)
+    """Let `torch.load` read a stored device that has options."""
+    serialization: Any = getattr(sys.modules["torch"], "serialization", None)
+    if hasattr(serialization, "add_safe_globals"):
+        serialization.add_safe_globals([restore_device])
 
 
 def check_index(index: Any) -> int:

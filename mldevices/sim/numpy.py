@@ -1,6 +1,6 @@
 """NumPy data on the simulated GPU, in a program that uses neither torch nor JAX.
 
-It is a plug-in, whose arrays refuse what CuPy's do.
+Like CuPy's arrays, these refuse to be mixed with the host's.
 """
 
 from collections.abc import Callable
@@ -9,17 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from mldevices import extensions
-from mldevices.devices.drivers import driver_for
-from mldevices.extensions import SIMULATOR
-from mldevices.plugins import ArrayLibrary
 from mldevices.sim import recorder
 
+LIBRARY = "mldevices_sim"
 _WAITS = ("item", "tolist", "__bool__", "__float__", "__int__", "__index__", "__complex__")
 
 
 class Array(NDArrayOperatorsMixin):
-    __module__ = SIMULATOR.library  # A plug-in is called after the package of its arrays.
+    __module__ = LIBRARY  # A plug-in is called after the package of its arrays.
 
     def __init__(self, values: Any, base: "Array | None" = None) -> None:
         if recorder.lacks(values.dtype.name):
@@ -69,7 +66,13 @@ class Array(NDArrayOperatorsMixin):
 
 
 def _restore(values: Any) -> Array:
+    """Stored pickles name this function: keep it here."""
     return Array(values)
+
+
+def upload(host: Any) -> Array:
+    recorder.note_transfer(True, host.nbytes)
+    return Array(host)
 
 
 def _waiting(name: str) -> Callable[..., Any]:
@@ -94,7 +97,7 @@ def _refusal(message: str) -> TypeError:
 def _uploaded(index: Any) -> Any:
     if type(index) is tuple:
         return tuple(map(_uploaded, index))
-    return Sim().upload(index, "sim:0") if isinstance(index, np.ndarray) else index
+    return upload(index) if isinstance(index, np.ndarray) else index
 
 
 def _call(x: Array, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -121,33 +124,3 @@ def _run(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, A
         return type(x)(map(outward, x)) if type(x) in (list, tuple) else x
 
     return outward(function(*inward(args), **{key: inward(x) for key, x in kwargs.items()}))
-
-
-class Sim(ArrayLibrary):
-    array = Array
-
-    def places(self) -> list[str]:
-        return ["sim:0"]
-
-    def dtype(self, x: Any) -> str:
-        return str(x.dtype.name)
-
-    def place(self, x: Any) -> str:
-        return "sim:0"
-
-    def holds(self, dtype: str, place: str) -> bool:
-        return not recorder.lacks(dtype)
-
-    def export(self, x: Any) -> Any:
-        return x.get()
-
-    def upload(self, host: Any, place: str) -> Any:
-        recorder.note_transfer(True, host.nbytes)
-        return Array(host)
-
-    def cast(self, x: Any, dtype: str) -> Any:
-        return x.astype(dtype)
-
-
-extensions.add(Sim)
-recorder.add_to(driver_for(SIMULATOR.library))

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 from mldevices.devices.drivers import Driver, VirtualDevice
 from mldevices.devices.places import Place
 from mldevices.errors import PACKAGE, format_bytes, format_table
-from mldevices.extensions import SIMULATOR
 
-PLACE = Place("plugin", 0, SIMULATOR.name)
+PLACE = Place("plugin", 0, "sim")
+# `mldevices sim` sets this for the processes that it starts.
+CUDA_VARIABLE = "_MLDEVICES_SIM"
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -185,7 +186,10 @@ def note_wait(operation: str, is_asked_for: bool = False) -> None:
 
 
 def note_sync() -> None:
-    """A blocking upload waits too, though for no value. So only the debug mode hears of it."""
+    """Warn or raise, as torch's sync debug mode asks.
+
+    A blocking upload calls this alone: it waits, but for no value, so it is not recorded.
+    """
     if process.sync_debug_mode == 2:
         raise RuntimeError("called a synchronizing CUDA operation")
     if process.sync_debug_mode == 1:

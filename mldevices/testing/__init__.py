@@ -10,7 +10,7 @@ from typing import Any, Literal
 from mldevices.devices.free import parse_size
 from mldevices.devices.selection import use_device
 from mldevices.errors import unknown
-from mldevices.sim import jax, recorder
+from mldevices.sim import recorder
 
 __all__ = ["simulate"]
 _MODELS = ("cuda", "metal")
@@ -38,5 +38,7 @@ def simulate(
 
 
 def pytest_configure(config: Any) -> None:
-    jax.make_room()  # Listing the devices starts JAX.
+    from mldevices.sim.plugin import make_room_in_jax
+
+    make_room_in_jax()  # Listing the devices starts JAX.
     config.pluginmanager.import_plugin("mldevices.testing.fixtures")

@@ -10,8 +10,7 @@ from mldevices.devices import detection
 from mldevices.devices.inventory import available_devices
 from mldevices.devices.selection import use_device
 from mldevices.devices.values import Device
-from mldevices.extensions import SIMULATOR
-from mldevices.sim.recorder import PLACE
+from mldevices.sim.recorder import CUDA_VARIABLE, PLACE
 from mldevices.testing import simulate
 
 
@@ -36,5 +35,5 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             if dev._place != PLACE and not any(detection.why_not(n, dev._place) for n in users)
         ]
         # With this scope, real GPUs are done with before the simulated one starts.
-        specs += [] if SIMULATOR.cuda_variable in os.environ else [str(PLACE)]
+        specs += [] if CUDA_VARIABLE in os.environ else [str(PLACE)]
         metafunc.parametrize("_mldevices_spec", specs, scope="session")

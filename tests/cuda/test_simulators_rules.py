@@ -38,11 +38,11 @@ def operators():
 
 
 def test_each_name_is_an_operator_and_only_unchecked_ones_take_host_tensors():
-    from mldevices.sim.torch import rules, tables
+    from mldevices.sim.torch import rules
 
     known = operators()
-    allowing = {*tables.HOST_SCALARS, *tables.ON_HOST}
-    assert {*rules.CHECKS, *allowing, *tables.IN_16_BITS_ONLY_ON_CUDA} <= known.keys()
+    allowing = {*rules.HOST_SCALARS, *rules.ON_HOST}
+    assert {*rules.CHECKS, *allowing, *rules.IN_16_BITS_ONLY_ON_CUDA} <= known.keys()
     # Unless the table says otherwise, torch checks all of a CUDA kernel's tensors.
     checked = [
         name
@@ -50,4 +50,4 @@ def test_each_name_is_an_operator_and_only_unchecked_ones_take_host_tensors():
         if all("device_check: NoCheck" not in text and "CUDA" in text for text in known[name])
     ]
     assert checked == []
-    assert not any("CUDA" in text for name in tables.NOT_ON_CUDA for text in known[name])
+    assert not any("CUDA" in text for name in rules.NOT_ON_CUDA for text in known[name])

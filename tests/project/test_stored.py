@@ -6,14 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import HOME, need
+from support import HOME, need, python
 
 import mldevices as md
 from mldevices.devices.values import restore_device
 
+STORED = Path(__file__).parent / "stored"
+
 
 def stored(name):
-    return pickle.loads(base64.b64decode((Path(__file__).parent / "stored" / name).read_text()))
+    return pickle.loads(base64.b64decode((STORED / name).read_text()))
 
 
 def test_devices_of_format_1():
@@ -52,6 +54,29 @@ def test_wrappers_pickle_on_every_device(dev):
             copy = pickle.loads(pickle.dumps(there))
             assert (type(copy), md.get_device(copy)) == (type(there), dev)
             assert str(copy | HOME) == str(original)
+
+
+def test_numpy_data_on_the_sim_device():
+    python(f"""
+        import base64, pickle, mldevices as md
+        dev, found, x = pickle.loads(base64.b64decode(open("{STORED}/sim-array-1.b64").read()))
+        assert dev == found == md.get_device(x) == "sim:0"
+        assert (x | md.cpu_device() | found | md.cpu_device()).tolist() == [1, 2]
+    """)
+
+
+@pytest.mark.slow
+def test_a_generator_of_the_sim_device():
+    if not hasattr(need("torch")._C, "_acc"):
+        pytest.skip("this torch is too old for the sim device")
+    python(f"""
+        import base64, pickle, zlib, torch
+        data = zlib.decompress(base64.b64decode(open("{STORED}/sim-generator-1.zlib.b64").read()))
+        generator = pickle.loads(data)
+        assert (generator.device.type, generator.initial_seed()) == ("sim", 3)
+        older = b"cmldevices.devices.libraries.torch_sim.module\\n_SimGenerator\\n."
+        assert pickle.loads(older) is type(generator)
+    """)
 
 
 def test_a_newer_format_is_refused():

@@ -83,8 +83,10 @@ def counted(count: int, reason: str) -> Probe:
 
 
 class VirtualDevice(NamedTuple):
-    """A device that is added to a library at run time. It is never chosen unasked, and its memory
-    is the host's."""
+    """A device that a plug-in adds to a library at run time.
+
+    It is never chosen unasked, and its memory is the host's.
+    """
 
     native: Any
     lacks: Callable[[str], bool]

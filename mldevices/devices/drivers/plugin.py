@@ -60,16 +60,11 @@ class PluginDriver(Driver):
     def native(self, place: Place, handle: Any = None) -> Any:
         return str(place)
 
-    # A plug-in need not derive from our class, so it may lack these two.
-
     def synchronize(self, place: Place, handle: Any) -> None:
-        if hasattr(self.plugin, "synchronize"):
-            self.plugin.synchronize(str(place))
+        self.plugin.synchronize(str(place))
 
     def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
-        if place not in self.virtual and hasattr(self.plugin, "memory_info"):
-            return MemoryInfo(*self.plugin.memory_info(str(place)))
-        return super().memory_info(place, handle)
+        return MemoryInfo(*self.plugin.memory_info(str(place)))
 
 
 class ProtocolDriver(PluginDriver):
@@ -114,6 +109,12 @@ class ProtocolDriver(PluginDriver):
         if package_of(type(native)) == self.name and native in self.devices():
             return self._listed(native), native
         return super().parse(native)
+
+    def synchronize(self, place: Place, handle: Any) -> None:
+        """The protocols have no way to wait."""
+
+    def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
+        return MemoryInfo(None, None)
 
     def native(self, place: Place, handle: Any = None) -> Any:
         """Return the library's device, or None if it is not known."""

@@ -1,19 +1,21 @@
 """The devices that torch reaches."""
 
 import ctypes
-import os
 import sys
 from functools import cache
 from typing import Any
 
 from mldevices.devices.drivers import ROCM_BUILD, Driver, MemoryInfo, Probe, counted
 from mldevices.devices.places import HOST, NOWHERE, TORCH_TYPES, Place, Target
-from mldevices.extensions import SIMULATOR
 
 
 class TorchDriver(Driver):
+    # A package that gives torch a CUDA of its own clears this. torch's version label and the
+    # system's driver then say nothing of what works.
+    uses_system_cuda = True
+
     def obstacle(self, backend: str) -> str | None:
-        if backend == "cpu" or "torch" in sys.modules or SIMULATOR.cuda_variable in os.environ:
+        if backend == "cpu" or "torch" in sys.modules or not self.uses_system_cuda:
             return None
         # Importing torch takes seconds; its version label often gives the answer.
         from importlib import metadata
@@ -43,8 +45,8 @@ class TorchDriver(Driver):
         built = torch.version.hip or torch.version.cuda
         # Unlike `is_available`, this asks NVML, which leaves CUDA usable after a fork.
         count = torch.cuda.device_count()
-        is_real = torch.version.cuda and SIMULATOR.cuda_variable not in os.environ
-        if count and is_real and (old := _why_driver_is_too_old(torch.version.cuda)):
+        needs_driver = torch.version.cuda and self.uses_system_cuda
+        if count and needs_driver and (old := _why_driver_is_too_old(torch.version.cuda)):
             return Probe(reason=old)
         return counted(count, "no GPU or no driver found" if built else "this is a CPU-only build")
 

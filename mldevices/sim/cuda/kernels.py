@@ -1,17 +1,182 @@
-"""Putting our kernels on CUDA's keys. In a CUDA build, none of torch's own may be left there."""
+"""Tensors on CUDA's own dispatch keys, over the CPU's memory, and their kernels."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from mldevices.sim.cuda import batch_norm
-from mldevices.sim.cuda.memory import Cuda
-from mldevices.sim.torch import kernels, registration, special
-from mldevices.sim.torch.gpu import as_kernel, on_kernel_of, operator, untraced
+from mldevices.sim.cuda import bindings, start_report
+from mldevices.sim.torch import (
+    Gpu,
+    as_kernel,
+    kernels,
+    on_kernel_of,
+    operator,
+    registration,
+    untraced,
+    with_flags_of,
+    without_flags,
+)
 from mldevices.sim.torch.kernels import has_kernel
 from mldevices.sim.torch.registration import implement, on_the_cpu, with_kernel
+
+aten = torch.ops.aten
+_BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
+
+
+def _check(problem: bytes | None) -> None:
+    if problem:
+        text = problem.decode(errors="replace")
+        raise (torch.OutOfMemoryError if "out of memory" in text else RuntimeError)(text)
+
+
+class Cuda(Gpu):
+    type, key = "cuda", "CUDA"
+
+    def __init__(self, runtime: Any) -> None:
+        self._runtime = runtime
+        self._is_used = False
+
+    def after_fork(self) -> None:
+        self._is_used = False
+
+    def place(self, device: Any) -> Any:
+        return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+    def _start(self) -> None:
+        torch.cuda.init()  # This refuses in a fork of a process that has used CUDA.
+        start_report(self._runtime)
+        self._is_used = True
+
+    def adopt(self, host: Any, device: Any) -> Any:
+        if not self._is_used:
+            self._start()
+        if host.is_nested or host.is_quantized or host.is_mkldnn:
+            bindings.lacking("quantized tensors, and no nested ones but the jagged")()
+        if host.layout != torch.strided:
+            return _assemble(host, [self.adopt(part, device) for part in _parts(host)])
+        host, x = without_flags(host), torch.empty(0, dtype=host.dtype)
+        _check(self._runtime.adopt(x._cdata, host._cdata, device.index))
+        return x
+
+    def expose(self, x: Any) -> Any:
+        if not self._is_used:
+            self._start()
+        if x.layout != torch.strided:
+            return _assemble(x, list(map(self.expose, _parts(x))))
+        host = torch.empty(0, dtype=x.dtype)
+        _check(self._runtime.expose(host._cdata, x._cdata))
+        return with_flags_of(x, host)
+
+    def follow(self, x: Any, host: Any) -> None:
+        if x.layout == torch.strided:
+            return _check(self._runtime.follow(x._cdata, host._cdata))
+        new = self.adopt(host.clone(), x.device)
+        if x.is_sparse:
+            x.sparse_resize_and_clear_(new.shape, new.sparse_dim(), new.dense_dim())
+            aten.copy_sparse_to_sparse_(x, new)
+        else:
+            on_kernel_of("SparseCsrCPU", aten.resize_as_sparse_.default, x, new)
+            for part, values in zip(_parts(x), _parts(new)):
+                part.copy_(values)
+
+    def generator(self, given: Any, device: Any) -> Any:
+        return given or torch.cuda.default_generators[device.index]
+
+
+def _parts(x: Any) -> list[Any]:
+    if x.is_sparse:
+        return [x._indices(), x._values()]
+    if x.layout in _BY_ROWS:
+        return [x.crow_indices(), x.col_indices(), x.values()]
+    return [x.ccol_indices(), x.row_indices(), x.values()]
+
+
+def _assemble(like: Any, parts: list[Any]) -> Any:
+    """Return a sparse tensor over `parts`, which it doesn't copy."""
+    options = {"dtype": like.dtype, "layout": like.layout, "device": parts[0].device}
+    if like.is_sparse:
+        return aten._sparse_coo_tensor_unsafe(
+            *parts, like.shape, is_coalesced=like.is_coalesced(), **options
+        )
+    with torch.cuda.device_of(parts[0]):
+        return aten._sparse_compressed_tensor_unsafe(*parts, like.shape, **options)
+
+
+# The kernels of `SyncBatchNorm`, which only CUDA has. Channels are on the second axis.
+
+
+def _other_axes(x: Any) -> list[int]:
+    return [0, *range(2, x.dim())]
+
+
+def _along(x: Any, by_channel: Any) -> Any:
+    return by_channel.view(-1, *[1] * (x.dim() - 2))
+
+
+def _wide(x: Any) -> Any:
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def _stats(x: Any, eps: float) -> tuple[Any, Any]:
+    variance, mean = torch.var_mean(_wide(x), _other_axes(x), correction=0)
+    return mean, (variance + eps).rsqrt()
+
+
+def _gather(
+    x: Any,
+    means: Any,
+    scales: Any,
+    running_mean: Any,
+    running_var: Any,
+    momentum: float,
+    eps: float,
+    counts: Any,
+) -> tuple[Any, Any]:
+    """Join the figures of all ranks. A scale is one over the standard deviation."""
+    total = _wide(counts).sum()
+    shares = (counts / total)[:, None]
+    mean = (shares * means).sum(0)
+    variance = (shares * (scales**-2 - eps + (means - mean) ** 2)).sum(0)
+    for running, now in ((running_mean, mean), (running_var, variance * total / (total - 1))):
+        if running is not None:
+            running.lerp_(now.to(running.dtype), momentum)
+    return mean, (variance + eps).rsqrt()
+
+
+def _normalize(x: Any, weight: Any, bias: Any, mean: Any, scale: Any, eps: float) -> Any:
+    y = (x - _along(x, mean)) * _along(x, scale if weight is None else scale * weight)
+    return (y if bias is None else y + _along(x, bias)).to(x.dtype)
+
+
+def _reduce(
+    grad: Any, x: Any, mean: Any, scale: Any, weight: Any, *wanted: bool
+) -> tuple[Any, ...]:
+    total = _wide(grad).sum(_other_axes(x))
+    centered = (grad * (x - _along(x, mean))).sum(_other_axes(x))
+    dtype = total.dtype if weight is None else weight.dtype
+    return total, centered, (centered * scale).to(dtype), total.to(dtype, copy=True)
+
+
+def _backward(
+    grad: Any, x: Any, mean: Any, scale: Any, weight: Any, total: Any, centered: Any, counts: Any
+) -> Any:
+    count = counts.sum()
+    spread = (x - _along(x, mean)) * _along(x, scale**2 * centered / count)
+    factor = _along(x, scale if weight is None else scale * weight)
+    return ((grad - _along(x, total / count) - spread) * factor).to(x.dtype)
+
+
+_BATCH_NORM: dict[str, Callable[..., Any]] = {
+    "aten::batch_norm_stats": _stats,
+    "aten::batch_norm_gather_stats_with_counts": _gather,
+    "aten::batch_norm_elemt": _normalize,
+    "aten::batch_norm_backward_reduce": _reduce,
+    "aten::batch_norm_backward_elemt": _backward,
+}
+
 
 # These only put a sparse tensor together or take it apart, so the CPU's serve any device.
 _STRUCTURAL = frozenset(
@@ -26,6 +191,7 @@ _CONSTRUCTORS = (
 
 
 def install(runtime: Any) -> None:
+    """Put our kernels on CUDA's keys. In a CUDA build, none of torch's own may be left there."""
     gpu = Cuda(runtime)
     os.register_at_fork(after_in_child=gpu.after_fork)
     with registration.replacing():
@@ -33,7 +199,7 @@ def install(runtime: Any) -> None:
         for layout in ("Sparse", "SparseCsr"):
             _register_sparse(gpu, layout)
         _replace_the_rest(gpu, set(with_kernel("CUDA")) - done)
-        for name, kernel in batch_norm.KERNELS.items():
+        for name, kernel in _BATCH_NORM.items():
             implement(name, partial(as_kernel, kernel), "CUDA")
         for key in ("QuantizedCUDA", "NestedTensorCUDA"):
             for name in with_kernel(key):
@@ -62,7 +228,7 @@ def install(runtime: Any) -> None:
 
 def _register_sparse(gpu: Cuda, layout: str) -> None:
     on_cpu, key = f"{layout}CPU", f"{layout}CUDA"
-    own = {name: special.KERNELS[name] for name in ("aten::copy_", "aten::_to_copy")}
+    own = {name: kernels.SPECIAL[name] for name in ("aten::copy_", "aten::_to_copy")}
     for name in {*with_kernel(on_cpu), *with_kernel(key), *own}:
         if name in own:
             implement(name, partial(as_kernel, own[name], gpu), key)

@@ -11,8 +11,7 @@ from pathlib import Path
 import platformdirs
 
 from mldevices.errors import DeviceError, printable
-from mldevices.sim.cuda import report
-from mldevices.sim.cuda.settings import Settings
+from mldevices.sim.cuda import Settings, read_reports, start
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -38,7 +37,7 @@ def run(command: list[str], gpus: int, memory: int, wants_report: bool) -> int:
         if not os.listdir(results):
             print("mldevices: nothing was put on a simulated GPU in this run.", file=sys.stderr)
         elif wants_report:
-            print(report.summary(results), file=sys.stderr)
+            print(read_reports(results), file=sys.stderr)
     return code
 
 
@@ -50,12 +49,10 @@ def _environment(settings: Settings) -> dict[str, str]:
 
 def _prepare(cache: str) -> None:
     """Compile for this environment's torch and try it, unless that has been done."""
-    from mldevices.sim.cuda import build  # It needs a module that Windows lacks.
-
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         raise DeviceError("Simulated CUDA is torch's, and torch is not installed here.")
-    passed = build.library_for(os.path.dirname(spec.origin), cache).with_suffix(".passed")
+    passed = start.library_for(os.path.dirname(spec.origin), cache).with_suffix(".passed")
     if passed.exists():
         return
     environment = _environment(Settings(1, 1 << 30, False, cache, ""))

@@ -1,31 +1,112 @@
-"""Starting simulated CUDA in one process, in step with its import of torch."""
+"""Compiling simulated CUDA's runtime, and starting it in step with a process's import of torch."""
 
 import ctypes
-import importlib
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
 from functools import cache
+from pathlib import Path
 from typing import Any
 
+from mldevices.devices.drivers.torch import DRIVER
 from mldevices.devices.hooks import when_imported
-from mldevices.sim.cuda import build, settings
+from mldevices.errors import DeviceError, printable
+from mldevices.sim.cuda import settings
+
+_SOURCE = Path(__file__).with_name("runtime.cpp")
+
+
+def library_for(torch_folder: str, cache: str) -> Path:
+    """Return the compiled library. Of processes that start together, one compiles and all wait."""
+    import fcntl  # Windows lacks it, and must get as far as the launcher's message.
+
+    torch = Path(torch_folder).resolve()
+    key = hashlib.sha256(
+        os.fsencode(torch) + _SOURCE.read_bytes() + (torch / "version.py").read_bytes()
+    )
+    library = Path(cache, f"{key.hexdigest()[:24]}.so")
+    if not library.exists():
+        try:
+            library.parent.mkdir(parents=True, exist_ok=True)
+            with library.with_suffix(".lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if not library.exists():
+                    _compile(torch, library.with_suffix(".draft"))
+                    library.with_suffix(".draft").replace(library)
+        except OSError as error:
+            raise DeviceError(
+                f"Simulated CUDA can't be compiled into {printable(cache)}: {error.strerror}. "
+                "XDG_CACHE_HOME chooses another folder."
+            ) from error
+    return library
+
+
+def _compile(torch: Path, output: Path) -> None:
+    compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    if not shutil.which(compiler[0]):
+        raise DeviceError(
+            f"Simulated CUDA needs a C++ compiler once, and there is no {printable(compiler[0])}. "
+            "Install g++ or clang, or name one in CXX."
+        )
+    libraries = torch / "lib"
+    flags = ["-std=c++20", "-O1", "-w", "-fPIC", "-shared", f"-I{torch / 'include'}"]
+    # With all of torch linked, a CUDA build registers its own hooks before ours replace them.
+    linked = [
+        f"-L{libraries}",
+        "-Xlinker",
+        f"-rpath={libraries}",
+        "-Wl,--no-as-needed,--no-undefined",
+    ]
+    command = [
+        *compiler,
+        *flags,
+        str(_SOURCE),
+        *linked,
+        "-ltorch",
+        "-ltorch_cpu",
+        "-lc10",
+        "-o",
+        str(output),
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        lines = done.stderr.splitlines() or ["it printed nothing"]
+        reason = next((line for line in lines if "error" in line), lines[-1])
+        raise DeviceError(
+            f"Simulated CUDA does not compile for the torch in {printable(str(torch))}. It needs a "
+            f"recent torch and a compiler for C++20, which said: {printable(reason[:400])}"
+        )
+
 
 _loaded: list[Any] = []
 
 
 def follow_the_import() -> None:
-    # torch.cuda is written on `torch._C`, and reads some of its names as it is imported.
-    when_imported("torch._C", lambda: _install("bindings"))
-    when_imported("torch", lambda: _install("kernels", "patches"))
+    DRIVER.uses_system_cuda = False
+    when_imported("torch._C", _after_the_core)
+    when_imported("torch", _after_torch)
 
 
-def _install(*modules: str) -> None:
-    for name in modules:
-        importlib.import_module(f"mldevices.sim.cuda.{name}").install(_loaded[0])
+def _after_the_core() -> None:
+    """torch.cuda is written on `torch._C`, and reads some of its names as it is imported."""
+    from mldevices.sim.cuda import bindings
+
+    bindings.install(_loaded[0])
+
+
+def _after_torch() -> None:
+    from mldevices.sim.cuda import bindings, kernels
+
+    kernels.install(_loaded[0])
+    bindings.patch_python()
 
 
 @cache
 def load_runtime(torch_folder: str) -> None:
-    given = settings.current()
-    runtime = ctypes.PyDLL(str(build.library_for(torch_folder, given.cache)))
+    given = settings()
+    runtime = ctypes.PyDLL(str(library_for(torch_folder, given.cache)))
     pointer, number, size = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
     for name, arguments, result in (
         ("install", [number, size], None),

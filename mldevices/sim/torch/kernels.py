@@ -1,14 +1,15 @@
-"""A GPU's operator: it checks its arguments by CUDA's rules, and runs the CPU's kernel."""
+"""A GPU's operators. Most check their arguments by CUDA's rules, and run the CPU's kernel."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mldevices.sim.torch import generators, rules, tables
-from mldevices.sim.torch.gpu import HOST, Gpu
+from mldevices.sim import recorder
+from mldevices.sim.torch import HOST, Gpu, drawing_on_host, on_kernel_of, rules
 
 Tensor = torch.Tensor
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -110,7 +111,7 @@ def _draw(
     given = args[position] if position < len(args) else kwargs.get(name)
     generator = call.gpu.generator(given, call.device)
     rules.check_generator(call.name, generator, call.device)
-    with nullcontext() if generator is None else generators.on_host(generator) as host:
+    with nullcontext() if generator is None else drawing_on_host(generator) as host:
         if position < len(args):
             args[position] = host
         else:
@@ -119,7 +120,7 @@ def _draw(
 
 
 def _compute(call: _Call, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    if call.name in tables.IN_16_BITS_ONLY_ON_CUDA and getattr(args[0], "dtype", None) in _WIDER:
+    if call.name in rules.IN_16_BITS_ONLY_ON_CUDA and getattr(args[0], "dtype", None) in _WIDER:
         return _in_32_bits(op, args, kwargs)
     try:
         return op._op(*args, **kwargs)
@@ -160,3 +161,169 @@ def _in_32_bits(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return narrowed(args[0].dtype, result)
 
     return tree_map_only(Tensor, back, op._op(*wide_args, **wide_kwargs))
+
+
+aten = torch.ops.aten
+
+
+def _note_copy(to_device: bool, x: Any, non_blocking: bool) -> None:
+    if not x.numel():
+        return
+    if not non_blocking:
+        recorder.note_sync() if to_device else recorder.note_wait("wait for a copy")
+    recorder.note_transfer(to_device, x.numel() * x.itemsize)
+
+
+def _copy(gpu: Gpu, target: Any, source: Any, non_blocking: bool = False) -> Any:
+    if isinstance(source, torch.Tensor) and target.is_cpu != source.is_cpu and not target.is_meta:
+        _note_copy(source.is_cpu, target, non_blocking)
+    face = gpu.face(target)
+    face.copy_(gpu.face(source))
+    if face is not target and target.layout != torch.strided:
+        gpu.follow(target, face)
+    return target
+
+
+def _to_copy(
+    gpu: Gpu, x: Any, *, device: Any = None, non_blocking: bool = False, **options: Any
+) -> Any:
+    device = device or x.device
+    if device.type != gpu.type:
+        result = aten._to_copy.default(gpu.face(x), device=device, **options)
+    else:
+        result = gpu.adopt(
+            aten._to_copy.default(gpu.face(x), device=HOST, **options), gpu.place(device)
+        )
+    if x.is_cpu or result.is_cpu:
+        _note_copy(x.is_cpu, result, non_blocking)
+    return result
+
+
+def _pack(gpu: Gpu, x: Any, lengths: Any, batch_first: bool) -> tuple[Any, Any]:
+    if not lengths.is_cpu:
+        raise RuntimeError(
+            f"pack_padded_sequence: lengths must be on cpu, but is on {lengths.device}."
+        )
+    data, batch_sizes = aten._pack_padded_sequence(gpu.face(x), lengths, batch_first)
+    return gpu.adopt(data.clone(), x.device), batch_sizes
+
+
+def _dropout(gpu: Gpu, x: Any, p: float, train: bool | None) -> tuple[Any, Any]:
+    """The CPU's kernel takes no generator. This draws as the CPU's own dropout does."""
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    noise = torch.empty_like(x).bernoulli_(1 - p)
+    mask = noise.bool()
+    return (noise.div_(1 - p) if p < 1 else noise).mul_(x), mask
+
+
+def _softmax(op: Any, gpu: Gpu, x: Any, dim: int, half_to_float: bool) -> Any:
+    return run(gpu, op, x.float() if half_to_float else x, dim, False)
+
+
+def _softmax_backward(op: Any, gpu: Gpu, grad: Any, output: Any, dim: int, dtype: Any) -> Any:
+    return run(gpu, op, grad, output, dim, output.dtype).to(dtype)
+
+
+def _product(name: str, gpu: Gpu, *args: Any, **options: Any) -> Any:
+    """A product of 16-bit matrices, whose last argument is the dtype of the result."""
+    *tensors, dtype = args
+    return getattr(aten, name)(*(x.to(dtype) for x in tensors), **options)
+
+
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
+_WOULD_USE_A_LIBRARY = [
+    f"aten::_use_{library}_ctc_loss{overload}"
+    for library in ("cudnn", "miopen")
+    for overload in ("", ".Tensor")
+]
+# The operators that are more than the CPU's kernel: copies, and those that only GPUs are asked.
+# Each takes the GPU, and then the operator's own arguments.
+SPECIAL: dict[str, Callable[..., Any]] = {
+    "aten::copy_": _copy,
+    "aten::_to_copy": _to_copy,
+    "aten::_pack_padded_sequence": _pack,
+    "aten::native_dropout": _dropout,
+    "aten::_softmax": partial(_softmax, aten._softmax.default),
+    "aten::_log_softmax": partial(_softmax, aten._log_softmax.default),
+    "aten::_softmax_backward_data": partial(_softmax_backward, aten._softmax_backward_data.default),
+    "aten::_log_softmax_backward_data": partial(
+        _softmax_backward, aten._log_softmax_backward_data.default
+    ),
+    "aten::record_stream": lambda *_: None,
+    **dict.fromkeys(_WOULD_USE_A_LIBRARY, lambda *_: False),
+    **{f"aten::{name}.dtype": partial(_product, name) for name in _PRODUCTS},
+    # This keeps a transformer off its fast path, which needs nested tensors.
+    "aten::_nested_tensor_from_mask_left_aligned": lambda *_: False,
+    "aten::is_set_to": lambda _, x, other: on_kernel_of("CPU", aten.is_set_to.default, x, other),
+}
+
+
+_FLASH = int(torch._C._SDPBackend.FLASH_ATTENTION)
+
+
+def _biased(gates: Any, bias: Any) -> Any:
+    return gates if bias is None else gates + bias
+
+
+def _lstm(
+    gpu: Gpu, gates: Any, hidden_gates: Any, cell: Any, bias: Any = None, hidden_bias: Any = None
+) -> Any:
+    both = _biased(gates, bias) + _biased(hidden_gates, hidden_bias)
+    admit, keep, new, show = both.chunk(4, 1)
+    cell = keep.sigmoid() * cell + admit.sigmoid() * new.tanh()
+    return show.sigmoid() * cell.tanh(), cell, both
+
+
+def _gru(
+    gpu: Gpu, gates: Any, hidden_gates: Any, state: Any, bias: Any = None, hidden_bias: Any = None
+) -> Any:
+    own, hidden = _biased(gates, bias).chunk(3, 1), _biased(hidden_gates, hidden_bias).chunk(3, 1)
+    new = torch.tanh(own[2] + torch.sigmoid(own[0] + hidden[0]) * hidden[2])
+    return (state - new) * torch.sigmoid(own[1] + hidden[1]) + new, new
+
+
+def _attention(
+    gpu: Gpu,
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """Use the CPU's flash kernel where it can serve. Like CUDA's, it keeps no table of scores."""
+    tensors, options = (query, key, value), {"scale": scale, "enable_gqa": enable_gqa}
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(
+            ~attn_mask, -torch.inf
+        )
+    if attn_mask is not None and attn_mask.dtype not in (torch.float32, query.dtype):
+        raise RuntimeError(f"Expected attn_mask dtype to be bool, float32 or {query.dtype}.")
+    is_plain = all(
+        type(x) is torch.Tensor and x.device.type == gpu.type and x.dim() == 4 for x in tensors
+    )
+    # CUDA has no fused kernel for float64, and so can differentiate that twice.
+    if (
+        is_plain
+        and query.dtype != torch.float64
+        and not torch._C._are_functorch_transforms_active()
+    ):
+        choice = aten._fused_sdp_choice(*tensors, attn_mask, dropout_p, is_causal, **options)
+        if choice == _FLASH and not (attn_mask is not None and attn_mask.requires_grad):
+            flash = aten._scaled_dot_product_flash_attention_for_cpu
+            return flash(*tensors, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
+    math = aten._scaled_dot_product_attention_math
+    return math(*tensors, attn_mask, dropout_p, is_causal, **options)[0]
+
+
+# What a GPU has fused kernels for, made of other operators. Autograd differentiates the parts.
+# Each takes the GPU first. The cells' last results stand for their workspaces.
+FUSED: dict[str, Callable[..., Any]] = {
+    "aten::_thnn_fused_lstm_cell": _lstm,
+    "aten::_thnn_fused_gru_cell": _gru,
+    "aten::scaled_dot_product_attention": _attention,
+}

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from mldevices.sim import recorder
-from mldevices.sim.torch import fused, kernels, special
-from mldevices.sim.torch.gpu import Gpu, as_kernel, on_kernel_of, operator, untraced
+from mldevices.sim.torch import Gpu, as_kernel, kernels, on_kernel_of, operator, untraced
 
 # These have a kernel for all devices, which would choose by the device or make several calls.
 _WHOLE = ("aten::convolution", "aten::convolution_backward", "aten::clone")
@@ -60,12 +59,12 @@ def on_the_cpu(gpu: Gpu, name: str, cpu_key: str = "CPU") -> Callable[..., Any]:
 
 def register(gpu: Gpu) -> set[str]:
     """Register the kernels for dense tensors, and return their operators' names."""
-    own = {name: partial(as_kernel, kernel, gpu) for name, kernel in special.KERNELS.items()}
+    own = {name: partial(as_kernel, kernel, gpu) for name, kernel in kernels.SPECIAL.items()}
     usual = (name for name in (*with_kernel("CPU"), *_WHOLE) if name.startswith("aten::"))
     chosen = {name: on_the_cpu(gpu, name) for name in usual} | own
     for name, kernel in chosen.items():
         implement(name, kernel, gpu.key)
-    for name, parts in fused.KERNELS.items():
+    for name, parts in kernels.FUSED.items():
         implement(name, partial(untraced(parts), gpu), f"Autograd{gpu.key}", gpu.key)
     library("_").fallback(partial(as_kernel, kernels.run, gpu), gpu.key)
 
@@ -88,7 +87,7 @@ def register(gpu: Gpu) -> set[str]:
     # torch would crash or refuse, as it doesn't ask the dispatcher for these.
     torch.UntypedStorage.__new__ = staticmethod(new_storage)
     torch.UntypedStorage.new = lambda storage: torch.UntypedStorage(device=storage.device)
-    # Autograd would run on a thread that has no line of the user's, or that it failed to start, if
-    # a backward pass came before this device.
+    # Autograd's own threads have no line of the user's to report. And it starts them only once, so
+    # this device would have none if a backward pass had come before it.
     torch.autograd.set_multithreading_enabled(False)
-    return {*chosen, *fused.KERNELS}
+    return {*chosen, *kernels.FUSED}

@@ -1,4 +1,8 @@
-"""What CUDA refuses, and what makes the host wait."""
+"""What CUDA refuses, and what makes the host wait.
+
+In the tables, an operator's name has no overload and no final "_". `make test-cuda` holds them
+against torch's own tables, and against its real CUDA build.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -7,7 +11,75 @@ from typing import Any, NamedTuple
 import torch
 
 from mldevices.sim import recorder
-from mldevices.sim.torch import tables
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def _arguments(text: str) -> dict[str, frozenset[str]]:
+    """Read lines such as "self other: add mul", which gives those arguments to both operators."""
+    table: dict[str, frozenset[str]] = {}
+    for group in text.split(";"):
+        arguments, _, operators = group.partition(":")
+        for operator in operators.split():
+            table[operator] = table.get(operator, frozenset()) | _names(arguments)
+    return table
+
+
+# The inputs that may be 0-d tensors on the host. Each operator opts in.
+HOST_SCALARS = _arguments("""
+    self other: add sub rsub mul div floor_divide fmod remainder eq ne lt le gt ge maximum minimum
+        fmax fmin atan2 copysign hypot xlogy special_xlog1py special_zeta bitwise_and bitwise_or
+        bitwise_xor bitwise_left_shift bitwise_right_shift __lshift__ __rshift__ __ilshift__
+        __irshift__ logical_and logical_or logical_xor where;
+    condition: where;
+    self exponent: pow;
+    self values: heaviside;
+    values: index_put _index_put_impl;
+    value: fill masked_fill index_fill;
+    weight: lerp;
+    tensor2: addcmul;
+    lr: _fused_adam _fused_adamw _fused_sgd _fused_adagrad;
+    x n: special_chebyshev_polynomial_t special_chebyshev_polynomial_u
+        special_chebyshev_polynomial_v special_chebyshev_polynomial_w special_hermite_polynomial_h
+        special_hermite_polynomial_he special_laguerre_polynomial_l special_legendre_polynomial_p
+        special_shifted_chebyshev_polynomial_t special_shifted_chebyshev_polynomial_u
+        special_shifted_chebyshev_polynomial_v special_shifted_chebyshev_polynomial_w
+""")
+# The inputs that may be on the host, whatever their shape.
+ON_HOST = _arguments("p: bernoulli")
+# Operators with a CPU kernel, and none for CUDA.
+NOT_ON_CUDA = _names(
+    "histogram _histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors"
+)
+MATRIX_PRODUCTS = _names("mm addmm bmm baddbmm addbmm addmv dot vdot")
+# Other operators that take integers on the CPU, and not on CUDA.
+ONLY_FLOATS = _names(
+    "avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices convolution"
+)
+# Operators that the CPU lacks in 16 bits. They are computed in 32.
+IN_16_BITS_ONLY_ON_CUDA = _names("""
+    avg_pool3d avg_pool3d_backward _fft_r2c _fft_c2r _fft_c2c _upsample_bilinear2d_aa
+    _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward
+    multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward
+    multilabel_margin_loss_backward
+""")
+# Operators that `torch.use_deterministic_algorithms(True)` bars on CUDA alone.
+NONDETERMINISTIC = _names("""
+    avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
+    adaptive_max_pool2d_backward fractional_max_pool2d_backward fractional_max_pool3d_backward
+    upsample_linear1d_backward upsample_bilinear2d_backward upsample_bicubic2d_backward
+    upsample_trilinear3d_backward reflection_pad1d_backward reflection_pad2d_backward
+    reflection_pad3d_backward _ctc_loss_backward grid_sampler_2d_backward grid_sampler_3d_backward
+""")
+# The host needs their result, or its size. Each has its name in a report.
+WAITS = {
+    "_local_scalar_dense": "item",
+    **dict.fromkeys(("_unique", "_unique2", "unique_dim", "unique_consecutive"), "unique"),
+    **{name: name for name in ("nonzero", "masked_select", "equal", "bincount")},
+}
+
 
 _INDEXING = frozenset(("index", "index_put", "_index_put_impl", "_unsafe_index"))
 # A call's arguments, by name. Those at their defaults may be missing.
@@ -38,8 +110,8 @@ def check_host_tensor(name: str, argument: Argument, x: Any, device: Any) -> Non
             "them to one device."
         )
     # Metal's own rule is not known here, so any scalar is let through.
-    may_be_scalar = argument.name in tables.HOST_SCALARS.get(name, ()) or recorder.is_like_metal()
-    is_allowed = argument.name in tables.ON_HOST.get(name, ()) or (may_be_scalar and not x.dim())
+    may_be_scalar = argument.name in HOST_SCALARS.get(name, ()) or recorder.is_like_metal()
+    is_allowed = argument.name in ON_HOST.get(name, ()) or (may_be_scalar and not x.dim())
     if argument.is_written or not is_allowed:
         raise mixed(name, argument, x.device, device)
 
@@ -59,7 +131,7 @@ def check(name: str, given: Given, device: Any) -> None:
 
 
 def _waits(name: str, given: Given, device: Any) -> None:
-    recorder.note_wait(tables.WAITS[name])
+    recorder.note_wait(WAITS[name])
 
 
 def _waits_for_its_size(name: str, given: Given, device: Any) -> None:
@@ -140,12 +212,12 @@ def _is_nondeterministic(name: str, given: Given, device: Any) -> None:
 _WAITING = (_waits, _waits_for_its_size, _waits_for_a_mask)
 CHECKS: dict[str, list[Callable[[str, Given, Any], None]]] = {}
 for _rule, _operators in (
-    (_is_lacking, tables.NOT_ON_CUDA),
-    (_needs_floats, tables.MATRIX_PRODUCTS | tables.ONLY_FLOATS),
+    (_is_lacking, NOT_ON_CUDA),
+    (_needs_floats, MATRIX_PRODUCTS | ONLY_FLOATS),
     (_needs_one_dtype, ("native_layer_norm", "native_group_norm")),
     (_needs_powers_of_two, ("_fft_r2c", "_fft_c2r", "_fft_c2c")),
-    (_is_nondeterministic, (*tables.NONDETERMINISTIC, *_NONDETERMINISTIC_IF)),
-    (_waits, tables.WAITS),
+    (_is_nondeterministic, (*NONDETERMINISTIC, *_NONDETERMINISTIC_IF)),
+    (_waits, WAITS),
     (_waits_for_its_size, ("repeat_interleave",)),
     (_waits_for_a_mask, _INDEXING),
 ):
