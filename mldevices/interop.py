@@ -11,6 +11,7 @@ from mldevices.devices.selection import as_device
 from mldevices.devices.values import Device
 from mldevices.dispatch import compiler
 from mldevices.errors import DeviceError, quote
+from mldevices.extensions import package_of
 
 _NUMBERS = {cls.__name__: cls for cls in (bool, int, float, complex)}
 
@@ -42,7 +43,7 @@ def _for_torch(x: Any) -> Any:
 
 def restore_storage(dev: Device, storage: Any, saved_at: Any) -> Any:
     """Serve as ``map_location``, which `torch.load` calls for each storage."""
-    if not (isinstance(saved_at, str) and type(storage).__module__.startswith("torch")):
+    if not (isinstance(saved_at, str) and package_of(type(storage)) == "torch"):
         raise TypeError("A device moves one object. Pass several as a tuple, and options by name.")
     serialization = driver_for("torch").lib.serialization
     return serialization.default_restore_location(storage, str(_for_torch(dev)))

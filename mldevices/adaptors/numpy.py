@@ -16,6 +16,7 @@ from mldevices.adaptors.walk.kinds import GENERATOR, NUMBER, Inert, Kind
 from mldevices.devices.drivers.numpy import DRIVER
 from mldevices.devices.places import HOST, Place, Target
 from mldevices.errors import LeafError
+from mldevices.extensions import package_of
 
 _DTYPE = attrgetter("dtype")
 _OBJECTS = Inert("an array of Python objects", may_hold_arrays=True)
@@ -151,7 +152,7 @@ def _as_class_of(x: Any, result: Result) -> Any:
 
 
 def _bare(x: Any) -> Any:
-    if getattr(x, "__dict__", None) and not type(x).__module__.startswith("numpy"):
+    if getattr(x, "__dict__", None) and package_of(type(x)) != "numpy":
         raise LeafError(
             f"is a {type(x).__name__}, whose attributes (a unit, say) no other library can carry. "
             "Pass np.asarray of it, or say how it moves with register_leaf."

@@ -8,13 +8,15 @@ import itertools
 import os
 import re
 import stat
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mldevices.devices import detection
-from mldevices.devices.drivers import MemoryInfo, claimed, nvidia
+from mldevices.devices.drivers import MemoryInfo, claimed
 from mldevices.devices.named import device_beside
 from mldevices.devices.options import options_of
 from mldevices.devices.values import Device
@@ -125,7 +127,7 @@ def parse_size(size: Any, name: str = "min_memory") -> int:
 
 def survey(devices: Sequence[Device]) -> list[Candidate]:
     """Return the memory of some devices of one backend."""
-    gpus = nvidia.survey() if devices and devices[0].backend == "cuda" else []
+    gpus = _survey_nvidia() if devices and devices[0].backend == "cuda" else []
     if all(dev.index < len(gpus) for dev in devices):
         return [Candidate(dev, *gpus[dev.index]) for dev in devices]
     return [Candidate(dev, _key(dev), dev.memory_info()) for dev in devices]
@@ -188,3 +190,72 @@ def _least_claimed(candidates: list[Candidate], claim: bool) -> Device:
             f"{best.device} could not be claimed, so another job may choose it: {summarize(error)}"
         )
     return best.device
+
+
+# NVIDIA's GPUs as NVML sees them, which opens no context and leaves CUDA usable after a fork.
+
+_ASK_CUDA = """
+import ctypes, os, uuid
+cuda = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+found, index = ctypes.create_string_buffer(16), 0
+cuda.cuInit(0)
+while not cuda.cuDeviceGetUuid(found, index):
+    print(f"GPU-{uuid.UUID(bytes=found.raw)}")
+    index += 1
+"""
+
+
+def _survey_nvidia() -> list[tuple[str, MemoryInfo]]:
+    """Return the UUID and memory of each GPU, in the order of this process's CUDA indices.
+
+    The list is empty if NVML can't tell.
+    """
+    try:
+        import pynvml
+    except ImportError:
+        return []
+    try:
+        pynvml.nvmlInit()
+        try:
+            uuids = _visible(pynvml)
+            if any(_is_partitioned(pynvml, uuid) for uuid in uuids):
+                return []
+            return [(uuid, _memory(pynvml, uuid)) for uuid in uuids]
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return []
+
+
+def _is_partitioned(nvml: Any, uuid: str) -> bool:
+    """Return whether MIG is on. CUDA then sees an instance, and NVML the whole GPU."""
+    try:
+        mode, _ = nvml.nvmlDeviceGetMigMode(nvml.nvmlDeviceGetHandleByUUID(uuid))
+    except nvml.NVMLError:  # Most GPUs have no MIG.
+        return False
+    return bool(mode) and not uuid.startswith("MIG-")
+
+
+def _memory(nvml: Any, uuid: str) -> MemoryInfo:
+    info = nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByUUID(uuid))
+    return MemoryInfo(info.free, info.total)
+
+
+def _visible(nvml: Any) -> list[str]:
+    handles = list(map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount())))
+    alike = len(set(map(nvml.nvmlDeviceGetName, handles))) < 2
+    if not alike and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        # CUDA puts the fastest first, and must start to say which that is.
+        command = [sys.executable, "-I", "-S", "-c", _ASK_CUDA]
+        return subprocess.run(command, capture_output=True, text=True).stdout.split()
+    uuids = list(map(nvml.nvmlDeviceGetUUID, handles))
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return uuids
+    visible = []
+    for entry in map(str.strip, listed.split(",")):
+        named = [u for i, u in enumerate(uuids) if entry == str(i) or u.startswith(entry)]
+        if len(named) != 1 and not entry.startswith("MIG-"):
+            break  # CUDA also stops at the first entry that names no GPU.
+        visible += named or [entry]
+    return visible

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FunctionType
 from typing import Any, NoReturn
 
 from mldevices import extensions
@@ -66,7 +66,7 @@ class _Loader:
         return getattr(self._loader, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Loader, (self._loader,)  # A blank one would look itself up for ever.
+        return _Loader, (self._loader,)  # Without `_loader`, `__getattr__` would recurse.
 
     def exec_module(self, module: Any) -> None:
         name = module.__spec__.name
@@ -79,6 +79,7 @@ class _Loader:
 _WATCHER = _Watcher()
 
 
+# `setdefault` is atomic, so the first caller of `make_way` is known even among threads.
 _started: dict[None, object] = {}
 
 
@@ -90,11 +91,12 @@ class _Destination:
     __pandas_priority__ = 10_000
 
     def __mlx_array__(self) -> NoReturn:
-        """MLX asks this of the other side of `|`. From Python 3.15, its class can't be wrapped."""
+        """MLX's own `|` calls this on its operand. From Python 3.15, that `|` can't be wrapped."""
         raise DeviceError("On this Python, an MLX array can't be piped on its own. Write dev(x).")
 
 
 def make_way() -> None:
+    """Wrap the `|` of each known class, now or when it is imported. Only the first call acts."""
     mine = object()
     if _started.setdefault(None, mine) is mine:
         for package in PACKAGES:
@@ -118,7 +120,9 @@ def _wrap_module(package: Package, module: str) -> None:
         _wrap_class(getattr(sys.modules[module], name, None))
     if package.pipe_function:
         home, name = package.pipe_function
-        _wrap_function(sys.modules.get(home), name)
+        function = getattr(sys.modules.get(home), name, None)
+        if isinstance(function, FunctionType):
+            wrap_in_place(function, _giving_way)  # Classes that are already decorated hold it.
 
 
 def _wrap_class(cls: Any) -> None:
@@ -130,14 +134,17 @@ def _wrap_class(cls: Any) -> None:
                 setattr(cls, operator, _giving_way(getattr(owners[0], operator)))
 
 
-def _wrap_function(home: ModuleType | None, name: str) -> None:
-    function = getattr(home, name, None)
-    if function is None:
-        return
-    wrapped = _giving_way(function)
-    setattr(home, name, wrapped)  # For classes that are decorated from now on.
-    classes: list[Any] = [object]
-    for cls in classes:
-        classes += [sub for sub in type.__subclasses__(cls) if sub.__base__ is cls]
-        if vars(cls).get("__or__") is function:
-            cls.__or__ = wrapped
+def wrap_in_place(
+    function: FunctionType, wrap: Callable[[FunctionType], Callable[..., object]]
+) -> None:
+    """Make `function` itself do what `wrap(function)` does, for all who already hold it."""
+    code, defaults = function.__code__, function.__defaults__
+    original = FunctionType(code, function.__globals__, None, defaults, function.__closure__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    function.__kwdefaults__ = {"_mldevices_call": wrap(original)}
+    function.__code__ = _forward.__code__.replace(co_freevars=code.co_freevars)
+    vars(function)["__wrapped__"] = original  # `inspect` reads its signature from this.
+
+
+def _forward(*args: object, _mldevices_call: Callable[..., object], **kwargs: object) -> object:
+    return _mldevices_call(*args, **kwargs)

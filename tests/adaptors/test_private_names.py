@@ -68,6 +68,13 @@ def test_torch_without_the_names_that_have_public_equals(monkeypatch):
     assert (nn.Linear(1, 1) | HALF).weight.dtype == torch.float16
 
 
+def refused_if(is_needed, name):
+    """The one feature that needs a missing name says so. For any other name it works."""
+    message = f"has no .*{name.rpartition(':')[2]}.*Upgrade mldevices"
+    return pytest.raises(md.DeviceError, match=message) if is_needed else contextlib.nullcontext()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", NAMES["jax"])
 def test_jax(name):
     jax, dev = need("jax"), device_or_skip("jax@xla:1")
@@ -79,30 +86,42 @@ def test_jax(name):
         assert_same((there | HOME).x[8], A + 8)
         with jax.set_mesh(mesh):
             assert (A | md.xla_device(jax.P("d"))).sharding.mesh == mesh
-        with pytest.raises(md.DeviceError, match="set_mesh"):
-            md.xla_device(jax.P("d"))
+        with refused_if(name.endswith("thread_resources"), name), mesh:
+            assert (A | md.xla_device(jax.P("d"))).sharding.mesh == mesh
+        with refused_if(name.endswith("backends_are_initialized"), name):
+            dev.synchronize()
+        with refused_if(name.endswith("trace_state_clean"), name):
+            assert md.default_device_rng(dev).normal(2).shape == (2,)
 
 
 @pytest.mark.parametrize("name", NAMES["numpy"])
 def test_numpy(name):
     with hidden("numpy", name):
-        back = np.ma.array(A, mask=A > 3, fill_value=7) | md.cpu_device(library="torch") | HOME
-    assert back.filled().tolist() == [[0, 1, 2], [3, 7, 7]]
+        assert (A | HALF).dtype == "float16"
+        with refused_if(True, name):
+            np.ma.array(A, mask=A > 3, fill_value=7) | HALF
 
 
-@pytest.mark.parametrize("name", [*NAMES["pyopencl"], "the constructor's arguments"])
-def test_pyopencl(opencl, name):
-    cls = need("pyopencl.array").Array
-    private = need("mldevices.adaptors.pyopencl.private")
+@pytest.mark.parametrize("name", NAMES["pyopencl"])
+def test_pyopencl_without_its_quick_read(opencl, name):
+    with hidden("pyopencl", name):
+        there = A | opencl
+        with refused_if(True, name):
+            there | HOME
+    assert_same(there | HOME, A)
+
+
+def test_pyopencl_without_its_quick_constructor(opencl):
+    cls, there = need("pyopencl.array").Array, A | opencl
+    private, real = need("mldevices.adaptors.pyopencl.private"), cls.__init__
     with contextlib.ExitStack() as stack:
-        if name in NAMES["pyopencl"]:
-            stack.enter_context(hidden("pyopencl", name))
-        else:
-            stack.callback(importlib.reload, private)
-            real, patch = cls.__init__, stack.enter_context(pytest.MonkeyPatch.context())
-            patch.setattr(cls, "__init__", lambda x, q, s, d, **how: real(x, q, s, d, **how))
-            importlib.reload(private)
-        assert_same(A.T | opencl | HOME, A.T)
+        stack.callback(importlib.reload, private)
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        patch.setattr(cls, "__init__", lambda x, q, s, d, **how: real(x, q, s, d, **how))
+        importlib.reload(private)
+        assert_same(there | HOME, A)
+        with refused_if(True, "_fast"):
+            A | opencl
 
 
 def test_no_other_file_uses_a_private_name():

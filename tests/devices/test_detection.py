@@ -331,3 +331,19 @@ def test_an_mlx_array_that_cannot_be_piped_says_what_to_write():
     with pytest.raises(md.DeviceError, match=r"Write dev\(x\)"):
         x | half
     assert half(x).itemsize == ([x] | half)[0].itemsize == 2
+
+
+@pytest.mark.slow
+def test_the_pipe_works_for_a_tensorclass_that_is_older_than_any_device():
+    need("tensordict")
+    python("""
+        import mldevices as md, tensordict, torch
+
+        @tensordict.tensorclass
+        class Sample:
+            a: torch.Tensor
+
+        assert (Sample(torch.ones(2)) | md.cpu_device(dtype="float16")).a.dtype == torch.float16
+        flags = Sample(torch.tensor([True, False]))
+        assert (flags | flags).a.tolist() == [True, False]
+    """)

@@ -211,6 +211,7 @@ def _upload_large(x: Any, queue: Any, dtype: Any) -> Any:
 def download(xs: list[Any]) -> list[Any]:
     """Queue all the reads, then wait once."""
     queue, results, reads = queue_of(xs[0]), [], []
+    read_buffer = private.buffer_reader()
     for x in xs:
         if x.events:  # Giving them to the read would slow it, even once they have ended.
             x.finish()
@@ -225,7 +226,7 @@ def download(xs: list[Any]) -> list[Any]:
             result = np.ndarray(x.shape, x.dtype, into.reshape(-1).view(np.uint8), 0, x.strides)
         results.append(result)
         is_plain = type(x.base_data) in (cl.Buffer, Buffer)
-        read = private.read_buffer if is_plain else private.read_publicly
+        read = read_buffer if is_plain else _read
         reads.append((read, queue, x.base_data, into, x.offset, None, False))
     # The closer the reads follow each other, the less often the driver's thread has to be woken.
     events = list(starmap(operator.call, reads))
@@ -234,9 +235,21 @@ def download(xs: list[Any]) -> list[Any]:
     return results
 
 
+def _read(
+    queue: cl.CommandQueue, data: Any, into: np.ndarray, offset: int, after: None, block: bool
+) -> cl.Event:
+    """Read from any buffer, or from shared virtual memory. The arguments are `read_buffer`'s."""
+    if isinstance(data, cl.MemoryObjectHolder):
+        return cl.enqueue_copy(
+            queue, into, data, src_offset=offset, wait_for=after, is_blocking=block
+        )
+    window = cl.SVM(np.frombuffer(data.buf, np.uint8, into.nbytes, offset))
+    return cl.enqueue_copy(queue, into, window, wait_for=after, is_blocking=block)
+
+
 def _download_strided(x: Any, queue: Any) -> Any:
     result = np.empty(x.shape, x.dtype)
-    read = partial(private.read_publicly, queue, x.base_data, after=None, block=True)
+    read = partial(_read, queue, x.base_data, after=None, block=True)
     pending = [(result, x.offset)]
     while pending:
         part, offset = pending.pop()

@@ -5,6 +5,7 @@ This module has what the core asks of a `Driver`.
 
 import importlib
 import os
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -239,6 +240,19 @@ def find(module: str, name: str) -> Any:
     for step in name.split("."):
         found = getattr(found, step, None)
     return found
+
+
+def lacking(library: str, name: str, feature: str) -> DeviceError:
+    """Return the error for a feature that needs a private name which the library no longer has."""
+    return DeviceError(
+        f"This version of {library} has no {name}, which mldevices needs to {feature}. "
+        f"Upgrade mldevices, or install an earlier {library}."
+    )
+
+
+def words(text: str) -> set[str]:
+    """Return the whole words of a name: ``"xla_cuda12"`` has "cuda", and ``"CpuDevice"`` "cpu"."""
+    return {word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", text)}
 
 
 GPU_BACKENDS = ("cuda", "rocm", "metal", "oneapi", "opencl")

@@ -5,6 +5,7 @@ from typing import Any
 
 from mldevices.devices.drivers import ROCM_BUILD, Driver, MemoryInfo, Probe, claimed, counted
 from mldevices.devices.places import Place
+from mldevices.extensions import package_of
 
 
 class CuPyDriver(Driver):
@@ -21,7 +22,7 @@ class CuPyDriver(Driver):
         return counted(count, "no GPU found")
 
     def parse(self, native: Any) -> tuple[Place, Any] | None:
-        if type(native).__module__.startswith("cupy") and isinstance(native, self.lib.cuda.Device):
+        if package_of(type(native)) == "cupy" and isinstance(native, self.lib.cuda.Device):
             return Place(self.backend, native.id), None
         return None
 

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from mldevices.devices.drivers import GPU_BACKENDS, Driver, MemoryInfo, Probe
+from mldevices.devices.drivers import GPU_BACKENDS, Driver, MemoryInfo, Probe, words
 from mldevices.devices.places import HOST, Place, parse_index
 from mldevices.errors import summarize
 from mldevices.extensions import Extension, package_of
@@ -70,7 +70,7 @@ class PluginDriver(Driver):
 class ProtocolDriver(PluginDriver):
     """A device that DLPack can't name is called after the library, as ``name:1``."""
 
-    # That of the last array seen. A wrapper's is not always its own package.
+    # The namespace of the last array seen. A wrapper's arrays may have another package's.
     seen_namespace: Any = None
 
     @property
@@ -88,7 +88,7 @@ class ProtocolDriver(PluginDriver):
     def _listed(self, device: Any) -> Place:
         devices = self.devices()
         index = devices.index(device) if device in devices else 0
-        on_host = index == 0 and (device not in devices or "cpu" in str(device).lower())
+        on_host = index == 0 and (device not in devices or "cpu" in words(str(device)))
         return HOST if on_host else Place("plugin", index, self.name)
 
     def place_of(self, x: Any) -> Place:

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from mldevices.devices import drivers
-from mldevices.devices.drivers import Driver, MemoryInfo, Probe, counted
+from mldevices.devices.drivers import Driver, MemoryInfo, Probe, counted, words
 from mldevices.devices.drivers.jax import private, shardings
 from mldevices.devices.places import HOST, Place, parse_index
 from mldevices.errors import DeviceError, quote, summarize
@@ -15,15 +15,15 @@ from mldevices.interrupts import raise_if_interrupt
 _GPUS = ("cuda", "rocm", "oneapi")
 
 
-def _plugins() -> str:
-    """Return the names of the installed plug-ins, found the two ways that JAX finds them."""
+def _plugins() -> set[str]:
+    """Return the words in the names of JAX's plug-ins, found the two ways that JAX finds them."""
     from importlib import metadata
 
     spec = importlib.util.find_spec("jax_plugins")
     folders = (spec and spec.submodule_search_locations) or ()
     names = [name for folder in folders if os.path.isdir(folder) for name in os.listdir(folder)]
     names += [f"{entry.name} {entry.value}" for entry in metadata.entry_points(group="jax_plugins")]
-    return " ".join(names).lower()
+    return words(" ".join(names))
 
 
 @cache
@@ -33,8 +33,7 @@ def _has_threads(pid: int) -> bool:
 
 class JAXDriver(Driver):
     def is_idle(self) -> bool:
-        started = private.has_started()
-        return self._started_in is None if started is None else not started
+        return not private.has_started()
 
     def has_lost_its_threads(self) -> bool:
         """Return whether the user started JAX before a fork. Then only small copies work."""
@@ -45,9 +44,9 @@ class JAXDriver(Driver):
             raise drivers.refusal(self.name)
 
     def obstacle(self, backend: str) -> str | None:
-        if backend in _GPUS and self.is_idle() and backend not in _plugins():
+        if backend in _GPUS and backend not in _plugins() and self.is_idle():
             return f"no {backend} plug-in is installed"
-        if backend == "tpu" and self.is_idle() and not importlib.util.find_spec("libtpu"):
+        if backend == "tpu" and not importlib.util.find_spec("libtpu") and self.is_idle():
             return "libtpu is not installed"
         return None
 
@@ -98,7 +97,7 @@ class JAXDriver(Driver):
         if handle.platform == "cpu" and handle == self.devices("cpu")[0]:
             return HOST
         if handle.platform == "gpu":
-            version = handle.client.platform_version.lower()
+            version = words(handle.client.platform_version)
             backend = next((name for name in ("rocm", "oneapi") if name in version), "cuda")
             return Place(backend, handle.local_hardware_id)
         return self._xla_name(handle)
@@ -163,7 +162,7 @@ class JAXDriver(Driver):
             self.lib.config.update("jax_default_device", native)
 
     def current(self, backend: str) -> int | None:
-        device = None if self.is_idle() else self.lib.config.jax_default_device
+        device = self.lib.config.jax_default_device
         if backend not in _GPUS or not isinstance(device, self.lib.Device):
             return None
         place = self.identify(HOST, device)
@@ -171,13 +170,13 @@ class JAXDriver(Driver):
 
     def is_compiling(self) -> bool:
         # Under `grad` or `vmap` alone, a new array has its values.
-        return private.may_be_tracing() and isinstance(
+        return private.is_transforming() and isinstance(
             self.lib.numpy.ones(()), self.lib.core.Tracer
         )
 
     def launched(self) -> str | None:
-        initialized = getattr(self.lib.distributed, "is_initialized", None)
-        return "xla:0" if initialized and initialized() else None
+        is_initialized = drivers.find("jax", "distributed.is_initialized")
+        return "xla:0" if is_initialized and is_initialized() else None
 
 
 DRIVER = JAXDriver("jax")

@@ -1,45 +1,62 @@
-"""JAX's private names, each with what we do in a version that lacks it. It imports no JAX."""
+"""JAX's private names. Where one is missing, the feature that needs it raises a `DeviceError`.
 
+This module imports no JAX.
+"""
+
+from __future__ import annotations
+
+import sys
 from collections.abc import Hashable
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING
 
-from mldevices.devices.drivers import find
+from mldevices.devices.drivers import find, lacking
+
+if TYPE_CHECKING:
+    import jax
 
 _ON_ONE_DEVICE = attrgetter("aval.dtype", "sharding._device", "sharding._memory_kind")
 _ANYWHERE = attrgetter("dtype", "sharding")
 
 
-def signatures(xs: list[Any]) -> list[Hashable]:
+def signatures(xs: list[jax.Array]) -> list[Hashable]:
     """Return keys that are equal for arrays of one dtype and sharding.
 
     Each array on one device has its own sharding object, and JAX compares those slowly, in Python.
     """
     try:
         return list(map(_ON_ONE_DEVICE, xs))
-    except AttributeError:  # Some have another kind of sharding.
+    except AttributeError:  # Only a sharding on one device has those attributes.
         return list(map(_ANYWHERE, xs))
 
 
-def has_started() -> bool | None:
-    """Every public way to ask would start JAX. With None, only our own use of it is known."""
+def has_started() -> bool:
+    """Return whether JAX has started its backends. Every public way to ask would start them."""
+    if not sys.modules.get("jax"):
+        return False
     started = find("jax._src.xla_bridge", "backends_are_initialized")
-    return started() if started else None
+    if started is None:
+        raise lacking("JAX", "backends_are_initialized", "tell whether JAX has started")
+    return bool(started())
 
 
-def may_be_tracing() -> bool:
-    """Return False, quickly, outside all transformations. With True, the caller tries an array."""
+def is_transforming() -> bool:
+    """Return whether the caller is under `jit`, `grad` or any other transformation."""
     is_clean = find("jax._src.core", "trace_state_clean")
-    return not is_clean() if is_clean else has_started() is not False
+    if is_clean is None:
+        raise lacking("JAX", "trace_state_clean", "keep a DeviceRNG from drawing under jax.jit")
+    return not is_clean()
 
 
-def mesh_of_with_block() -> Any:
-    """Return the mesh of a ``with mesh:`` block. With None, the user is told of `jax.set_mesh`."""
+def mesh_of_with_block() -> jax.sharding.Mesh:
+    """Return the mesh of a ``with mesh:`` block, which is empty outside one."""
     resources = find("jax._src.mesh", "thread_resources")
-    return getattr(getattr(resources, "env", None), "physical_mesh", None)
+    if resources is None:
+        raise lacking("JAX", "thread_resources", "find a mesh that jax.set_mesh has not set")
+    return resources.env.physical_mesh
 
 
 def is_pytree(cls: type) -> bool:
-    """Older versions have no public way to ask. With False, it is entered by its attributes."""
+    """Return whether `cls` is a registered pytree. JAX 0.8 has no public way to ask."""
     public = find("jax.tree_util", "is_tree_node")
-    return bool(public(cls)) if public else cls in (find("jax._src.tree_util", "_registry") or ())
+    return bool(public(cls)) if public else cls in find("jax._src.tree_util", "_registry")

@@ -1,4 +1,4 @@
-"""Shardings as text. JAX's own can't be pickled, as they hold devices."""
+"""What a sharding says, and its form as text. JAX's own hold devices, and can't be pickled."""
 
 import json
 from functools import lru_cache
@@ -19,7 +19,7 @@ def of(target: Any) -> Any:
     mesh = jax.sharding.get_mesh()
     if mesh.empty:
         mesh = private.mesh_of_with_block()
-    if mesh is None or mesh.empty:
+    if mesh.empty:
         raise DeviceError(
             f"{target} needs a current mesh. Make the device under jax.set_mesh(mesh)."
         )
@@ -38,7 +38,10 @@ def on_device(device: Any, memory_kind: str | None = None) -> Any:
 
 
 def has_mesh(sharding: Any) -> bool:
-    """JAX has said that `on_device` will give a `NamedSharding`. That is no mesh of the user's."""
+    """Return whether a sharding is over a mesh that the user made.
+
+    Its class is not enough: JAX has announced that `on_device` will give a `NamedSharding` too.
+    """
     import jax
 
     if not isinstance(sharding, jax.sharding.NamedSharding):
