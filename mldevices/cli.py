@@ -144,7 +144,7 @@ def _version(library: str) -> str | None:
     return next((found.version for found in metadata.distributions(name=library)), None)
 
 
-def _survey(backend: str, library: str) -> dict[str, Any]:
+def _survey(backend: str, library: str) -> dict[str, object]:
     probe = detection.probe(library, backend)
     devices, problem = [], probe.reason if not probe.automatic else None
     try:
@@ -158,7 +158,7 @@ def _survey(backend: str, library: str) -> dict[str, Any]:
     return _entry(backend, library, devices, problem)
 
 
-def _survey_plugin(library: str) -> dict[str, Any]:
+def _survey_plugin(library: str) -> dict[str, object]:
     try:
         places = driver_for(library).places()
     except Exception as error:
@@ -170,7 +170,9 @@ def _survey_plugin(library: str) -> dict[str, Any]:
     return _entry("plugin", library, devices, None if devices else "no device found")
 
 
-def _entry(backend: str, library: str, devices: list[Any], problem: str | None) -> dict[str, Any]:
+def _entry(
+    backend: str, library: str, devices: Sequence[object], problem: str | None
+) -> dict[str, object]:
     return {
         "backend": backend,
         "library": library,
@@ -244,7 +246,9 @@ _BENCH_LIMITS = {"mib": 4096, "repeats": 1000}
 # `mldevices bench`: transfer rates to and from a device.
 
 
-def _timed(work: Callable[[Any], Any], x: Any, wait: Callable[[], None]) -> tuple[Any, float]:
+def _timed(
+    work: Callable[[object], object], x: object, wait: Callable[[], None]
+) -> tuple[Any, float]:
     start = time.perf_counter()
     result = work(x)
     wait()

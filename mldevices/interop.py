@@ -1,6 +1,6 @@
 """A device as an argument to other packages: torch's functions, and pydantic's models."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mldevices.devices import detection, patterns
@@ -16,7 +16,9 @@ from mldevices.extensions import package_of
 _NUMBERS = {cls.__name__: cls for cls in (bool, int, float, complex)}
 
 
-def call_torch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_torch(
+    func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+) -> object:
     """Call a function of torch's with its own device for each of ours."""
     given = [x for x in (*args, *kwargs.values()) if isinstance(x, Device)]
     if not given or func.__name__ in ("__eq__", "__ne__", "eq", "ne"):
@@ -24,7 +26,7 @@ def call_torch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return func(*[_for_torch(x) for x in args], **{k: _for_torch(x) for k, x in kwargs.items()})
 
 
-def _for_torch(x: Any) -> Any:
+def _for_torch(x: object) -> object:
     if not isinstance(x, Device):
         return x
     tracer = compiler()
@@ -41,7 +43,7 @@ def _for_torch(x: Any) -> Any:
     return driver_for("torch").native(x._place)
 
 
-def restore_storage(dev: Device, storage: Any, saved_at: Any) -> Any:
+def restore_storage(dev: Device, storage: object, saved_at: object) -> Any:
     """Serve as ``map_location``, which `torch.load` calls for each storage."""
     if not (isinstance(saved_at, str) and package_of(type(storage)) == "torch"):
         raise TypeError("A device moves one object. Pass several as a tuple, and options by name.")
@@ -49,16 +51,16 @@ def restore_storage(dev: Device, storage: Any, saved_at: Any) -> Any:
     return serialization.default_restore_location(storage, str(_for_torch(dev)))
 
 
-def pydantic_schema(cls: type[Device]) -> dict[str, Any]:
+def pydantic_schema(cls: type[Device]) -> dict[str, object]:
     """A device is written as its spec; or, if it has options, as a table of those and the spec."""
 
-    def read(stored: Any) -> Device:
+    def read(stored: object) -> Device:
         dev = _from_table(stored) if isinstance(stored, Mapping) else as_device(stored)
         if not isinstance(dev, cls):
             raise ValueError(f"{dev} is not a {cls.__name__}")
         return dev
 
-    def write(dev: Device) -> str | dict[str, Any]:
+    def write(dev: Device) -> str | dict[str, object]:
         options = {name: _as_json(name, value) for name, value in options_of(dev.adaptor).items()}
         return {"spec": dev._spec, **options} if options else dev._spec
 
@@ -71,7 +73,7 @@ def pydantic_schema(cls: type[Device]) -> dict[str, Any]:
     }
 
 
-def _as_json(name: str, option: Any) -> Any:
+def _as_json(name: str, option: object) -> object:
     option = patterns.plain(option)
     if isinstance(option, tuple) and all(cls in _NUMBERS.values() for cls in option):
         return [cls.__name__ for cls in option]

@@ -52,7 +52,7 @@ class DeviceRNG:
     the same stream, so neither repeats what the other has drawn.
     """
 
-    def __init__(self, dev: Any, seed: int | None = None) -> None:
+    def __init__(self, dev: object, seed: int | None = None) -> None:
         dev = as_device(dev)
         if callable(dev._place.detail):
             raise DeviceError("Random numbers need one device or sharding, not a function.")
@@ -87,7 +87,7 @@ class DeviceRNG:
     def _advance(self) -> Sampler:
         """Count a draw, and return what makes it."""
         stream = self._stream
-        if self._position != stream.draws:  # Another has drawn, perhaps from this very seed.
+        if self._position != stream.draws:  # A moved twin has drawn, so our sampler may repeat it.
             mover = cast(Random, mover_for(str(self._target.library)))
             self._sampler = mover.sampler(self._target, stream.next_seed())
         self._position = stream.draws = stream.draws + 1
@@ -125,7 +125,7 @@ class DeviceRNG:
         return self._for_a_draw().integers(low, high, sizes, f"int{self._bits}")
 
 
-def default_device_rng(dev: Any, seed: int | None = None) -> DeviceRNG:
+def default_device_rng(dev: object, seed: int | None = None) -> DeviceRNG:
     """Return a random generator whose draws are made on ``dev``, in its library and dtype.
 
     One seed gives the same draws on one device and library, but not across them.

@@ -9,7 +9,6 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -30,16 +29,16 @@ _DTYPES = {
     for name in (host.STANDARD - {"complex128"}) | {"bfloat16"}
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-_placed: dict[Place, dict[int, weakref.ref[Any]]] = {HOST: {}, METAL: {}}
+_placed: dict[Place, dict[int, weakref.ref[mx.array]]] = {HOST: {}, METAL: {}}
 # Streams for prefetching threads to share, by process and device: each has a thread for ever.
-_idle_streams: dict[tuple[int, str], list[Any]] = defaultdict(list)
+_idle_streams: dict[tuple[int, str], list[mx.Stream]] = defaultdict(list)
 
 
 def _default_place() -> Place:
     return (DRIVER.gpu() or HOST) if mx.default_device().type == mx.gpu else HOST
 
 
-def _mark(arrays: list[Any], target: Target) -> list[Any]:
+def _mark(arrays: list[mx.array], target: Target) -> list[mx.array]:
     if target.place not in (NOWHERE, _default_place()):
         for x in arrays:
             interrupts.keep_weakly(_placed[target.place], x)
@@ -47,7 +46,7 @@ def _mark(arrays: list[Any], target: Target) -> list[Any]:
 
 
 @contextmanager
-def _spare_stream(device: Any) -> Iterator[Any]:
+def _spare_stream(device: mx.Device) -> Iterator[mx.Stream]:
     idle = _idle_streams[os.getpid(), str(device)]
     try:
         stream = idle.pop()
@@ -67,7 +66,9 @@ def _prefetching() -> Iterator[None]:
         yield
 
 
-def _computed(xs: list[Any], operation: Callable[..., Any], dtype: Any, device: Any) -> list[Any]:
+def _computed(
+    xs: list[mx.array], operation: Callable[..., mx.array], dtype: mx.Dtype, device: mx.Device
+) -> list[mx.array]:
     """Apply `operation` now. A lazy array can only be computed on the thread that made it."""
     # A forked child lacks the thread behind its parent's stream.
     with _spare_stream(device) if drivers.is_forked() else nullcontext(device) as stream:
@@ -77,8 +78,8 @@ def _computed(xs: list[Any], operation: Callable[..., Any], dtype: Any, device: 
     return results
 
 
-def _check_not_traced(xs: list[Any]) -> None:
-    """MLX has no way to ask. But inside a transformation, this refuses what it transforms."""
+def _check_not_traced(xs: list[mx.array]) -> None:
+    """Refuse an array that MLX is transforming. The only sign is that `async_eval` refuses it."""
     try:
         mx.async_eval([x[None] for x in xs])
     except ValueError as error:
@@ -88,23 +89,23 @@ def _check_not_traced(xs: list[Any]) -> None:
         ) from error
 
 
-def _from_numpy(x: Any, dtype: Any) -> Any:
+def _from_numpy(x: np.ndarray, dtype: mx.Dtype) -> mx.array:
     if host.dtype_name(x.dtype) == "bfloat16":
         return _computed([mx.array(x.view(np.uint16))], mx.view, dtype, mx.cpu)[0]
     return mx.array(x, dtype=dtype)  # Without `dtype=`, MLX would narrow float64 in silence.
 
 
 class MLXSampler(Sampler):
-    def __init__(self, target: Target, stream: Any, seed: int) -> None:
+    def __init__(self, target: Target, stream: mx.Device, seed: int) -> None:
         self._target, self._stream = target, stream
         self.native = mx.random.key(seed)
 
-    def _draw(self, function: Any, *args: Any) -> Any:
+    def _draw(self, function: Callable[..., mx.array], *args: object) -> mx.array:
         self.native, key = mx.random.split(self.native)
-        mx.eval(self.native)  # Or each key would keep the graph of all before it.
+        mx.eval(self.native)  # A lazy key would keep the graph of all before it.
         return _mark([function(*args, key=key, stream=self._stream)], self._target)[0]
 
-    def _floats(self, function: Any, shape: Shape, dtype: str) -> Any:
+    def _floats(self, function: Callable[..., mx.array], shape: Shape, dtype: str) -> mx.array:
         # MLX draws no float64.
         drawn = _DTYPES["float32" if dtype == "float64" else dtype]
         return self._draw(
@@ -113,15 +114,15 @@ class MLXSampler(Sampler):
             )
         )
 
-    def uniform(self, shape: Shape, dtype: str) -> Any:
+    def uniform(self, shape: Shape, dtype: str) -> mx.array:
         return self._floats(mx.random.uniform, shape, dtype)
 
-    def normal(self, shape: Shape, dtype: str) -> Any:
+    def normal(self, shape: Shape, dtype: str) -> mx.array:
         return self._floats(mx.random.normal, shape, dtype)
 
-    def integers(self, low: int, high: int, shape: Shape, dtype: str) -> Any:
+    def integers(self, low: int, high: int, shape: Shape, dtype: str) -> mx.array:
         # `randint` goes through float32, so it can't reach most values of a wide range.
-        def draw(**how: Any) -> Any:
+        def draw(**how: object) -> mx.array:
             halves = mx.floor(mx.random.uniform(shape=(4, *shape), **how) * 65536).astype(mx.uint64)
             bits = (halves[0] << 48) | (halves[1] << 32) | (halves[2] << 16) | halves[3]
             span, start = (mx.array(np.uint64(n % 2**64)) for n in (high - low, low))
@@ -133,10 +134,10 @@ class MLXSampler(Sampler):
 class MLXMover(Mover, Random, Threaded):
     writes_through = False
 
-    def dtype(self, x: Any) -> str:
+    def dtype(self, x: mx.array) -> str:
         return _NAMES[x.dtype]
 
-    def place(self, x: Any) -> Place:
+    def place(self, x: mx.array) -> Place:
         for place, arrays in _placed.items():
             if id(x) in arrays:
                 return place
@@ -146,14 +147,14 @@ class MLXMover(Mover, Random, Threaded):
         on_host = place == HOST or (place == NOWHERE and _default_place() == HOST)
         return dtype in _DTYPES and (dtype != "float64" or on_host)
 
-    def to(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
+    def to(self, xs: list[mx.array], target: Target, dtype: str | None) -> list[mx.array]:
         if dtype is None:
             return _mark([mx.array(x) for x in xs], target)
         wide = mx.float64 in (xs[0].dtype, _DTYPES[dtype])
         stream = mx.cpu if wide else self.native(target)
         return _mark(_computed(xs, mx.array.astype, _DTYPES[dtype], stream), target)
 
-    def export(self, xs: list[Any], leaving: bool) -> list[Any]:
+    def export(self, xs: list[mx.array], leaving: bool) -> list[np.ndarray]:
         if mx.issubdtype(xs[0].dtype, mx.inexact):
             _check_not_traced(xs)
         # MLX reuses a buffer that no array of its own refers to, so these are copies.
@@ -164,27 +165,27 @@ class MLXMover(Mover, Random, Threaded):
         mx.eval(xs)
         return [np.array(x) if dtype is None else np.array(x).view(dtype) for x in xs]
 
-    def upload(self, hosts: list[Any], target: Target, dtype: str | None) -> list[Any]:
+    def upload(self, hosts: list[np.ndarray], target: Target, dtype: str | None) -> list[mx.array]:
         name = dtype or host.dtype_name(hosts[0].dtype)
         staged = host.numpy_dtype(name) or np.dtype("float32")
         return _mark([_from_numpy(host.densify(x, staged), _DTYPES[name]) for x in hosts], target)
 
-    def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
+    def summary(self, x: mx.array) -> tuple[str, tuple[int, ...], int]:
         return self.dtype(x), tuple(x.shape), x.nbytes
 
-    def native_dtype(self, name: str) -> Any:
+    def native_dtype(self, name: str) -> mx.Dtype:
         return _DTYPES[name]
 
-    def copy(self, x: Any) -> Any:
+    def copy(self, x: mx.array) -> mx.array:
         return mx.array(x)
 
     def sampler(self, target: Target, seed: int) -> Sampler:
         return MLXSampler(target, self.native(target), seed)
 
-    def prefetching(self, target: Target) -> AbstractContextManager[Any]:
+    def prefetching(self, target: Target) -> AbstractContextManager[None]:
         return _prefetching()
 
-    def publish(self, xs: Sequence[Any]) -> None:
+    def publish(self, xs: Sequence[mx.array]) -> None:
         mx.eval(xs)
 
 

@@ -48,19 +48,19 @@ class GeneratorSampler(Sampler):
 class NumPyMover(Mover, Random, Views):
     routes_cacheable = wraps_numpy = True
 
-    def dtype(self, x: Any) -> str:
+    def dtype(self, x: np.ndarray) -> str:
         return host.dtype_name(x.dtype)
 
-    def place(self, x: Any) -> Place:
+    def place(self, x: np.ndarray) -> Place:
         return HOST
 
-    def groups(self, xs: list[Any]) -> dict[Hashable, list[Any]]:
+    def groups(self, xs: list[np.ndarray]) -> dict[Hashable, list[np.ndarray]]:
         return grouped(map(_DTYPE, xs), xs)
 
-    def places(self, xs: Sequence[Any]) -> set[Place]:
+    def places(self, xs: Sequence[np.ndarray]) -> set[Place]:
         return set() if all(x.dtype.hasobject for x in xs) else {HOST}
 
-    def resides(self, xs: Sequence[Any], target: Target) -> bool:
+    def resides(self, xs: Sequence[np.ndarray], target: Target) -> bool:
         return target.place == HOST
 
     def holds(self, dtype: str, place: Place) -> bool:
@@ -69,29 +69,32 @@ class NumPyMover(Mover, Random, Views):
     def why_not_held(self, dtype: str) -> str:
         return host.why_numpy_lacks(dtype)
 
-    def to(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
+    def to(self, xs: list[np.ndarray], target: Target, dtype: str | None) -> list[np.ndarray]:
         return self.upload(xs, target, dtype)
 
-    def export(self, xs: list[Any], leaving: bool) -> list[Any]:
+    def export(self, xs: list[np.ndarray], leaving: bool) -> list[np.ndarray]:
         # Whatever takes these off the host copies them.
         return [x if type(x) is np.ndarray else _bare(x) for x in xs]
 
-    def upload(self, hosts: list[Any], target: Target, dtype: str | None) -> list[Any]:
+    def upload(
+        self, hosts: list[np.ndarray], target: Target, dtype: str | None
+    ) -> list[np.ndarray]:
         if dtype is None:
             return hosts
         wanted = host.numpy_dtype(dtype)
         return [host.densify(x, wanted, copy=True) for x in hosts]
 
-    def copy(self, x: Any) -> Any:
+    def copy(self, x: np.ndarray) -> np.ndarray:
         return x.copy(order="K")
 
-    def has_layout(self, x: Any, target: Target) -> bool:
+    def has_layout(self, x: np.ndarray, target: Target) -> bool:
         return host.has_format(x, target.memory_format)
 
-    def with_layout(self, x: Any, target: Target) -> Any:
-        return host.with_format(x, target.memory_format)
+    def with_layout(self, x: np.ndarray, target: Target) -> np.ndarray:
+        arranged: np.ndarray = host.with_format(x, target.memory_format)
+        return arranged
 
-    def may_overlap(self, xs: Sequence[Any]) -> bool:
+    def may_overlap(self, xs: Sequence[np.ndarray]) -> bool:
         owners = set()
         for x in xs:
             owner = x if x.base is None else x.base
@@ -101,7 +104,7 @@ class NumPyMover(Mover, Random, Views):
             owners.add(id(owner))
         return len(owners) < len(xs)
 
-    def layout(self, x: Any) -> Layout | None:
+    def layout(self, x: np.ndarray) -> Layout | None:
         if type(x).astype is not np.ndarray.astype or x.dtype.hasobject:
             return None
         return Layout(0, x.ctypes.data, x.shape, x.strides, x.itemsize)
@@ -109,7 +112,7 @@ class NumPyMover(Mover, Random, Views):
     def can_view(self, layout: Layout, offset: int) -> bool:
         return True
 
-    def view(self, base: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+    def view(self, base: np.ndarray, shape: Shape, strides: Shape, offset: int) -> np.ndarray:
         base, size = np.asarray(base), base.itemsize
         steps = tuple(step * size for step in strides)
         if not host.is_dense(base.shape, base.strides, size):  # It was not copied.
@@ -121,13 +124,13 @@ class NumPyMover(Mover, Random, Views):
 
 
 class NumPyKind(Dense):
-    def refine(self, x: Any, owned: bool = False) -> Kind:
+    def refine(self, x: np.ndarray, owned: bool = False) -> Kind:
         return _OBJECTS if x.dtype.hasobject else self
 
-    def are_plain(self, xs: Sequence[Any]) -> bool:
+    def are_plain(self, xs: Sequence[np.ndarray]) -> bool:
         return type(xs[0]) is np.ndarray
 
-    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+    def plan(self, x: np.ndarray, request: Request, plan: Plan) -> Result | None:
         is_cast = request.dtype not in (None, "preserve")
         if (is_cast or request.loaded) and host.has_lost_its_type(x.dtype):
             likely = "bfloat16" if x.itemsize == 2 else "float8_e4m3fn"
@@ -142,7 +145,7 @@ class NumPyKind(Dense):
         return keeping_class(x, notes, moved) if moved and notes else moved
 
 
-def _as_class_of(x: Any, result: Result) -> Any:
+def _as_class_of(x: np.ndarray, result: Result) -> Any:
     """Give a view of another array's result the class that its own cast would have had."""
     new = result()
     if type(new) is np.ndarray and new.base is not None and MOVER.layout(x):
@@ -151,7 +154,7 @@ def _as_class_of(x: Any, result: Result) -> Any:
     return new
 
 
-def _bare(x: Any) -> Any:
+def _bare(x: np.ndarray) -> np.ndarray:
     if getattr(x, "__dict__", None) and package_of(type(x)) != "numpy":
         raise LeafError(
             f"is a {type(x).__name__}, whose attributes (a unit, say) no other library can carry. "
@@ -162,7 +165,7 @@ def _bare(x: Any) -> Any:
 
 MOVER = NumPyMover(DRIVER)
 _GENERATORS = ("numpy.Generator", "numpy.RandomState", "numpy.BitGenerator", "numpy.SeedSequence")
-KINDS: dict[Any, Kind] = {
+KINDS: dict[type | str, Kind] = {
     np.ndarray: NumPyKind(MOVER),
     **dict.fromkeys((np.number, np.bool_), NUMBER),
     **dict.fromkeys((np.generic, np.timedelta64, np.dtype), Inert("not an array")),

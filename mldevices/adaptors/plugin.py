@@ -29,46 +29,46 @@ class HostSampler(GeneratorSampler):
         super().__init__(np.random.default_rng(seed))
         self._mover, self._target = mover, target
 
-    def _upload(self, draws: Any) -> Any:
+    def _upload(self, draws: np.ndarray) -> object:
         return self._mover.upload([np.asarray(draws)], self._target, None)[0]
 
-    def uniform(self, shape: Shape, dtype: str) -> Any:
+    def uniform(self, shape: Shape, dtype: str) -> object:
         return self._upload(super().uniform(shape, dtype))
 
-    def normal(self, shape: Shape, dtype: str) -> Any:
+    def normal(self, shape: Shape, dtype: str) -> object:
         return self._upload(super().normal(shape, dtype))
 
-    def integers(self, low: int, high: int, shape: Shape, dtype: str) -> Any:
+    def integers(self, low: int, high: int, shape: Shape, dtype: str) -> object:
         return self._upload(super().integers(low, high, shape, dtype))
 
 
 class PluginMover(Mover, Random):
-    """It copies on both sides, as it can't know what the plug-in shares."""
+    """Moves a plug-in's arrays. It copies what it gives and gets, which the plug-in may share."""
 
     pickles = False
     driver: PluginDriver
 
-    def dtype(self, x: Any) -> str:
+    def dtype(self, x: object) -> str:
         return str(self.driver.plugin.dtype(x))
 
-    def place(self, x: Any) -> Place:
+    def place(self, x: object) -> Place:
         return place_named(self.driver.plugin.place(x))
 
     def holds(self, dtype: str, place: Place) -> bool:
         is_number = not host.is_opaque(dtype) and host.numpy_holds(dtype)
         return is_number and bool(self.driver.plugin.holds(dtype, str(self._settled(place))))
 
-    def export(self, xs: list[Any], leaving: bool) -> list[Any]:
+    def export(self, xs: list[Any], leaving: bool) -> list[np.ndarray]:
         return [np.array(self._export(x), order="K") for x in xs]
 
-    def upload(self, hosts: list[Any], target: Target, dtype: str | None) -> list[Any]:
+    def upload(self, hosts: list[np.ndarray], target: Target, dtype: str | None) -> list[object]:
         target, wanted = (
             target._replace(place=self._settled(target.place)),
             host.target_dtype(hosts[0], dtype),
         )
         return [self._upload(host.densify(x, wanted, copy=True), target) for x in hosts]
 
-    def to(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
+    def to(self, xs: list[Any], target: Target, dtype: str | None) -> list[object]:
         here = Target(self.place(xs[0]), self.handle(xs[0]))
         if target.place in (NOWHERE, here.place):
             target, cast = here, [dtype and self._cast(x, dtype) for x in xs]
@@ -76,7 +76,7 @@ class PluginMover(Mover, Random):
                 return cast
         return self.upload([self._export(x) for x in xs], target, dtype)
 
-    def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
+    def summary(self, x: object) -> tuple[str, tuple[Any, ...], int]:
         name, shape = self.dtype(x), tuple(getattr(x, "shape", ()))
         itemsize = getattr(host.numpy_dtype(name), "itemsize", 0)
         # A lazy library may not know a size yet.
@@ -88,13 +88,14 @@ class PluginMover(Mover, Random):
     def _settled(self, place: Place) -> Place:
         return self.driver.places()[0] if place == NOWHERE else place
 
-    def _export(self, x: Any) -> Any:
-        return self.driver.plugin.export(x)
+    def _export(self, x: object) -> np.ndarray:
+        values: np.ndarray = self.driver.plugin.export(x)
+        return values
 
-    def _upload(self, array: Any, target: Target) -> Any:
+    def _upload(self, array: np.ndarray, target: Target) -> object:
         return self.driver.plugin.upload(array, str(target.place))
 
-    def _cast(self, x: Any, dtype: str) -> Any:
+    def _cast(self, x: object, dtype: str) -> object:
         return self.driver.plugin.cast(x, dtype)
 
 
@@ -115,7 +116,7 @@ class ProtocolMover(PluginMover, Lending):
             self.driver.seen_namespace = x.__array_namespace__()
         return self.driver.place_of(x)
 
-    def handle(self, x: Any) -> Any:
+    def handle(self, x: Any) -> object:
         on_gpu = self.place(x).backend in GPU_BACKENDS
         return x.device if on_gpu and hasattr(x, "__array_namespace__") else None
 
@@ -127,12 +128,12 @@ class ProtocolMover(PluginMover, Lending):
             return dtype in xp.__array_namespace_info__().dtypes(device=self.driver.native(place))
         return hasattr(xp, dtype)
 
-    def lend(self, x: Any, shared: bool) -> Any:
+    def lend(self, x: object, shared: bool) -> object:
         # torch aborts on a negative stride.
         backwards = any(step < 0 for step in getattr(x, "strides", None) or ())
         return _checked(x) if shared and not backwards else None
 
-    def borrow(self, lent: Any) -> Any:
+    def borrow(self, lent: object) -> object:
         take = getattr(self.driver.namespace or self.driver.lib, "from_dlpack", None)
         return take and take(lent)
 
@@ -140,7 +141,7 @@ class ProtocolMover(PluginMover, Lending):
         for driver in detection.drivers_in_use(target.place):
             driver.synchronize(target.place, None)
 
-    def _export(self, x: Any) -> Any:
+    def _export(self, x: Any) -> np.ndarray:
         place = self.place(_checked(x))
         if place.backend not in GPU_BACKENDS:
             return np.from_dlpack(x)
@@ -149,9 +150,10 @@ class ProtocolMover(PluginMover, Lending):
         carrier = _carrier(place)
         if not isinstance(carrier, Lending) or self.lend(x, shared=True) is None:
             raise LeafError(f"is on {place}, and {self.name} can't copy it to the host. {_FIX}")
-        return carrier.export([carrier.borrow(x)], leaving=True)[0]
+        values: np.ndarray = carrier.export([carrier.borrow(x)], leaving=True)[0]
+        return values
 
-    def _upload(self, array: Any, target: Target) -> Any:
+    def _upload(self, array: np.ndarray, target: Target) -> object:
         xp, device = self.driver.namespace, self.native(target)
         if xp is not None and (device is not None or target.place == HOST):
             return xp.asarray(array, device=device)
@@ -162,11 +164,11 @@ class ProtocolMover(PluginMover, Lending):
             pending.finish()
         return self.borrow(array)
 
-    def _cast(self, x: Any, dtype: str) -> Any:
+    def _cast(self, x: Any, dtype: str) -> object:
         xp = x.__array_namespace__() if hasattr(x, "__array_namespace__") else None
         return xp and xp.astype(x, getattr(xp, dtype))
 
-    def copy(self, x: Any) -> Any:
+    def copy(self, x: object) -> object:
         copied = self._cast(x, self.dtype(x))
         return super().copy(x) if copied is None else copied
 
@@ -176,7 +178,7 @@ def _carrier(place: Place) -> Mover:
     return mover_for(detection.first_library(place))
 
 
-def _checked(x: Any) -> Any:
+def _checked(x: object) -> object:
     if not hasattr(x, "__dlpack__"):
         raise LeafError(
             f"is a {type(x).__name__} with no __dlpack__, so it can't leave its library or its "
@@ -193,14 +195,14 @@ def mover(driver: Driver) -> Mover:
 
 
 class _ByProtocols(Dense):
-    def refine(self, x: Any, owned: bool = False) -> Kind:
+    def refine(self, x: object, owned: bool = False) -> Kind:
         try:
             self.mover.dtype(x)
         except TypeError:  # As pyarrow's give for text, or with nulls.
             return _NOT_NUMBERS
         return self
 
-    def are_plain(self, xs: Sequence[Any]) -> bool:
+    def are_plain(self, xs: Sequence[object]) -> bool:
         return all(self.refine(x) is self for x in xs)
 
 

@@ -11,21 +11,21 @@ if TYPE_CHECKING:
     from mldevices.loaders.iterator import DeviceIterator as DeviceIterator
 
 
-def apply(dev: Any, x: Any) -> Any:
+def apply(dev: Any, x: object) -> Any:
     return mldevices.dispatch.apply(dev, x)  # The package imports it on first use.
 
 
-def apply_policy(adaptor: Any, x: Any) -> Any:
+def apply_policy(adaptor: Any, x: object) -> Any:
     return mldevices.dispatch.apply_policy(adaptor, x)
 
 
-def supports(dev: Any, dtype: Any) -> bool:
+def supports(dev: Any, dtype: object) -> bool:
     from mldevices import queries
 
     return queries.supports(dev, dtype)
 
 
-def read_prefix(tree: Any) -> Any:
+def read_prefix(tree: object) -> Any:
     from mldevices.adaptors.jax.shardings import read
 
     return read(tree)

@@ -181,7 +181,7 @@ def parse_key(key: str) -> str:
     return key.strip().lower()
 
 
-def parse_setting(key: str, value: Any) -> dict[str, Any]:
+def parse_setting(key: str, value: object) -> dict[str, Any]:
     """Return the settings that one key gives: a backend such as "cuda:1" gives an index too."""
     if key in _PATTERNS and isinstance(value, str) and re.match(r"""\s*({|\[\s*["'\]])""", value):
         value = parse_toml("The value", f"value = {value}")["value"]
@@ -197,7 +197,7 @@ def parse_setting(key: str, value: Any) -> dict[str, Any]:
     return {key: parsed}
 
 
-def parse_layer(source: str, table: Mapping[str, Any]) -> Layer:
+def parse_layer(source: str, table: Mapping[str, object]) -> Layer:
     layer = Layer(printable(source), {})
     for written, value in table.items():
         where = layer.source
@@ -218,7 +218,7 @@ _WATCHED = (*_VARIABLES.values(), "XDG_CONFIG_HOME", "HOME")
 _edition = 0
 
 
-def fingerprint() -> tuple[Any, ...]:
+def fingerprint() -> tuple[object, ...]:
     """Return a value that changes with the working directory, the variables, and `forget`."""
     try:
         folder = os.getcwdb()
@@ -228,7 +228,7 @@ def fingerprint() -> tuple[Any, ...]:
 
 
 @lru_cache(maxsize=1)
-def _file_layers(folder: bytes, *rest_of_fingerprint: Any) -> list[Layer]:
+def _file_layers(folder: bytes, *rest_of_fingerprint: object) -> list[Layer]:
     return list(starmap(parse_layer, read_all(os.fsdecode(folder))))
 
 

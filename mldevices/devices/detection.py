@@ -15,17 +15,17 @@ from mldevices.devices.places import HOST, Place, Target
 from mldevices.errors import DeviceError, summarize
 from mldevices.interrupts import raise_if_interrupt
 
-# The order of the automatic choice. A TPU is a device of XLA's once it is chosen.
+# The order of the automatic choice. A TPU that is chosen becomes an `xla` device.
 AUTOMATIC = ("cuda", "rocm", "metal", "oneapi", "plugin", "tpu", "opencl")
 
 _probes: dict[tuple[str, str], Probe] = {}
-# Libraries that were imported only to be probed say nothing about the user's data.
+# The libraries that we imported to probe them. The automatic choice prefers the user's own imports.
 _imported_by_us: set[str] = set()
 
 
 @cache
 def _lock(pid: int) -> AbstractContextManager[bool]:
-    """Each process has its own, as a fork may copy one that is held."""
+    """Return this process's lock. A forked child needs a new one, as the parent's may be held."""
     return threading.RLock()
 
 
@@ -55,7 +55,7 @@ def is_installed(library: str) -> bool:
 def libraries_for(backend: str) -> list[str]:
     """Return the libraries that know `backend`, the user's imported ones first."""
     names = [name for name, library in LIBRARIES.items() if backend in library.backends]
-    # Others are used only when named, so that installing one changes no program's choice.
+    # Plug-ins are offered only for backends of their own, so installing one changes no choice.
     others = list(extensions.ADDED) if backend == "plugin" else []
     return [*others, *sorted(names, key=lambda name: not is_users(name))]
 
@@ -66,7 +66,10 @@ def reaches_host(library: str) -> bool:
 
 
 def probe(library: str, backend: str, *, wanted: bool = True) -> Probe:
-    """Return what `library` has on `backend`. Unless `wanted`, a greedy one is left asleep."""
+    """Return what `library` has on `backend`.
+
+    Unless it is `wanted` or imported, a library that would claim memory when asked is not asked.
+    """
     driver = driver_for(library)
     known = _probes.get((library, backend))
     if known is not None:
@@ -176,7 +179,7 @@ def forget() -> None:
         for library in {library for library, _ in _probes}:
             driver_for(library).forget()
         _probes.clear()
-        # The user may have imported these since, which can't be seen, and have arrays in them.
+        # A later `import` of these by the user leaves no trace, so they now count as the user's.
         _imported_by_us.difference_update(libraries_for("cpu"))
 
 
@@ -207,7 +210,7 @@ def find(library: str | None) -> Found | str:
                 found = probe(name, backend, wanted=name == library)
                 if found.automatic:
                     return Found(backend, name, found.automatic)
-                if found.reason != ROCM_BUILD:  # Its reason for ROCm says more.
+                if found.reason != ROCM_BUILD:  # The probe of ROCm will give a better reason.
                     reasons.setdefault(name, found.reason)
     told = "; ".join(f"{name}: {_short(reason)}" for name, reason in reasons.items())
     if stranded and not library and any(map(is_installed, set(capable) - set(users))):

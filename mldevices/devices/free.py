@@ -13,7 +13,8 @@ import sys
 import tempfile
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 from mldevices.devices import detection
 from mldevices.devices.drivers import MemoryInfo, claimed
@@ -22,7 +23,8 @@ from mldevices.devices.options import options_of
 from mldevices.devices.values import Device
 from mldevices.errors import DeviceError, format_bytes, quote, summarize, warn
 
-# By path: the process that locked a file. Closing any descriptor of it would drop that lock.
+# The id of the process that has locked each path. It must not open that file again to test the
+# lock, as closing any descriptor of a file drops the process's lock on it.
 _mine: dict[str, int] = {}
 
 
@@ -52,7 +54,7 @@ def _is_locked(file: int) -> bool:
 
 
 def look(key: str) -> Claims:
-    """Count the claims on the device that has this name in every process."""
+    """Count the claims on a device. `key` names it in the same way in every process."""
     if not hasattr(os, "lockf"):
         return Claims(0, None)
     stem = os.path.join(
@@ -66,7 +68,7 @@ def look(key: str) -> Claims:
         try:
             locked = _mine.get(path) == os.getpid() or _is_locked(_open(path))
         except OSError:
-            continue  # It is somebody else's, and no claim.
+            continue  # A file that we can't open is neither a claim nor a vacancy.
         live += locked
         vacancy = vacancy or (None if locked else path)
     return Claims(live, vacancy or path)
@@ -107,7 +109,7 @@ _chosen: dict[Device, tuple[int, int]] = {}
 
 class Candidate(NamedTuple):
     device: Device
-    # Its name in every process.
+    # A name that is the same in every process, whichever devices each can see.
     key: str
     memory: MemoryInfo
 
@@ -117,7 +119,7 @@ class Candidate(NamedTuple):
         return next((size for size in self.memory if size is not None), float("inf"))
 
 
-def parse_size(size: Any, name: str = "min_memory") -> int:
+def parse_size(size: object, name: str = "min_memory") -> int:
     found = re.fullmatch(r"(\d{1,20}(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
     if not found:
         raise DeviceError(f'{name}={quote(size)} is not a size. Pass bytes, or such as "8GiB".')
@@ -142,7 +144,7 @@ def _key(dev: Device) -> str:
     return f"{dev._spec.partition(':')[0]}-{name}"
 
 
-def choose(dev: Device, indices: Sequence[int], min_memory: Any, claim: bool) -> Device:
+def choose(dev: Device, indices: Sequence[int], min_memory: object, claim: bool) -> Device:
     """Return the freest device of the backend of `dev`, with its options."""
     least = 0 if min_memory is None else parse_size(min_memory)
     if dev.backend == "cpu" or not indices:
@@ -227,7 +229,7 @@ def _survey_nvidia() -> list[tuple[str, MemoryInfo]]:
         return []
 
 
-def _is_partitioned(nvml: Any, uuid: str) -> bool:
+def _is_partitioned(nvml: ModuleType, uuid: str) -> bool:
     """Return whether MIG is on. CUDA then sees an instance, and NVML the whole GPU."""
     try:
         mode, _ = nvml.nvmlDeviceGetMigMode(nvml.nvmlDeviceGetHandleByUUID(uuid))
@@ -236,12 +238,12 @@ def _is_partitioned(nvml: Any, uuid: str) -> bool:
     return bool(mode) and not uuid.startswith("MIG-")
 
 
-def _memory(nvml: Any, uuid: str) -> MemoryInfo:
+def _memory(nvml: ModuleType, uuid: str) -> MemoryInfo:
     info = nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByUUID(uuid))
     return MemoryInfo(info.free, info.total)
 
 
-def _visible(nvml: Any) -> list[str]:
+def _visible(nvml: ModuleType) -> list[str]:
     handles = list(map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount())))
     alike = len(set(map(nvml.nvmlDeviceGetName, handles))) < 2
     if not alike and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":

@@ -10,7 +10,7 @@ import functools
 import importlib.util
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from types import FunctionType
@@ -42,7 +42,9 @@ class _Watcher:
     def __init__(self) -> None:
         self._searching: set[tuple[int, str]] = set()
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
         search = (threading.get_ident(), name)
         if name not in _wanted or search in self._searching:
             return None
@@ -65,7 +67,7 @@ class _Loader:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _Loader, (self._loader,)  # Without `_loader`, `__getattr__` would recurse.
 
     def exec_module(self, module: Any) -> None:
@@ -105,9 +107,9 @@ def make_way() -> None:
         extensions.for_each_plugin(lambda plugin: _wrap_class(plugin.array))
 
 
-def _giving_way(method: Callable[..., Any]) -> Callable[..., Any]:
+def _giving_way(method: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(method)
-    def wrapped(self: Any, other: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def wrapped(self: object, other: object, /, *args: object, **kwargs: object) -> object:
         if isinstance(other, _Destination):
             return NotImplemented
         return method(self, other, *args, **kwargs)
@@ -125,7 +127,7 @@ def _wrap_module(package: Package, module: str) -> None:
             wrap_in_place(function, _giving_way)  # Classes that are already decorated hold it.
 
 
-def _wrap_class(cls: Any) -> None:
+def _wrap_class(cls: object) -> None:
     for operator in ("__or__", "__ior__"):
         # Not `getattr`, which would find the `|` that makes unions of classes.
         owners = [base for base in getattr(cls, "__mro__", ()) if operator in vars(base)]

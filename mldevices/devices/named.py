@@ -68,7 +68,7 @@ def xla_device(target: Any = None, **options: Unpack[Options]) -> XLADevice:
     return _xla_device(Place("xla", 0, rule), rule, options)
 
 
-def _xla_device(named: Place, handle: Any, options: Mapping[str, Any]) -> XLADevice:
+def _xla_device(named: Place, handle: object, options: Mapping[str, object]) -> XLADevice:
     library = detection.first_library(named)
     if handle is None:
         handle = driver_for(library).native(named)
@@ -87,7 +87,7 @@ def _xla_device(named: Place, handle: Any, options: Mapping[str, Any]) -> XLADev
 
 
 def named_device(
-    place: Place, options: Mapping[str, Any], handle: Any = None, library: str | None = None
+    place: Place, options: Mapping[str, Any], handle: object = None, library: str | None = None
 ) -> Device:
     """Return the device at `place`, or raise with the reason why it doesn't work."""
     wanted = make_adaptor(options).library
@@ -117,7 +117,7 @@ def named_device(
     return device_at(place, options, _default_library=library, _handle=handle)
 
 
-def device_beside(dev: Device, index: int, options: Mapping[str, Any]) -> Device:
+def device_beside(dev: Device, index: int, options: Mapping[str, object]) -> Device:
     """Return another device of the same backend as `dev`."""
     detail = dev._place.detail if dev.backend == "plugin" else None
     return named_device(Place(dev.backend, index, detail), options, library=dev._default_library)
@@ -125,7 +125,7 @@ def device_beside(dev: Device, index: int, options: Mapping[str, Any]) -> Device
 
 @lru_cache(maxsize=128)
 def device_like(
-    library: str | None, place: Place, handle: Any, placement: Placement | None, dtype: str
+    library: str | None, place: Place, handle: object, placement: Placement | None, dtype: str
 ) -> Device:
     """Return the device for data that is to be used with an array of this sort."""
     options = {"library": library, "dtype": PRECISIONS.get(dtype)}
@@ -158,7 +158,7 @@ def default_index(backend: str, indices: tuple[int, ...]) -> int:
     return indices[0] if indices else 0
 
 
-def parse_target(spec: Any) -> tuple[Place, Any, str | None]:
+def parse_target(spec: object) -> tuple[Place, Any, str | None]:
     """Return the place, handle and library that a spec or a library's device object names."""
     if isinstance(spec, str):
         return parse_spec(spec), None, None
@@ -171,7 +171,7 @@ def parse_target(spec: Any) -> tuple[Place, Any, str | None]:
     )
 
 
-def host_options(options: Mapping[str, Any]) -> dict[str, Any]:
+def host_options(options: Mapping[str, object]) -> dict[str, Any]:
     """Return options for a fall back to the host, where some libraries give way to NumPy."""
     library = make_adaptor(options).library
     if library and not detection.reaches_host(library):

@@ -149,19 +149,19 @@ class Adaptor(_Destination):
 
     __ror__ = __call__
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         if self._device is not None:
             return getattr, (whole(self._device, protocol), "adaptor")
         return Adaptor, tuple(patterns.plain(getattr(self, name)) for name in OPTIONS)
 
 
-def whole(dev: Any, protocol: SupportsIndex) -> Any:
+def whole(dev: object, protocol: SupportsIndex) -> object:
     """Return what is unpickled as `dev`, even where a `torch.device` would be stored for it."""
     return _Whole(dev) if protocol == TORCH_SAVE else dev
 
 
 class _Whole:
-    def __init__(self, dev: Any) -> None:
+    def __init__(self, dev: object) -> None:
         self._dev = dev
 
     def __reduce__(self) -> Any:

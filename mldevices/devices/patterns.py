@@ -1,5 +1,4 @@
-"""The patterns of ``skip=`` and ``dtype=``. Each is called with a leaf's names, as a function is
-with its path."""
+"""The patterns of ``skip=`` and ``dtype=``, which are matched against a leaf's dotted names."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -32,7 +31,7 @@ class Patterns:
                 return pattern
         return None
 
-    def __call__(self, names: Sequence[str], leaf: Any) -> Any:
+    def __call__(self, names: Sequence[str], leaf: object) -> str | bool | None:
         pattern = self.first_match(names)
         if isinstance(self.plain, dict):
             return None if pattern is None else self.plain[pattern]

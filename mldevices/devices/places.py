@@ -65,7 +65,7 @@ class Target(NamedTuple):
     handle: Any = None
     # The library that all arrays join.
     library: str | None = None
-    # Without that, the one that NumPy's arrays join when they leave the host.
+    # If `library` is None: the library that NumPy's arrays join when they leave the host.
     default_library: str | None = None
     # What the user calls the place.
     spec: str = ""
@@ -77,7 +77,7 @@ class Target(NamedTuple):
 
     @property
     def asks_for_layout(self) -> bool:
-        """Whether an array that is here, in the right library and dtype, may still not do."""
+        """Whether an array with the right place, library and dtype may still need a copy."""
         return self.memory_format is not None or self.placement is not None
 
     def __str__(self) -> str:

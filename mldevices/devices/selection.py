@@ -37,7 +37,7 @@ class Default:
 
     source: str
     device: Device
-    options: Mapping[str, Any]
+    options: Mapping[str, object]
 
     def layer(self) -> Layer:
         return Layer(self.source, _settings_of(self.device) | {**self.options, "min_memory": None})
@@ -86,16 +86,16 @@ Index = int | Literal["free"] | None
 def gpu_device(
     index: Index = None,
     *,
-    backend: Any = None,
+    backend: object = None,
     library: Library,
     **options: Unpack[_OtherSpecOptions],
 ) -> Converting: ...
 @overload
 def gpu_device(
-    index: Index = None, *, backend: Any = None, **options: Unpack[SpecOptions]
+    index: Index = None, *, backend: object = None, **options: Unpack[SpecOptions]
 ) -> Device: ...
 def gpu_device(
-    index: Index = None, *, backend: Any = None, force: bool = False, **options: Any
+    index: Index = None, *, backend: object = None, force: bool = False, **options: Any
 ) -> Device:
     """Return the best accelerator, or the configured device.
 
@@ -107,12 +107,18 @@ def gpu_device(
     CPUDevice('cpu', dtype='float32')
     """
     # A function or a device object may hold the user's data, which a cache must not keep.
-    arguments: tuple[Any, ...] = ()
+    arguments: tuple[object, ...] = ()
     if index is not None or backend is not None or force or options:
         types = tuple(map(type, (index, backend, force, *options.values())))
         if not _PLAIN.issuperset(types):
             return announce(choose(index, backend, force, options))
-        arguments = (index, backend, force, tuple(options.items()), types)  # As 1 == True.
+        arguments = (
+            index,
+            backend,
+            force,
+            tuple(options.items()),
+            types,
+        )  # `types` tells 1 from True.
     # The number of modules stands for which libraries are imported, and is quicker to get.
     modules = len(sys.modules)
     key = (arguments, block_default.get(), process_default, config.fingerprint(), modules)
@@ -123,7 +129,7 @@ def gpu_device(
 
 
 @lru_cache(maxsize=64)
-def _remembered(arguments: tuple[Any, ...], *situation: Any) -> Choice:
+def _remembered(arguments: tuple[Any, ...], *situation: object) -> Choice:
     index, backend, force, options, _ = arguments or (None, None, False, (), ())
     choice = choose(index, backend, force, dict(options))
     announce(choice)
@@ -132,11 +138,11 @@ def _remembered(arguments: tuple[Any, ...], *situation: Any) -> Choice:
 
 @overload
 def as_device(
-    spec: Any, *, library: Library, **options: Unpack[_OtherSpecOptions]
+    spec: object, *, library: Library, **options: Unpack[_OtherSpecOptions]
 ) -> Converting: ...
 @overload
-def as_device(spec: Any, **options: Unpack[SpecOptions]) -> Device: ...
-def as_device(spec: Any, **options: Any) -> Device:
+def as_device(spec: object, **options: Unpack[SpecOptions]) -> Device: ...
+def as_device(spec: object, **options: Any) -> Device:
     """Return the device that a spec, a library's device object or a `Device` names.
 
     A number is that index of `gpu_device`, and ``None`` is ``"auto"``. It can be the ``type`` of
@@ -163,7 +169,7 @@ def reset_gpu_device() -> None:
     config.forget()
 
 
-def resolve(spec: Any, options: Mapping[str, Any], *, ambient: bool) -> Device:
+def resolve(spec: object, options: Mapping[str, Any], *, ambient: bool) -> Device:
     if isinstance(spec, Device):
         return spec.with_options(**options) if options else spec
     if isinstance(spec, str) and spec == "unknown":
@@ -186,7 +192,7 @@ def resolve(spec: Any, options: Mapping[str, Any], *, ambient: bool) -> Device:
     )
 
 
-def _freest(dev: Device, indices: tuple[int, ...], min_memory: Any, claim: bool) -> Device:
+def _freest(dev: Device, indices: tuple[int, ...], min_memory: object, claim: bool) -> Device:
     from mldevices.devices import free
 
     return free.choose(dev, indices, min_memory, claim)
@@ -201,9 +207,9 @@ def announce(choice: Choice) -> Device:
 
 def choose(
     index: Any,
-    backend: Any,
+    backend: object,
     force: bool,
-    options: Mapping[str, Any],
+    options: Mapping[str, object],
     ambient: bool = True,
     claim: bool = True,
 ) -> Choice:
@@ -234,7 +240,7 @@ def choose(
             failure = f"{source} asks for {target.backend}. {error}"
             if force or target.backend == "cpu" or indices_of(target.backend, library):
                 raise DeviceError(failure) from None
-            if index != "free":  # A configured index went with its backend.
+            if index != "free":  # A configured index was meant for the backend that failed.
                 index = arguments.values.get("index")
     choice = choice or _automatic(None if index == "free" else index, force, options, library)
     if index == "free":
@@ -245,14 +251,14 @@ def choose(
     return choice._replace(warning="" if quiet else warning, quiet=quiet)
 
 
-def _settings_of(dev: Device) -> dict[str, Any]:
+def _settings_of(dev: Device) -> dict[str, object]:
     given = options_of(dev.adaptor) | {"backend": dev, "index": dev.index}
     if dev.backend == "xla" and dev.adaptor.library == dev._default_library:
-        given.pop("library", None)  # XLA implies it, so it doesn't bind another backend.
+        given.pop("library", None)  # We set it for XLA, and it must not limit another backend.
     return given
 
 
-def _arguments(index: Any, backend: Any, force: bool, options: Mapping[str, Any]) -> Layer:
+def _arguments(index: Any, backend: object, force: bool, options: Mapping[str, object]) -> Layer:
     values = dict(options)
     if isinstance(backend, type) and issubclass(backend, Device):
         backend = backend.backend
@@ -270,14 +276,15 @@ def _arguments(index: Any, backend: Any, force: bool, options: Mapping[str, Any]
     return Layer("the argument", values)
 
 
-def _index_for(target: Place | Device, chooser: Layer | None, layers: list[Layer]) -> Any:
+def _index_for(target: Place | Device, chooser: Layer | None, layers: list[Layer]) -> Index:
     """Return the first index that was not meant for some other backend."""
     outranked = False
     for layer in layers:
         backend = layer.values.get("backend", target).backend
         foreign = outranked and (backend != target.backend or backend == "cpu")
         if "index" in layer.values and not foreign:
-            return layer.values["index"]
+            index: Index = layer.values["index"]
+            return index
         outranked = outranked or layer is chooser
     return None
 
@@ -298,7 +305,7 @@ def _named(
 
 
 def _automatic(
-    index: int | None, force: bool, options: Mapping[str, Any], library: str | None
+    index: int | None, force: bool, options: Mapping[str, object], library: str | None
 ) -> Choice:
     if library and library not in LIBRARIES:
         return _best_of_extension(library, index, force, options)
@@ -323,7 +330,7 @@ def _automatic(
 
 
 def _best_of_extension(
-    library: str, index: int | None, force: bool, options: Mapping[str, Any]
+    library: str, index: int | None, force: bool, options: Mapping[str, object]
 ) -> Choice:
     driver = driver_for(library)
     best = next(
@@ -335,12 +342,12 @@ def _best_of_extension(
     return Choice(named_device(place, options), f"the best place of {library}")
 
 
-def _default(source: str, spec: Any, options: Mapping[str, Any]) -> Default:
+def _default(source: str, spec: object, options: Mapping[str, object]) -> Default:
     # Without `ambient=False`, "auto" would mean the default that it replaces.
     return Default(source, resolve(spec, options, ambient=False), options)
 
 
-def set_device(spec: Any, **options: Unpack[SpecOptions]) -> Device | None:
+def set_device(spec: object, **options: Unpack[SpecOptions]) -> Device | None:
     """Make ``spec`` what `gpu_device` gives in this process, and return it. ``None`` undoes it.
 
     >>> from mldevices import gpu_device
@@ -356,7 +363,7 @@ def set_device(spec: Any, **options: Unpack[SpecOptions]) -> Device | None:
 
 
 @contextmanager
-def use_device(spec: Any, **options: Unpack[SpecOptions]) -> Iterator[Device]:
+def use_device(spec: object, **options: Unpack[SpecOptions]) -> Iterator[Device]:
     """Make ``spec`` what `gpu_device` gives inside a block, in this thread or task alone.
 
     >>> from mldevices import gpu_device
@@ -415,7 +422,7 @@ def _local_rank() -> int | None:
 
 
 class _LocalOptions(SpecOptions, total=False):
-    backend: Any
+    backend: object
 
 
 def local_device(**options: Unpack[_LocalOptions]) -> Device:

@@ -34,7 +34,7 @@ def _parse_wanted(text: str) -> int:
     return FREE if text.lower() == "free" else parse_index(text)
 
 
-def parse_spec(spec: Any) -> Place:
+def parse_spec(spec: object) -> Place:
     """Return the place that a spec names, without asking whether it exists."""
     if not isinstance(spec, str):
         raise unknown("backend", spec, BACKENDS)
@@ -55,7 +55,7 @@ def parse_spec(spec: Any) -> Place:
     raise unknown("backend", spec.partition(":")[0], (*BACKENDS, *extensions.BUNDLED))
 
 
-def parse_native(native: Any) -> tuple[Place, Any, str] | None:
+def parse_native(native: object) -> tuple[Place, Any, str] | None:
     """Return the place, handle and library of an imported library's device object or name."""
     for library in _libraries_to_ask(native):
         found = driver_for(library).parse(native)
@@ -64,7 +64,7 @@ def parse_native(native: Any) -> tuple[Place, Any, str] | None:
     return None
 
 
-def _libraries_to_ask(native: Any) -> Iterator[str]:
+def _libraries_to_ask(native: object) -> Iterator[str]:
     yield from filter(detection.is_imported, LIBRARIES)
     own = extensions.named(
         native if isinstance(native, str) else extensions.package_of(type(native))

@@ -68,7 +68,7 @@ def is_torch_device(x: object) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "device", ()))
 
 
-def reduce(place: Place) -> tuple[Any, ...] | None:
+def _reduce_as_torchs(place: Place) -> tuple[object, ...] | None:
     """Return how the `torch.device` of a place is pickled, if the program has one."""
     torch = sys.modules.get("torch")
     try:
@@ -93,22 +93,22 @@ class _TorchLoader(Protocol[T_co]):
     @property
     def dataset(self) -> _Dataset[T_co]: ...
     @property
-    def collate_fn(self) -> Any: ...
+    def collate_fn(self) -> object: ...
 
 
 class _Loader(Protocol[T_co]):
     """What a type checker can recognise of a data loader."""
 
     @property
-    def dataset(self) -> Any: ...
+    def dataset(self) -> object: ...
     def __iter__(self) -> Iterator[T_co]: ...
 
 
 class _NumPyArray(Protocol):
-    """A device may put these in another library, though it names none."""
+    """A NumPy array. Its move has no static type, as any GPU puts it in another library."""
 
     @property
-    def __array_interface__(self) -> Any: ...
+    def __array_interface__(self) -> object: ...
 
 
 if TYPE_CHECKING:  # torch's annotations take a `str`, as most devices are.
@@ -121,12 +121,14 @@ else:
     _Base = _Destination
 
     class _TorchName(str):
-        """Text that is torch's name for the place. Packages ask for a `str` or a `torch.device`,
-        and the latter can have no subclass."""
+        """Makes a device a `str`, whose text is torch's name for the place.
 
-        __iter__ = None  # Or `keys() | dev` would be a set of letters.
+        Packages accept a `str` or a `torch.device`, and only the first can have a subclass.
+        """
 
-        def __new__(cls, index: Any = 0, *_: Any, **private: Any) -> Self:
+        __iter__ = None  # If it were iterable, `keys() | dev` would give a set of letters.
+
+        def __new__(cls, index: Any = 0, *_: object, **private: Any) -> Self:
             place = private.get("_place") or Place(cls.backend, index)
             if place == NOWHERE and private.get("_default_library") != "torch":
                 return super().__new__(cls, "cpu")
@@ -153,7 +155,7 @@ class Device(_Base):
     index: int = 0  # type: ignore[assignment]
     adaptor: Adaptor = field(default_factory=Adaptor)
     _: KW_ONLY
-    # The defaults of these two follow from `backend` and `index`.
+    # Left empty, `_place` and `_spec` are made from `backend` and `index`.
     _place: Place = field(default=Place(""))
     _spec: str = ""
     # The library that NumPy data joins on leaving the host.
@@ -171,7 +173,7 @@ class Device(_Base):
 
     if TYPE_CHECKING:
 
-        def __new__(cls, *args: Any, **kwargs: Any) -> Self: ...
+        def __new__(cls, *args: object, **kwargs: object) -> Self: ...
 
     def __post_init__(self) -> None:
         adaptor = replace(self.adaptor)
@@ -195,7 +197,7 @@ class Device(_Base):
             when_imported("torch", _starter(shared))
 
     @overload
-    def __call__(self, x: Any, *, library: Library, **options: Unpack[OtherOptions]) -> Any: ...
+    def __call__(self, x: object, *, library: Library, **options: Unpack[OtherOptions]) -> Any: ...
     @overload
     def __call__(self, x: _NumPyArray, **options: Unpack[Options]) -> Any: ...
     @overload
@@ -208,7 +210,7 @@ class Device(_Base):
     ) -> call.DeviceIterator[T]: ...
     @overload
     def __call__(self, x: T, _saved_at: str | None = None, **options: Unpack[Options]) -> T: ...
-    def __call__(self, x: Any, _saved_at: str | None = None, **options: Any) -> Any:
+    def __call__(self, x: object, _saved_at: str | None = None, **options: Any) -> Any:
         """Return ``x`` on this device, with ``options`` changed for this one move."""
         if _saved_at is not None:
             return call.interop().restore_storage(self, x, _saved_at)
@@ -222,11 +224,13 @@ class Device(_Base):
     def __ror__(self, x: Iterator[T] | _Loader[T]) -> call.DeviceIterator[T]: ...
     @overload
     def __ror__(self, x: T) -> T: ...
-    def __ror__(self, x: Any) -> Any:
+    def __ror__(self, x: object) -> Any:
         return call.apply(self, x)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         # Without this, `tensor | dev` reaches `__ror__` through a slow TypeError.
         if func.__name__ in ("__or__", "__ior__", "bitwise_or"):
             # The compiler of torch 2.16 puts the device first.
@@ -235,7 +239,7 @@ class Device(_Base):
         return call.interop().call_torch(func, args, kwargs or {})
 
     @classmethod
-    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+    def __get_pydantic_core_schema__(cls, source: object, handler: object) -> Any:
         return call.interop().pydantic_schema(cls)
 
     def __eq__(self, other: object) -> bool:
@@ -249,7 +253,10 @@ class Device(_Base):
         return NotImplemented
 
     def _casts_like(self, other: Device) -> bool:
-        """`jax.jit` keeps one trace for static arguments that are equal, whatever their hashes."""
+        """Return whether a move to either gives the same dtypes.
+
+        Devices that differ in this must be unequal, or `jax.jit` would reuse one's trace for both.
+        """
         a, b = self.adaptor, other.adaptor
         if self._is_answer or other._is_answer:
             return None in (a.dtype, b.dtype) or bool(a.dtype == b.dtype)
@@ -277,17 +284,17 @@ class Device(_Base):
     def __copy__(self) -> Self:
         return self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         # A checkpoint must open without mldevices, as it did when its script had a `torch.device`.
         is_torchs = isinstance(self, str) and self._spec != "unknown"
         if protocol == TORCH_SAVE and is_torchs and not options_of(self.adaptor):
-            return reduce(self._place) or self.__reduce__()
+            return _reduce_as_torchs(self._place) or self.__reduce__()
         return self.__reduce__()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         state = {
             "backend": self.backend,
             "index": self.index,
@@ -337,7 +344,7 @@ class Device(_Base):
         driver = self._driver()
         return self._ask(driver, driver.model)
 
-    def supports(self, dtype: Any) -> bool:
+    def supports(self, dtype: object) -> bool:
         """Return whether this device computes in ``dtype``, with its library or one in use.
 
         >>> from mldevices import cpu_device
@@ -386,7 +393,7 @@ class Device(_Base):
         detection.require(name, self._place)
         return driver_for(name)
 
-    def _ask(self, driver: Driver, question: Callable[[Place, Any], T]) -> T:
+    def _ask(self, driver: Driver, question: Callable[[Place, object], T]) -> T:
         return ask(driver, str(self._target), lambda: question(self._place, self._handle))
 
 
@@ -447,8 +454,8 @@ if TYPE_CHECKING:
     class Converting(Device):
         """For type checkers: a device with a `library`, which changes the class of an array."""
 
-        def __call__(self, x: Any, _saved_at: str | None = None, **options: Any) -> Any: ...
-        def __ror__(self, x: Any) -> Any: ...
+        def __call__(self, x: object, _saved_at: str | None = None, **options: Any) -> Any: ...
+        def __ror__(self, x: object) -> Any: ...
 
     class ConvertingCPU(Converting, CPUDevice): ...
 
@@ -476,7 +483,7 @@ _CLASSES: list[type[Device]] = [CPUDevice, *GPUDevice.__subclasses__(), XLADevic
 CLASSES = {cls.backend: cls for cls in _CLASSES}
 
 
-def device_at(place: Place, options: Mapping[str, Any], **private: Any) -> Device:
+def device_at(place: Place, options: Mapping[str, object], **private: Any) -> Device:
     """Return the device for a place that is known to exist."""
     return CLASSES[place.backend](place.index, make_adaptor(options), _place=place, **private)
 

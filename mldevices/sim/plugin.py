@@ -5,6 +5,8 @@ import os
 import sys
 from typing import Any
 
+import numpy as np
+
 from mldevices.devices import detection
 from mldevices.devices.drivers import driver_for
 from mldevices.devices.drivers.jax import DRIVER as JAX
@@ -20,22 +22,22 @@ class Sim(ArrayLibrary, SharedBackend):
     def places(self) -> list[str]:
         return ["sim:0"]
 
-    def dtype(self, x: Any) -> str:
+    def dtype(self, x: Array) -> str:
         return str(x.dtype.name)
 
-    def place(self, x: Any) -> str:
+    def place(self, x: Array) -> str:
         return "sim:0"
 
     def holds(self, dtype: str, place: str) -> bool:
         return not recorder.lacks(dtype)
 
-    def export(self, x: Any) -> Any:
+    def export(self, x: Array) -> np.ndarray:
         return x.get()
 
-    def upload(self, host: Any, place: str) -> Any:
+    def upload(self, host: np.ndarray, place: str) -> Array:
         return upload(host)
 
-    def cast(self, x: Any, dtype: str) -> Any:
+    def cast(self, x: Array, dtype: str) -> Any:
         return x.astype(dtype)
 
     def memory_info(self, place: str) -> tuple[int | None, int | None]:

@@ -62,8 +62,8 @@ class Recording:
     # The peak since torch was last asked to reset it.
     _recent_peak: int = 0
     # The bytes of each allocation that `_used` counts, and those of them that have died.
-    _sizes: dict[Any, int] = field(default_factory=dict)
-    _freed: deque[Any] = field(default_factory=deque)
+    _sizes: dict["weakref.ref[Allocation]", int] = field(default_factory=dict)
+    _freed: deque["weakref.ref[Allocation]"] = field(default_factory=deque)
     #: The most bytes that the block's arrays held at once.
     peak_memory: int = 0
     #: Each copy to or from the host, with its ``file``, ``line``, ``what`` and ``bytes``.
@@ -163,7 +163,7 @@ def lacks(dtype: str) -> bool:
     return is_like_metal() and dtype.startswith(("float64", "complex128", "float8"))
 
 
-def add_to(driver: Driver, native: Any = None) -> None:
+def add_to(driver: Driver, native: object = None) -> None:
     driver.virtual[PLACE] = VirtualDevice(native, lacks, memory)
 
 

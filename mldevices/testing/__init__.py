@@ -3,14 +3,19 @@
 ``pytest_plugins = ["mldevices.testing"]`` in a ``conftest.py`` adds the fixture ``device``.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from mldevices.devices.free import parse_size
 from mldevices.devices.selection import use_device
 from mldevices.errors import unknown
 from mldevices.sim import recorder
+
+if TYPE_CHECKING:
+    import pytest
 
 __all__ = ["simulate"]
 _MODELS = ("cuda", "metal")
@@ -37,7 +42,7 @@ def simulate(
         recorder.close(recording)
 
 
-def pytest_configure(config: Any) -> None:
+def pytest_configure(config: pytest.Config) -> None:
     from mldevices.sim.plugin import make_room_in_jax
 
     make_room_in_jax()  # Listing the devices starts JAX.

@@ -20,6 +20,7 @@ from typing import Any
 import cupy
 import cupyx
 import numpy as np
+from cupy.cuda import Event, MemoryPointer, Stream
 
 from mldevices.adaptors.transfer import gpu as staging
 from mldevices.adaptors.transfer import host
@@ -29,7 +30,7 @@ _MOST = 8
 _lock = threading.RLock()
 
 
-def record(stream: Any) -> Any:
+def record(stream: Stream) -> Event:
     return stream.record(cupy.cuda.Event(disable_timing=True))
 
 
@@ -40,18 +41,18 @@ class _Arena:
         self.refilled = False
         # Whether memory has come back since a move last chose it.
         self.has_room = False
-        self._event: Any = None
+        self._event: Event | None = None
 
-    def start_waiting(self, user: Any) -> None:
+    def start_waiting(self, user: Stream) -> None:
         if self.refilled:
             self.refilled, self.has_room = False, True
             self._event = record(user)
 
-    def is_ready(self, user: Any) -> bool:
+    def is_ready(self, user: Stream) -> bool:
         self.start_waiting(user)
         return self._event is None or bool(self._event.done)
 
-    def allocate(self, size: int) -> Any:
+    def allocate(self, size: int) -> MemoryPointer:
         with self._key:
             return cupy.cuda.alloc(size)
 
@@ -59,7 +60,7 @@ class _Arena:
 class _Lease:
     """Owns an array's memory, and calls `dropped` just before it lets go."""
 
-    def __init__(self, memory: Any, dropped: Callable[[], object]) -> None:
+    def __init__(self, memory: MemoryPointer, dropped: Callable[[], object]) -> None:
         self._memory, self._dropped = memory, dropped
 
     # A finalizer that is written in Python could swallow Ctrl-C.
@@ -72,11 +73,12 @@ class _Arenas:
     def __init__(self) -> None:
         self._arenas: list[_Arena] = []
         self.last = _Arena()
-        # The last arena's dropped memory: first with no event, and then with one.
-        self.dropped: list[Any] = []
-        self.withheld: deque[tuple[Any, list[Any]]] = deque()
+        # Memory that came from `last` and was dropped. `release` moves it to `withheld`, with an
+        # event after which the pool may have it back.
+        self.dropped: list[MemoryPointer] = []
+        self.withheld: deque[tuple[Event, list[MemoryPointer]]] = deque()
 
-    def choose(self, user: Any) -> _Arena:
+    def choose(self, user: Stream) -> _Arena:
         """Give each move its own if that can be, so that a dropped batch holds up no other."""
         ready = [arena for arena in self._arenas if arena.is_ready(user)]
         chosen = next((arena for arena in ready if arena.has_room), None)
@@ -90,7 +92,7 @@ class _Arenas:
         self._arenas = [chosen, *(arena for arena in self._arenas if arena is not chosen)]
         return chosen
 
-    def release(self, user: Any) -> None:
+    def release(self, user: Stream) -> None:
         for arena in self._arenas:  # Later, there may be more work to wait for.
             arena.start_waiting(user)
         count = len(self.dropped)
@@ -113,11 +115,11 @@ def are_usable() -> bool:
 class Allocator:
     """Gives one move memory, on the current GPU, that no work on the stream `user` still needs."""
 
-    def __init__(self, gpu: int, user: Any) -> None:
+    def __init__(self, gpu: int, user: Stream) -> None:
         self._gpu, self._user = gpu, user
         self._arena: _Arena | None = None
 
-    def __call__(self, size: int) -> Any:
+    def __call__(self, size: int) -> MemoryPointer:
         with _lock:
             arenas = _arenas[self._gpu, self._user.ptr]
             while True:
@@ -125,7 +127,7 @@ class Allocator:
                     self._arena = arenas.choose(self._user)
                 arena = self._arena
                 memory = arena.allocate(size)
-                if not arena.refilled:  # Or another thread may have dropped this very memory.
+                if not arena.refilled:  # If it was, this may be memory that is still in use.
                     break
         if arena is arenas.last:
             lease = _Lease(memory, partial(arenas.dropped.append, memory))
@@ -135,7 +137,7 @@ class Allocator:
         return cupy.cuda.MemoryPointer(owned, 0)
 
 
-def release(gpu: int, user: Any) -> None:
+def release(gpu: int, user: Stream) -> None:
     """Give the pool what the stream `user` is done with. Its GPU must be current."""
     if (gpu, user.ptr) in _arenas:
         with _lock:
@@ -158,18 +160,18 @@ _ALIGNMENT = 256
 
 
 @cache
-def _side_stream(gpu: int) -> Any:
+def _side_stream(gpu: int) -> Stream:
     return cupy.cuda.Stream(non_blocking=True)
 
 
-def _axes(x: Any) -> list[int]:
+def _axes(x: np.ndarray | cupy.ndarray) -> list[int]:
     """Return the axes in the order that a dense copy of `x` keeps them in, outermost first."""
     if x.flags.c_contiguous or host.is_broadcast(x.shape, x.strides):
         return list(range(x.ndim))
     return host.memory_order(x.strides)[0]
 
 
-def _strides(like: Any, itemsize: int) -> tuple[int, ...] | None:
+def _strides(like: np.ndarray | cupy.ndarray, itemsize: int) -> tuple[int, ...] | None:
     if like.flags.c_contiguous:
         return None
     strides = [0] * like.ndim
@@ -179,7 +181,7 @@ def _strides(like: Any, itemsize: int) -> tuple[int, ...] | None:
     return tuple(strides)
 
 
-def densify(x: Any) -> Any:
+def densify(x: cupy.ndarray) -> cupy.ndarray:
     """Return `x` without gaps, repeats or reversed axes. Its GPU must be current."""
     if x.flags.c_contiguous or host.is_dense(x.shape, x.strides, x.itemsize):
         return x
@@ -194,10 +196,10 @@ class Link(staging.Link):
             release(gpu, self.current)
         self._allocate = Allocator(gpu, self.current) if self.overtakes else cupy.cuda.alloc
 
-    def current_stream(self) -> Any:
+    def current_stream(self) -> Stream:
         return cupy.cuda.get_current_stream(self.gpu)
 
-    def side_stream(self) -> Any:
+    def side_stream(self) -> Stream:
         return _side_stream(self.gpu)
 
     def call(self, work: Callable[[Any], staging.T]) -> staging.T:
@@ -206,18 +208,18 @@ class Link(staging.Link):
 
     # A default stream is that of whichever GPU is current.
 
-    def record(self, stream: Any) -> Any:
+    def record(self, stream: Stream) -> Event:
         with self.device:
             return record(stream)
 
     @staticmethod
-    def is_done(stream_or_event: Any) -> bool:
+    def is_done(stream_or_event: Stream | Event) -> bool:
         return bool(stream_or_event.done)
 
     def is_capturing(self) -> bool:
         return not runtime.is_hip and bool(self.current.is_capturing())
 
-    def follow(self, event: Any) -> None:
+    def follow(self, event: Event) -> None:
         with self.device:
             self.current.wait_event(event)
 
@@ -225,24 +227,25 @@ class Link(staging.Link):
         with self.device:
             self.stream.synchronize()
 
-    def pinned(self, size: int) -> Any:
-        return cupyx.empty_pinned(size, np.uint8)
+    def pinned(self, size: int) -> np.ndarray:
+        pinned: np.ndarray = cupyx.empty_pinned(size, np.uint8)
+        return pinned
 
     @staticmethod
-    def is_pinned(x: Any) -> bool:
+    def is_pinned(x: np.ndarray) -> bool:
         """Return whether the GPU can read `x` where it is, and as it is."""
         if not (x.size and x.dtype.isnative and host.dtype_name(x.dtype) in _SENDABLE):
             return False
         return bool(runtime.pointerGetAttributes(x.ctypes.data).type == runtime.memoryTypeHost)
 
-    def is_contiguous(self, x: Any) -> bool:
+    def is_contiguous(self, x: np.ndarray | cupy.ndarray) -> bool:
         return bool(x.flags.c_contiguous)
 
-    def empty(self, like: Any, dtype: Any) -> Any:
+    def empty(self, like: np.ndarray | cupy.ndarray, dtype: np.dtype) -> cupy.ndarray:
         memory = self._allocate(like.size * dtype.itemsize)
         return cupy.ndarray(like.shape, dtype, memory, _strides(like, dtype.itemsize))
 
-    def empty_on_host(self, like: Any, dtype: Any) -> Any:
+    def empty_on_host(self, like: np.ndarray | cupy.ndarray, dtype: np.dtype) -> np.ndarray:
         return np.ndarray(like.shape, dtype, strides=_strides(like, dtype.itemsize))
 
     def in_memory_order(self, dense: Any, other: Any) -> tuple[Any, Any]:
@@ -260,19 +263,19 @@ class Link(staging.Link):
             self.copy(arrived, source)
             target[...] = arrived
 
-    def send(self, x: Any, dtype: Any) -> Any:
+    def send(self, x: np.ndarray, dtype: np.dtype) -> cupy.ndarray:
         x = host.densify(x, dtype)
         result = self.empty(x, dtype)
         self.copy(result, x)  # The driver takes a pageable source in before it returns.
         return result
 
-    def fetch(self, x: Any, dtype: Any) -> Any:
+    def fetch(self, x: cupy.ndarray, dtype: np.dtype) -> np.ndarray:
         result = self.empty_on_host(x, x.dtype)
         if x.size:
             self.copy(*self.in_memory_order(result, x))  # Into pageable memory, this waits.
         return result.astype(dtype, order="K", copy=False)
 
-    def upload_pack(self, xs: list[Any], dtype: Any) -> Sequence[Any]:
+    def upload_pack(self, xs: list[np.ndarray], dtype: np.dtype) -> Sequence[cupy.ndarray]:
         """The results share one allocation, since CuPy has no call that splits and copies."""
         unit = _ALIGNMENT // dtype.itemsize
         *starts, total = accumulate((-(-x.size // unit) * _ALIGNMENT for x in xs), initial=0)
@@ -285,8 +288,8 @@ class Link(staging.Link):
         memory.copy_from_host_async(staged.ctypes.data, total, self.stream)
         return [cupy.ndarray(x.shape, dtype, memory + start) for x, start in zip(xs, starts)]
 
-    def download_pack(self, xs: list[Any], dtype: Any) -> Sequence[Any]:
-        def unpack(staged: Any) -> None:
+    def download_pack(self, xs: list[cupy.ndarray], dtype: np.dtype) -> Sequence[np.ndarray]:
+        def unpack(staged: np.ndarray) -> None:
             start = 0
             for result in results:
                 result[...] = staged[start : start + len(result)]
@@ -300,13 +303,13 @@ class Link(staging.Link):
 _SENDABLE = host.STANDARD | {"bfloat16"}
 
 
-def between(xs: list[Any], gpu: int) -> list[Any]:
+def between(xs: list[cupy.ndarray], gpu: int) -> list[cupy.ndarray]:
     """Start to copy arrays to another GPU."""
     with xs[0].device:
         xs = list(map(densify, xs))
         ready = cupy.cuda.get_current_stream().record()
 
-    def copy_all(link: Link) -> list[Any]:
+    def copy_all(link: Link) -> list[cupy.ndarray]:
         link.hold(xs)
         link.stream.wait_event(ready)
         results = [link.empty(x, x.dtype) for x in xs]

@@ -6,7 +6,7 @@ only a few ever do.
 """
 
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from mldevices import interrupts
 from mldevices.adaptors.arrays import Dense
@@ -43,10 +44,10 @@ _SIGHTINGS = 3
 _INLINE_BYTES = 100_000
 
 _recent: deque[int] = deque(maxlen=16)
-_compiled: dict[Any, Any] = {}
+_compiled: dict[Hashable, jax.stages.Compiled] = {}
 
 
-def upload(hosts: list[Any], dtype: Any, sharding: Any) -> list[Any]:
+def upload(hosts: list[np.ndarray], dtype: np.dtype, sharding: Sharding | None) -> list[jax.Array]:
     forked = DRIVER.has_lost_its_threads()
     if forked and any(x.size * dtype.itemsize >= _INLINE_BYTES for x in hosts):
         DRIVER.check_threads()
@@ -62,7 +63,9 @@ def upload(hosts: list[Any], dtype: Any, sharding: Any) -> list[Any]:
     return list(jax.block_until_ready(results))
 
 
-def _identity_for(hosts: list[Any], dtype: Any, sharding: Any) -> Any:
+def _identity_for(
+    hosts: list[np.ndarray], dtype: np.dtype, sharding: Sharding | None
+) -> jax.stages.Compiled | None:
     if len(hosts) not in _COUNT or sharding is None or not shardings.is_one_device(sharding):
         return None
     key = (sharding, dtype, *[x.shape for x in hosts])
@@ -85,7 +88,7 @@ def forget() -> None:
 
 
 class JAXSampler(Sampler):
-    def __init__(self, native: Any, seed: int) -> None:
+    def __init__(self, native: jax.Device | Sharding | None, seed: int) -> None:
         self._target = native
         # A generator may be made or moved under `jax.jit`, where a stored tracer would leak.
         with jax.ensure_compile_time_eval():
@@ -94,7 +97,7 @@ class JAXSampler(Sampler):
             if isinstance(native, jax.Device):
                 self.native = jax.device_put(self.native, native)
 
-    def _draw(self, function: Any, *args: Any) -> Any:
+    def _draw(self, function: Callable[..., jax.Array], *args: Any) -> jax.Array:
         try:
             target = fitted(self._target, args[0])
         except LeafError as error:
@@ -103,13 +106,13 @@ class JAXSampler(Sampler):
         drawn = function(key, *args)
         return drawn if target is None else jax.device_put(drawn, target)
 
-    def uniform(self, shape: Shape, dtype: str) -> Any:
+    def uniform(self, shape: Shape, dtype: str) -> jax.Array:
         return self._draw(jax.random.uniform, shape, jnp.dtype(dtype))
 
-    def normal(self, shape: Shape, dtype: str) -> Any:
+    def normal(self, shape: Shape, dtype: str) -> jax.Array:
         return self._draw(jax.random.normal, shape, jnp.dtype(dtype))
 
-    def integers(self, low: int, high: int, shape: Shape, dtype: str) -> Any:
+    def integers(self, low: int, high: int, shape: Shape, dtype: str) -> jax.Array:
         return self._draw(jax.random.randint, shape, low, high, jnp.dtype(dtype))
 
 
@@ -119,11 +122,11 @@ _WIDE = ("float64", "complex128", "int64", "uint64")
 
 
 @lru_cache(maxsize=256)
-def _place_of(sharding: Any) -> Place:
+def _place_of(sharding: Sharding) -> Place:
     return DRIVER.identify(NOWHERE, sharding)
 
 
-def _sharding(x: Any) -> Any:
+def _sharding(x: jax.Array) -> Sharding | None:
     """Return the sharding of `x`, or None while a transformation has not decided it."""
     if isinstance(x, Tracer):
         x = x.to_concrete_value()  # Under `jax.grad` alone, the value is at hand.
@@ -140,7 +143,7 @@ def _sharding(x: Any) -> Any:
     return sharding
 
 
-def _are_live(xs: Sequence[Any]) -> bool:
+def _are_live(xs: Sequence[jax.Array]) -> bool:
     """Return, in bulk, whether all are ordinary arrays with values."""
     cls, *others = set(map(type, xs))
     ordinary = not others and not issubclass(cls, Tracer) and isinstance(xs[0].dtype, np.dtype)
@@ -152,19 +155,19 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
     immutable = True
     pickles = False
 
-    def dtype(self, x: Any) -> str:
+    def dtype(self, x: jax.Array) -> str:
         if isinstance(x.dtype, np.dtype):
             return host.dtype_name(x.dtype)
         return f"key<{jax.random.key_impl(x)}>"
 
-    def place(self, x: Any) -> Place:
+    def place(self, x: jax.Array) -> Place:
         sharding = _sharding(x)
         return NOWHERE if sharding is None else _place_of(sharding)
 
-    def handle(self, x: Any) -> Any:
+    def handle(self, x: jax.Array) -> Sharding | None:
         return _sharding(x) if self.place(x).detail else None
 
-    def likeness(self, x: Any) -> tuple[Place, Any, Placement | None]:
+    def likeness(self, x: jax.Array) -> tuple[Place, Sharding | None, Placement | None]:
         sharding = _sharding(x)
         if sharding is None:
             return NOWHERE, None, None
@@ -174,17 +177,17 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
         committed = (x.to_concrete_value() if isinstance(x, Tracer) else x).committed
         return self.place(x), self.handle(x), None if committed else UNCOMMITTED
 
-    def groups(self, xs: list[Any]) -> dict[Hashable, list[Any]]:
+    def groups(self, xs: list[jax.Array]) -> dict[Hashable, list[jax.Array]]:
         if not _are_live(xs):
             return grouped([(x.dtype, _sharding(x)) for x in xs], xs)
         return grouped(private.signatures(xs), xs)
 
-    def places(self, xs: Sequence[Any]) -> set[Place]:
+    def places(self, xs: Sequence[jax.Array]) -> set[Place]:
         if len(xs) > _FEW:
             xs = [group[0] for group in self.groups(list(xs)).values()]
         return set(map(self.place, xs))
 
-    def resides(self, xs: Sequence[Any], target: Target) -> bool:
+    def resides(self, xs: Sequence[jax.Array], target: Target) -> bool:
         if isinstance(target.handle, jax.sharding.NamedSharding) and target.place.detail is None:
             return all(_sharding(x) == target.handle for x in xs)  # A mesh of one device.
         return super().resides(xs, target)
@@ -200,8 +203,8 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
         advice = 'For 64-bit types, call jax.config.update("jax_enable_x64", True).'
         return advice if dtype in _WIDE else ""
 
-    @interrupts.held()  # As in an upload.
-    def to(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any] | None:
+    @interrupts.held()  # JAX may drop a Ctrl-C here, as it does in `upload`.
+    def to(self, xs: list[jax.Array], target: Target, dtype: str | None) -> list[jax.Array] | None:
         native = self.native(target)
         DRIVER.check_threads()
         spans_processes = not getattr(native, "is_fully_addressable", True)
@@ -231,7 +234,7 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
             ]
         return moved
 
-    def export(self, xs: list[Any], leaving: bool) -> list[Any]:
+    def export(self, xs: list[jax.Array], leaving: bool) -> list[np.ndarray]:
         if any(issubclass(cls, Tracer) for cls in set(map(type, xs))):
             raise LeafError(
                 "is being traced by JAX, and no gradient or value could follow it into "
@@ -248,7 +251,7 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
         # What `asarray` gives is JAX's own memory, and read-only.
         return list(map(np.array if leaving else np.asarray, xs))
 
-    def upload(self, hosts: list[Any], target: Target, dtype: str | None) -> list[Any]:
+    def upload(self, hosts: list[np.ndarray], target: Target, dtype: str | None) -> list[jax.Array]:
         native, staged = self.native(target), host.target_dtype(hosts[0], dtype)
         if not getattr(native, "is_fully_addressable", True):
             return [_from_local_part(x.astype(staged), for_rank(native, x.ndim)) for x in hosts]
@@ -263,31 +266,31 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
                 return upload(hosts, staged, None)
         return upload(hosts, staged, as_sharding(native))
 
-    def largest(self, x: Any) -> float:
+    def largest(self, x: jax.Array) -> float:
         if isinstance(x, Tracer):  # Under `jit` it has no values yet.
             x = x.to_concrete_value()
         return 0 if x is None else super().largest(x)
 
-    def smallest(self, x: Any, with_zeros: bool) -> float:
+    def smallest(self, x: jax.Array, with_zeros: bool) -> float:
         if isinstance(x, Tracer):
             x = x.to_concrete_value()
         if x is None:
             return np.inf
         return float(jnp.abs(x).min(initial=np.inf, where=None if with_zeros else x != 0))
 
-    def copy(self, x: Any) -> Any:
+    def copy(self, x: jax.Array) -> jax.Array:
         if isinstance(x, Tracer):
             return x
         # Unlike `x.copy()`, this compiles nothing for a new shape.
         return jax.device_put(x, x.sharding if x.committed else None, may_alias=False)
 
-    def spans(self, x: Any) -> list[tuple[Hashable, int, int]]:
+    def spans(self, x: jax.Array) -> list[tuple[Hashable, int, int]]:
         if isinstance(x, Tracer) or not x.size:
             return []
         buffers = (x if isinstance(x.dtype, np.dtype) else self.to_words(x)).addressable_shards
         return [((shard.device, shard.data.unsafe_buffer_pointer()), 0, 1) for shard in buffers]
 
-    def addresses(self, x: Any) -> list[tuple[Hashable, int, int]]:
+    def addresses(self, x: jax.Array) -> list[tuple[Hashable, int, int]]:
         if isinstance(x, Tracer) or not x.size:
             return []
         shards = (x if isinstance(x.dtype, np.dtype) else self.to_words(x)).addressable_shards
@@ -297,10 +300,10 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
             found.append(((self.place(part), 0), start, start + part.nbytes))
         return found
 
-    def lend(self, x: Any, shared: bool) -> Any:
+    def lend(self, x: jax.Array, shared: bool) -> jax.Array | None:
         return None if isinstance(x, Tracer) or not x.size else x
 
-    def borrow(self, lent: Any) -> Any:
+    def borrow(self, lent: Any) -> jax.Array | None:
         if lent.__dlpack_device__()[0] == MANAGED_MEMORY:
             return None
         # XLA gives borrowed memory back while queued work may still read it, and aborts if
@@ -309,10 +312,10 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
             view = jax.dlpack.from_dlpack(lent)
             return jnp.copy(view).block_until_ready()
 
-    def to_words(self, x: Any) -> Any:
+    def to_words(self, x: jax.Array) -> jax.Array:
         return jax.random.key_data(x)
 
-    def from_bytes(self, data: Any, dtype: Any) -> Any:
+    def from_bytes(self, data: np.ndarray, dtype: Any) -> jax.Array:
         words = np.array(data, order="C").view(np.uint32)
         return jax.random.wrap_key_data(words, impl=dtype.removeprefix("key<").removesuffix(">"))
 
@@ -320,12 +323,12 @@ class JAXMover(Mover, Lending, OwnDtypes, Random, Threaded):
         DRIVER.check_threads()
         return JAXSampler(self.native(target), seed)
 
-    def prefetching(self, target: Target) -> AbstractContextManager[Any]:
+    def prefetching(self, target: Target) -> AbstractContextManager[object]:
         # `with jax.enable_x64()` reaches only the thread that entered it.
         return jax.enable_x64(jax.config.jax_enable_x64)  # type: ignore[no-any-return]
 
 
-def _cast(xs: list[Any], dtype: str) -> list[Any]:
+def _cast(xs: list[jax.Array], dtype: str) -> list[jax.Array]:
     """The arrays have one sharding. JAX 0.12 can't compute on those in the host's memory."""
     source = _sharding(xs[0])
     if source is None or source.memory_kind != "pinned_host":
@@ -334,7 +337,7 @@ def _cast(xs: list[Any], dtype: str) -> list[Any]:
     return [jax.device_put(jax.device_put(x, usable).astype(dtype), source) for x in xs]
 
 
-def _from_local_part(part: Any, native: Any) -> Any:
+def _from_local_part(part: np.ndarray, native: Sharding) -> jax.Array:
     try:
         return jax.make_array_from_process_local_data(native, part)
     except (ValueError, IndexError) as error:

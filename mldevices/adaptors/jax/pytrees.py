@@ -16,7 +16,7 @@ class PyTree(Structure):
 
     owns_all = True  # As in `jax.tree.map`.
 
-    def static(self, obj: Any) -> Collection[str]:
+    def static(self, obj: object) -> Collection[str]:
         keyed, tree = jax.tree_util.tree_flatten_with_path(obj, is_leaf=lambda x: x is not obj)
         _, aux = tree.node_data()
         named = {getattr(path[0], "name", None) for path, _ in keyed}
@@ -37,7 +37,7 @@ class PyTree(Structure):
         }
 
 
-def _flatten(obj: Any) -> tuple[Any, Any]:
+def _flatten(obj: object) -> tuple[Any, Any]:
     return jax.tree_util.tree_flatten(obj, is_leaf=lambda x: x is not obj)  # type: ignore[no-any-return]
 
 

@@ -1,9 +1,8 @@
 """What stands for arrays in JAX: a `ShapeDtypeStruct`, a sharding, and a tree of shardings."""
 
-from typing import Any
-
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, Sharding
 
 from mldevices.adaptors.arrays import Abstract
 from mldevices.adaptors.plan import Request
@@ -18,14 +17,12 @@ from mldevices.devices.named import xla_device
 from mldevices.devices.values import Device
 from mldevices.errors import LeafError
 
-NamedSharding = jax.sharding.NamedSharding
 
-
-def as_sharding(native: Any) -> Any:
+def as_sharding(native: jax.Device | Sharding) -> Sharding:
     return shardings.on_device(native) if isinstance(native, jax.Device) else native
 
 
-def for_rank(native: Any, ndim: int) -> Any:
+def for_rank(native: jax.Device | Sharding | None, ndim: int) -> jax.Device | Sharding | None:
     """An array with fewer axes than a spec has is replicated."""
     if isinstance(native, NamedSharding) and ndim < len(native.spec):
         whole = jax.sharding.PartitionSpec()
@@ -33,7 +30,7 @@ def for_rank(native: Any, ndim: int) -> Any:
     return native
 
 
-def fitted(native: Any, shape: Shape) -> Any:
+def fitted(native: jax.Device | Sharding | None, shape: Shape) -> jax.Device | Sharding | None:
     """Return the device or sharding for an array of `shape`, or say why there is none."""
     native = for_rank(native, len(shape))
     if isinstance(native, NamedSharding):
@@ -51,7 +48,7 @@ def fitted(native: Any, shape: Shape) -> Any:
 
 
 class Struct(Abstract):
-    def update(self, x: Any, request: Request) -> Any:
+    def update(self, x: jax.ShapeDtypeStruct, request: Request) -> jax.ShapeDtypeStruct:
         target, dtype = request.target, x.dtype
         if target.library not in (None, "jax") or detection.why_not("jax", target.place):
             return x
@@ -71,7 +68,7 @@ class Prefix:
     def __init__(self, devices: dict[Path, Device]) -> None:
         self._devices = devices
 
-    def __call__(self, path: Path, leaf: Any) -> Device:
+    def __call__(self, path: Path, leaf: object) -> Device:
         for length in range(len(path), -1, -1):
             if path[:length] in self._devices:
                 return self._devices[path[:length]]
@@ -81,7 +78,7 @@ class Prefix:
         )
 
 
-def read(tree: Any) -> Prefix | None:
+def read(tree: object) -> Prefix | None:
     """Return None if `tree` is not a container of shardings."""
     graph = Graph(tree, keep=lambda obj, kind, parent: kind in (A_DEVICE, A_SHARDING))
     devices: dict[Path, Device] = {}

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +19,13 @@ from mldevices.devices.places import Place
 class JAXSparse(Sparse):
     formats = ("coo", "csr")
 
-    def form(self, x: Any) -> Origin:
+    def form(self, x: BCOO | BCSR) -> Origin:
         return Origin("coo" if isinstance(x, BCOO) else "csr")
 
-    def arrays(self, x: Any) -> Sequence[Any]:
+    def arrays(self, x: BCOO | BCSR) -> Sequence[jax.Array]:
         return [x.data, x.indices] if isinstance(x, BCOO) else [x.data, x.indices, x.indptr]
 
-    def split(self, x: Any, leaving: bool) -> SparseArray:
+    def split(self, x: BCOO | BCSR, leaving: bool) -> SparseArray:
         # Each operation in JAX would be compiled for this number of entries.
         data, indices, *rest = [MOVER.export([a], leaving=False)[0] for a in self.arrays(x)]
         order = (x.indices_sorted, x.unique_indices)
@@ -56,7 +55,7 @@ class JAXSparse(Sparse):
     def accepts(self, parts: SparseArray, dtype: str, place: Place) -> bool:
         return parts.format in self.formats or sparse.is_simple(parts)
 
-    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+    def plan(self, x: BCOO | BCSR, request: Request, plan: Plan) -> Result | None:
         route = plan.route(MOVER, x.data, request)
         if route.idle or route.dst is not MOVER:
             return super().plan(x, request, plan)
@@ -66,7 +65,7 @@ class JAXSparse(Sparse):
             *(plan.add(i, request._replace(dtype=None)) for i in index),
         ]
 
-        def finish() -> Any:
+        def finish() -> BCOO | BCSR:
             moved = type(x).tree_unflatten(x.tree_flatten()[1], [result() for result in results])
             return self.remember(moved, self.origin(x))
 
@@ -81,7 +80,7 @@ class JAXSparse(Sparse):
             return replace(parts, coords=(jnp.stack(parts.coords, axis=-1),))
         return replace(parts, coords=(np.stack(plan.fetch(list(parts.coords)), axis=-1),))
 
-    def join(self, parts: SparseArray, origin: Origin) -> Any:
+    def join(self, parts: SparseArray, origin: Origin) -> BCOO | BCSR:
         flags = dict(zip(("indices_sorted", "unique_indices"), parts._order, strict=True))
         cls = BCSR if parts.format == "csr" else BCOO
         # The constructors check each part again, which takes longer than a small upload.

@@ -54,13 +54,13 @@ _STORES = {
 
 
 class OpenCLSampler(Sampler):
-    def __init__(self, queue: Any, seed: int) -> None:
+    def __init__(self, queue: cl.CommandQueue, seed: int) -> None:
         self.native = PhiloxGenerator(queue.context, seed=seed)
         self._queue, self._seed, self._calls = queue, seed, 0
-        self._kernels: dict[tuple[str, str], Any] = {}
+        self._kernels: dict[tuple[str, str], cl.Kernel] = {}
         self._lock = threading.Lock()
 
-    def _kernel(self, law: str, dtype: str) -> Any:
+    def _kernel(self, law: str, dtype: str) -> cl.Kernel:
         if (law, dtype) not in self._kernels:
             real, real_bits = ("double", 53) if dtype == "float64" else ("float", 24)
             macros = {
@@ -76,7 +76,7 @@ class OpenCLSampler(Sampler):
             self._kernels[law, dtype] = cl.Kernel(program, "draw")
         return self._kernels[law, dtype]
 
-    def _draw(self, law: str, shape: Shape, dtype: str, low: int = 0, span: int = 0) -> Any:
+    def _draw(self, law: str, shape: Shape, dtype: str, low: int = 0, span: int = 0) -> Array:
         out = Array(self._queue, shape, host.numpy_dtype(dtype))
         with self._lock:
             self._calls += 1
@@ -86,13 +86,13 @@ class OpenCLSampler(Sampler):
                 out.add_event(self._kernel(law, dtype)(self._queue, (out.size,), None, *arguments))
         return out
 
-    def uniform(self, shape: Shape, dtype: str) -> Any:
+    def uniform(self, shape: Shape, dtype: str) -> Array:
         return self._draw("uniform", shape, dtype)
 
-    def normal(self, shape: Shape, dtype: str) -> Any:
+    def normal(self, shape: Shape, dtype: str) -> Array:
         return self._draw("normal", shape, dtype)
 
-    def integers(self, low: int, high: int, shape: Shape, dtype: str) -> Any:
+    def integers(self, low: int, high: int, shape: Shape, dtype: str) -> Array:
         return self._draw("integers", shape, dtype, low, high - low)
 
 
@@ -100,24 +100,24 @@ class OpenCLMover(Mover, Random, Views):
     pickles = False
     transposes = False
 
-    def dtype(self, x: Any) -> str:
+    def dtype(self, x: Array) -> str:
         return host.dtype_name(x.dtype)
 
-    def place(self, x: Any) -> Place:
+    def place(self, x: Array) -> Place:
         transfers.check_alive([x])
         return DRIVER.place_of(x.context.devices[0] if x.queue is None else x.queue.device)
 
-    def handle(self, x: Any) -> Any:
+    def handle(self, x: Array) -> cl.CommandQueue:
         return transfers.queue_of(x)
 
-    def groups(self, xs: list[Any]) -> dict[Hashable, list[Any]]:
+    def groups(self, xs: list[Array]) -> dict[Hashable, list[Array]]:
         transfers.check_alive(xs)
         return grouped([(x.dtype, x.queue or x.context) for x in xs], xs)
 
-    def places(self, xs: Sequence[Any]) -> set[Place]:
+    def places(self, xs: Sequence[Array]) -> set[Place]:
         return {self.place(group[0]) for group in self.groups(list(xs)).values()}
 
-    def resides(self, xs: Sequence[Any], target: Target) -> bool:
+    def resides(self, xs: Sequence[Array], target: Target) -> bool:
         queue = target.handle
         # PyOpenCL won't combine arrays of two queues, even on one device.
         foreign = isinstance(queue, cl.CommandQueue) and any(
@@ -133,7 +133,7 @@ class OpenCLMover(Mover, Random, Views):
     def why_not_held(self, dtype: str) -> str:
         return host.why_numpy_lacks(dtype)
 
-    def to(self, xs: list[Any], target: Target, dtype: str | None) -> list[Any]:
+    def to(self, xs: list[Array], target: Target, dtype: str | None) -> list[Array]:
         # OpenCL can't copy between contexts, and has no casts for 16-bit floats.
         queue = (
             self.native(target) if target.place.backend == "opencl" else transfers.queue_of(xs[0])
@@ -141,13 +141,13 @@ class OpenCLMover(Mover, Random, Views):
         hosts = transfers.download(xs)
         return transfers.upload(hosts, queue, host.target_dtype(hosts[0], dtype))
 
-    def export(self, xs: list[Any], leaving: bool) -> list[Any]:
+    def export(self, xs: list[Array], leaving: bool) -> list[np.ndarray]:
         return transfers.download(xs)
 
-    def upload(self, hosts: list[Any], target: Target, dtype: str | None) -> list[Any]:
+    def upload(self, hosts: list[np.ndarray], target: Target, dtype: str | None) -> list[Array]:
         return transfers.upload(hosts, self.native(target), host.target_dtype(hosts[0], dtype))
 
-    def copy(self, x: Any) -> Any:
+    def copy(self, x: Array) -> Array:
         queue = transfers.queue_of(x)
         if not x.flags.c_contiguous:
             return transfers.upload(transfers.download([x]), queue, x.dtype)[0]
@@ -155,10 +155,10 @@ class OpenCLMover(Mover, Random, Views):
         copied.finish()
         return copied
 
-    def has_layout(self, x: Any, target: Target) -> bool:
+    def has_layout(self, x: Array, target: Target) -> bool:
         return target.memory_format != "contiguous" or bool(x.flags.c_contiguous)
 
-    def with_layout(self, x: Any, target: Target) -> Any:
+    def with_layout(self, x: Array, target: Target) -> Array:
         (values,) = transfers.download([x])
         return transfers.upload([values], transfers.queue_of(x), x.dtype)[0]
 
@@ -166,10 +166,10 @@ class OpenCLMover(Mover, Random, Views):
         # Its kernels can't be made for 16-bit floats.
         return self.holds(dtype, place) and dtype in host.STANDARD and dtype != "float16"
 
-    def may_overlap(self, xs: Sequence[Any]) -> bool:
+    def may_overlap(self, xs: Sequence[Array]) -> bool:
         return len({id(x.base_data) for x in xs}) < len(xs)
 
-    def layout(self, x: Any) -> Layout | None:
+    def layout(self, x: Array) -> Layout | None:
         return Layout(id(x.base_data), x.offset, x.shape, x.strides, x.dtype.itemsize)
 
     def can_view(self, layout: Layout, offset: int) -> bool:
@@ -177,7 +177,7 @@ class OpenCLMover(Mover, Random, Views):
         steps = [step for step, n in zip(layout.strides, layout.shape, strict=True) if n > 1]
         return not offset and steps == sorted(steps, reverse=True) and host.is_dense(*layout[2:])
 
-    def view(self, base: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+    def view(self, base: Array, shape: Shape, strides: Shape, offset: int) -> Array:
         steps = tuple(step * base.dtype.itemsize for step in strides)
         return Array(
             base.queue, shape, base.dtype, strides=steps, data=base.base_data, events=base.events

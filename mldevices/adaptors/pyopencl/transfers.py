@@ -30,7 +30,7 @@ _released: dict[int, Any] = {}
 
 
 class Buffer(cl.Buffer):
-    """Touching a released buffer crashes the process, and PyOpenCL's own don't tell."""
+    """A buffer that records its release. Touching a released buffer crashes the process."""
 
     __slots__ = ("__weakref__",)
 
@@ -40,7 +40,7 @@ class Buffer(cl.Buffer):
 
 
 class _Pooled(PooledBuffer):
-    """Once released, its memory is another array's. It can't have weak references."""
+    """A pooled buffer that records its release, by a token, as it can have no weak reference."""
 
     __slots__ = ()
 
@@ -54,7 +54,7 @@ class _Token:
     """Lives as long as the buffer that has it."""
 
 
-def check_alive(xs: Sequence[Any]) -> None:
+def check_alive(xs: Sequence[Array]) -> None:
     if _released and not _released.keys().isdisjoint(id(x.base_data) for x in xs):
         raise LeafError("is an OpenCL array whose buffer was released. Make the array again.")
 
@@ -62,7 +62,7 @@ def check_alive(xs: Sequence[Any]) -> None:
 class Pool:
     """Large buffers of one queue. What it manages, lent or idle, stays under a limit."""
 
-    def __init__(self, queue: Any) -> None:
+    def __init__(self, queue: cl.CommandQueue) -> None:
         self.memory = MemoryPool(ImmediateAllocator(queue))
         self.limit = min(queue.device.global_mem_size // 4, _MAX_POOL)
         self._total = queue.device.global_mem_size
@@ -70,7 +70,7 @@ class Pool:
         self.unpooled: dict[int, weakref.ref[Buffer]] = {}
         self._lock = threading.Lock()
         # For each buffer, the event list of its last array, which that array's views share.
-        self._events: dict[int, list[Any]] = {}
+        self._events: dict[int, list[cl.Event]] = {}
 
     def make_room(self, nbytes: int) -> int:
         """Free the idle buffers if `nbytes` more would not fit. Return the bytes in use."""
@@ -81,7 +81,7 @@ class Pool:
                 self._empty()
             return int(used + self.memory.active_bytes)
 
-    def take(self, nbytes: int, events: list[Any]) -> Any:
+    def take(self, nbytes: int, events: list[cl.Event]) -> PooledBuffer | None:
         """Return a buffer for the array that has `events`, or None if the pool is full."""
         memory = self.memory
         with self._lock:
@@ -121,23 +121,23 @@ class Pool:
             self._empty()
 
 
-_pools: dict[Any, Pool] = {}
+_pools: dict[cl.CommandQueue, Pool] = {}
 
 
-def pool_of(queue: Any) -> Pool | None:
+def pool_of(queue: cl.CommandQueue) -> Pool | None:
     """Return the pool of one of our own queues. A user's context is not kept alive by one."""
     if queue not in _pools and queue in DRIVER.queues.values():
         _pools.setdefault(queue, Pool(queue))
     return _pools.get(queue)
 
 
-def empty_pool(queue: Any) -> None:
+def empty_pool(queue: cl.CommandQueue) -> None:
     for own, pool in list(_pools.items()):
         if own.device == queue.device:
             pool.empty()
 
 
-def allocate(queue: Any, nbytes: int, events: list[Any]) -> Any:
+def allocate(queue: cl.CommandQueue, nbytes: int, events: list[cl.Event]) -> PooledBuffer | Buffer:
     """Return a large, empty buffer."""
     pool = pool_of(queue)
     # Some drivers hand out more than the device has, and fail in a later kernel or never.
@@ -157,14 +157,14 @@ _COPY = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
 CHUNK = 2 << 20
 
 
-def queue_of(x: Any) -> Any:
+def queue_of(x: Array) -> cl.CommandQueue:
     if x.queue is not None:
         return x.queue
     own = (queue for queue in list(DRIVER.queues.values()) if queue.context == x.context)
     return next(own, None) or cl.CommandQueue(x.context)
 
 
-def upload(hosts: list[Any], queue: Any, dtype: Any) -> list[Any]:
+def upload(hosts: list[np.ndarray], queue: cl.CommandQueue, dtype: np.dtype) -> list[Array]:
     """Return arrays in C order. PyOpenCL's arithmetic pairs elements by their place in memory."""
     try:
         return _upload(hosts, queue, dtype)
@@ -173,7 +173,7 @@ def upload(hosts: list[Any], queue: Any, dtype: Any) -> list[Any]:
     return _upload(hosts, queue, dtype)
 
 
-def _upload(hosts: list[Any], queue: Any, dtype: Any) -> list[Any]:
+def _upload(hosts: list[np.ndarray], queue: cl.CommandQueue, dtype: np.dtype) -> list[Array]:
     context, results = queue.context, []
     limit = LARGE // max(dtype.itemsize, 1)
     for x in hosts:
@@ -187,15 +187,15 @@ def _upload(hosts: list[Any], queue: Any, dtype: Any) -> list[Any]:
     return results
 
 
-def _upload_large(x: Any, queue: Any, dtype: Any) -> Any:
-    events: list[Any] = []
+def _upload_large(x: np.ndarray, queue: cl.CommandQueue, dtype: np.dtype) -> Array:
+    events: list[cl.Event] = []
     data = allocate(queue, x.size * dtype.itemsize, events)
     result = Array(queue, x.shape, dtype, data=data, events=events)
     if x.dtype == dtype and x.flags.c_contiguous:
         cl.enqueue_copy(queue, data, x)
         return result
     # One piece is cast while the last is sent. Dropping an event would wait for it.
-    sent: list[Any] = []
+    sent: list[cl.Event] = []
     count = max(CHUNK // 2 // dtype.itemsize, 1)
     ring = Ring(count * dtype.itemsize, partial(np.empty, dtype=np.uint8), lambda: sent[-1].wait)
     offset = 0
@@ -208,12 +208,12 @@ def _upload_large(x: Any, queue: Any, dtype: Any) -> Any:
     return result
 
 
-def download(xs: list[Any]) -> list[Any]:
+def download(xs: list[Array]) -> list[np.ndarray]:
     """Queue all the reads, then wait once."""
     queue, results, reads = queue_of(xs[0]), [], []
     read_buffer = private.buffer_reader()
     for x in xs:
-        if x.events:  # Giving them to the read would slow it, even once they have ended.
+        if x.events:  # Waiting here is quicker than passing the events to the read.
             x.finish()
         into = result = np.empty(x.shape, x.dtype)
         if not x.nbytes:
@@ -247,7 +247,7 @@ def _read(
     return cl.enqueue_copy(queue, into, window, wait_for=after, is_blocking=block)
 
 
-def _download_strided(x: Any, queue: Any) -> Any:
+def _download_strided(x: Array, queue: cl.CommandQueue) -> np.ndarray:
     result = np.empty(x.shape, x.dtype)
     read = partial(_read, queue, x.base_data, after=None, block=True)
     pending = [(result, x.offset)]

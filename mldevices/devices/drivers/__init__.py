@@ -89,7 +89,7 @@ class VirtualDevice(NamedTuple):
     It is never chosen unasked, and its memory is the host's.
     """
 
-    native: Any
+    native: object
     lacks: Callable[[str], bool]
     memory: Callable[[], tuple[int | None, int | None]]
 
@@ -128,26 +128,26 @@ class Driver:
         """Return why `place` is out of reach, where a probe of its backend wouldn't show it."""
         return None
 
-    def parse(self, native: Any) -> tuple[Place, Any] | None:
+    def parse(self, native: object) -> tuple[Place, Any] | None:
         """Return the place and handle that one of this library's objects, or a name, means."""
         return None
 
-    def identify(self, named: Place, handle: Any) -> Place:
+    def identify(self, named: Place, handle: object) -> Place:
         """Return the place's usual name, where this library knows it by another."""
         return named
 
-    def native(self, place: Place, handle: Any = None) -> Any:
+    def native(self, place: Place, handle: object = None) -> Any:
         raise NotImplementedError
 
     def spell(self, place: Place) -> str:
         """Return a place as this library's users write it."""
         return str(place)
 
-    def model(self, place: Place, handle: Any) -> str:
+    def model(self, place: Place, handle: object) -> str:
         """Return the hardware's name."""
         return str(place)
 
-    def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
+    def memory_info(self, place: Place, handle: object) -> MemoryInfo:
         if place in self.virtual:
             return MemoryInfo(*self.virtual[place].memory())
         return MemoryInfo(None, None)
@@ -159,14 +159,14 @@ class Driver:
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError)
 
-    def synchronize(self, place: Place, handle: Any) -> None:
+    def synchronize(self, place: Place, handle: object) -> None:
         """Wait for queued work."""
 
-    def empty_cache(self, place: Place, handle: Any) -> None:
+    def empty_cache(self, place: Place, handle: object) -> None:
         for empty in self.caches:
             empty(place)
 
-    def make_current(self, place: Place, handle: Any) -> None:
+    def make_current(self, place: Place, handle: object) -> None:
         """Make `place` the library's default."""
 
     def current(self, backend: str) -> int | None:

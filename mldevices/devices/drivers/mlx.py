@@ -1,11 +1,16 @@
 """The devices that MLX reaches."""
 
+from __future__ import annotations
+
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 from mldevices.devices.drivers import Driver, MemoryInfo, Probe, counted
 from mldevices.devices.places import HOST, Place
 from mldevices.errors import DeviceError
+
+if TYPE_CHECKING:
+    import mlx.core
 
 METAL, CUDA = Place("metal"), Place("cuda")
 
@@ -18,7 +23,7 @@ class MLXDriver(Driver):
     def probe(self, backend: str) -> Probe:
         return counted(int(self.lib.metal.is_available()), "no Metal GPU found")
 
-    def parse(self, native: Any) -> tuple[Place, Any] | None:
+    def parse(self, native: object) -> tuple[Place, None] | None:
         mx = self.lib
         if not isinstance(native, mx.Device | mx.DeviceType):
             return None
@@ -37,29 +42,29 @@ class MLXDriver(Driver):
             return METAL
         return CUDA if self.lib.cuda.is_available() else None
 
-    def native(self, place: Place, handle: Any = None) -> Any:
+    def native(self, place: Place, handle: object = None) -> mlx.core.Device:
         mx = self.lib
         if place.backend == "unknown":
             return mx.default_device()
         return mx.Device(mx.cpu if place == HOST else mx.gpu)
 
-    def model(self, place: Place, handle: Any) -> str:
+    def model(self, place: Place, handle: object) -> str:
         return str(self.lib.device_info(self.native(place))["device_name"])
 
-    def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
+    def memory_info(self, place: Place, handle: object) -> MemoryInfo:
         mx = self.lib
         total = mx.device_info(self.native(place)).get("max_recommended_working_set_size")
         if total is None:
             return MemoryInfo(None, None)
         return MemoryInfo(max(total - mx.get_active_memory() - mx.get_cache_memory(), 0), total)
 
-    def synchronize(self, place: Place, handle: Any) -> None:
+    def synchronize(self, place: Place, handle: object) -> None:
         self.lib.synchronize(self.lib.default_stream(self.native(place)))
 
-    def empty_cache(self, place: Place, handle: Any) -> None:
+    def empty_cache(self, place: Place, handle: object) -> None:
         self.lib.clear_cache()
 
-    def make_current(self, place: Place, handle: Any) -> None:
+    def make_current(self, place: Place, handle: object) -> None:
         self.lib.set_default_device(self.native(place))
 
 

@@ -49,21 +49,21 @@ class PluginDriver(Driver):
             None if place in places else f"its places are: {', '.join(map(str, places)) or 'none'}"
         )
 
-    def parse(self, native: Any) -> tuple[Place, Any] | None:
+    def parse(self, native: object) -> tuple[Place, object] | None:
         try:
             known = isinstance(native, str) and any(p.detail == native for p in self.places())
         except Exception as error:  # One broken plug-in must not hide the others.
             raise_if_interrupt(error)
             return None
-        return (Place("plugin", 0, native), None) if known else None
+        return (Place("plugin", 0, str(native)), None) if known else None
 
-    def native(self, place: Place, handle: Any = None) -> Any:
+    def native(self, place: Place, handle: object = None) -> object:
         return str(place)
 
-    def synchronize(self, place: Place, handle: Any) -> None:
+    def synchronize(self, place: Place, handle: object) -> None:
         self.plugin.synchronize(str(place))
 
-    def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
+    def memory_info(self, place: Place, handle: object) -> MemoryInfo:
         return MemoryInfo(*self.plugin.memory_info(str(place)))
 
 
@@ -81,11 +81,11 @@ class ProtocolDriver(PluginDriver):
     def namespace(self) -> Any:
         return self.lib if hasattr(self.lib, "__array_api_version__") else self.seen_namespace
 
-    def devices(self) -> list[Any]:
+    def devices(self) -> list[object]:
         info = getattr(self.namespace, "__array_namespace_info__", None)
         return list(info().devices()) if info else []
 
-    def _listed(self, device: Any) -> Place:
+    def _listed(self, device: object) -> Place:
         devices = self.devices()
         index = devices.index(device) if device in devices else 0
         on_host = index == 0 and (device not in devices or "cpu" in words(str(device)))
@@ -105,18 +105,18 @@ class ProtocolDriver(PluginDriver):
         # No protocol lists GPUs by DLPack's names, so only an upload can tell.
         return None if place.backend in GPU_BACKENDS else super().why_not(place)
 
-    def parse(self, native: Any) -> tuple[Place, Any] | None:
+    def parse(self, native: object) -> tuple[Place, object] | None:
         if package_of(type(native)) == self.name and native in self.devices():
             return self._listed(native), native
         return super().parse(native)
 
-    def synchronize(self, place: Place, handle: Any) -> None:
+    def synchronize(self, place: Place, handle: object) -> None:
         """The protocols have no way to wait."""
 
-    def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
+    def memory_info(self, place: Place, handle: object) -> MemoryInfo:
         return MemoryInfo(None, None)
 
-    def native(self, place: Place, handle: Any = None) -> Any:
+    def native(self, place: Place, handle: object = None) -> object:
         """Return the library's device, or None if it is not known."""
         listed = (device for device in self.devices() if self._listed(device) == place)
         return next(listed, None if place == HOST else handle)

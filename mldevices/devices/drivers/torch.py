@@ -1,12 +1,17 @@
 """The devices that torch reaches."""
 
+from __future__ import annotations
+
 import ctypes
 import sys
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mldevices.devices.drivers import ROCM_BUILD, Driver, MemoryInfo, Probe, counted
 from mldevices.devices.places import HOST, NOWHERE, TORCH_TYPES, Place, Target
+
+if TYPE_CHECKING:
+    import torch
 
 
 class TorchDriver(Driver):
@@ -57,7 +62,7 @@ class TorchDriver(Driver):
     def _plugin(self) -> str:
         return str(self.lib.device("privateuseone").type)
 
-    def place_of(self, device: Any) -> Place:
+    def place_of(self, device: torch.device) -> Place:
         kind, index = device.type, device.index or 0
         if kind == "cpu":
             return HOST
@@ -70,7 +75,7 @@ class TorchDriver(Driver):
                 return Place(backend, index)
         return Place("plugin", index, kind)
 
-    def parse(self, native: Any) -> tuple[Place, Any] | None:
+    def parse(self, native: Any) -> tuple[Place, None] | None:
         torch = self.lib
         if isinstance(native, str):
             known = native == self._plugin() and hasattr(torch, native)
@@ -82,21 +87,21 @@ class TorchDriver(Driver):
             place = place._replace(index=self.current(place.backend) or 0)
         return place, None
 
-    def native(self, place: Place, handle: Any = None) -> Any:
+    def native(self, place: Place, handle: object = None) -> torch.device:
         return _device_at(place)
 
     def spell(self, place: Place) -> str:
         return str(self.native(place))
 
-    def _call(self, place: Place, function: str, *args: Any) -> Any:
+    def _call(self, place: Place, function: str, *args: object) -> Any:
         """Call `torch.cuda.<function>` or its like, if that kind of device has it."""
         found = getattr(getattr(self.lib, self.native(place).type, None), function, None)
         return found(*args) if found else None
 
-    def model(self, place: Place, handle: Any) -> str:
+    def model(self, place: Place, handle: object) -> str:
         return str(self._call(place, "get_device_name", place.index) or self.native(place))
 
-    def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
+    def memory_info(self, place: Place, handle: object) -> MemoryInfo:
         if place.backend == "metal":
             total = self.lib.mps.recommended_max_memory()
             return MemoryInfo(max(total - self.lib.mps.driver_allocated_memory(), 0), total)
@@ -108,17 +113,17 @@ class TorchDriver(Driver):
         # CUDA's code is an attribute. The CPU's allocator gives its errno only in the text.
         return getattr(error, "error_code", None) == 2 or "Error code 12 (" in str(error)
 
-    def synchronize(self, place: Place, handle: Any) -> None:
+    def synchronize(self, place: Place, handle: object) -> None:
         if place.backend == "metal":
             self.lib.mps.synchronize()
         elif place != HOST and self._call(place, "is_initialized") is not False:
             self._call(place, "synchronize", place.index)
 
-    def empty_cache(self, place: Place, handle: Any) -> None:
+    def empty_cache(self, place: Place, handle: object) -> None:
         super().empty_cache(place, handle)
         self._call(place, "empty_cache")
 
-    def make_current(self, place: Place, handle: Any) -> None:
+    def make_current(self, place: Place, handle: object) -> None:
         if place != HOST:
             self._call(place, "set_device", place.index)
 
@@ -136,7 +141,7 @@ class TorchDriver(Driver):
 
 
 @cache
-def _device_at(place: Place) -> Any:
+def _device_at(place: Place) -> torch.device:
     backend, index, detail = place
     if backend in ("cpu", "unknown"):
         return DRIVER.lib.device("cpu")
@@ -144,7 +149,7 @@ def _device_at(place: Place) -> Any:
 
 
 def _why_driver_is_too_old(built: str) -> str | None:
-    """NVML counts GPUs whatever their driver. Asking for its version starts nothing."""
+    """Compare the driver with torch's build, as NVML also counts GPUs whose driver is too old."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:

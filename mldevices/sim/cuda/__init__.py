@@ -8,6 +8,7 @@ This module has what passes between the launcher and those processes: settings, 
 import json
 import os
 import tempfile
+from ctypes import PyDLL
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,7 +48,7 @@ def settings() -> Settings:
     return Settings(*json.loads(os.environ[recorder.CUDA_VARIABLE]))
 
 
-def start_report(runtime: Any) -> None:
+def start_report(runtime: PyDLL) -> None:
     """Note that this process has put something on a GPU, and write its figures when it ends."""
     given = settings()
     if not os.path.isdir(given.results):  # It has outlived the command.

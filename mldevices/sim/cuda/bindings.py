@@ -3,19 +3,25 @@
 This is imported while torch is, so at first only `torch._C` can be used.
 """
 
+from __future__ import annotations
+
 import inspect
 import os
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from ctypes import PyDLL
 from functools import wraps
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from mldevices.devices.hooks import when_imported
 from mldevices.sim import recorder
 from mldevices.sim.cuda import settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 torch: Any = sys.modules["torch"]
 _C: Any = sys.modules["torch._C"]
@@ -42,7 +48,7 @@ _LACKING = {
 
 
 def lacking(what: str) -> Callable[..., NoReturn]:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError(f"Simulated CUDA has no {what}.")
 
     return refuse
@@ -53,10 +59,10 @@ def is_in_bad_fork() -> bool:
 
 
 class Stream(_C.Stream):
-    def __new__(cls, priority: int = 0, **identity: Any) -> Any:
+    def __new__(cls, priority: int = 0, **identity: object) -> Self:
         if "stream_ptr" in identity:
             lacking("streams of other libraries")()
-        stream = super().__new__(cls, **identity or {"device": "cuda"})
+        stream: Self = super().__new__(cls, **identity or {"device": "cuda"})
         stream.priority = priority
         return stream
 
@@ -73,15 +79,15 @@ class Stream(_C.Stream):
 
 
 class Event(_C.Event):
-    def __new__(cls, enable_timing: bool = False, **options: Any) -> Any:
-        event = super().__new__(cls, device="cuda")
+    def __new__(cls, enable_timing: bool = False, **options: object) -> Self:
+        event: Self = super().__new__(cls, device="cuda")
         event._is_timed, event._at = enable_timing, None
         return event
 
-    def record(self, stream: Any = None) -> None:
+    def record(self, stream: object = None) -> None:
         self._at = time.perf_counter()
 
-    def elapsed_time(self, end: Any) -> float:
+    def elapsed_time(self, end: Event) -> float:
         """torch's own takes no subclass."""
         if not (self._is_timed and end._is_timed and self._at and end._at):
             raise ValueError("Both events must have enable_timing=True, and have been recorded.")
@@ -137,7 +143,7 @@ def _set_stream(stream_id: int, device_index: int, device_type: int) -> None:
     _C._accelerator_setStream(_C.Stream(**identity))
 
 
-def _memory_stats(gpu: int) -> dict[str, Any]:
+def _memory_stats(gpu: int) -> dict[str, object]:
     stats = _C._accelerator_getDeviceStats(gpu)
     none = dict.fromkeys(("current", "peak", "allocated", "freed"), 0)
     by_pool = dict.fromkeys(("all", "small_pool", "large_pool"), none)
@@ -153,24 +159,26 @@ def _set_sync_debug_mode(mode: int) -> None:
 # For `DataParallel`.
 
 
-def _broadcast(x: Any, gpus: list[int]) -> list[Any]:
+def _broadcast(x: Tensor, gpus: list[int]) -> list[Tensor]:
     return [x.detach().cuda(gpu) for gpu in gpus]
 
 
-def _broadcast_coalesced(xs: list[Any], gpus: list[int], size: int) -> list[list[Any]]:
+def _broadcast_coalesced(xs: list[Tensor], gpus: list[int], size: int) -> list[list[Tensor]]:
     return [[x.detach().cuda(gpu) for x in xs] for gpu in gpus]
 
 
-def _scatter(x: Any, gpus: list[int], sizes: Any, dim: int, streams: Any) -> list[Any]:
+def _scatter(
+    x: Tensor, gpus: list[int], sizes: Sequence[int] | None, dim: int, streams: object
+) -> list[Tensor]:
     pieces = x.split(list(sizes), dim) if sizes else x.chunk(len(gpus), dim)
     return [piece.cuda(gpu, non_blocking=True) for piece, gpu in zip(pieces, gpus)]
 
 
-def _gather(xs: list[Any], dim: int, gpu: int | None) -> Any:
+def _gather(xs: list[Tensor], dim: int, gpu: int | None) -> Tensor:
     return torch.cat([x.cpu() if gpu == -1 else x.cuda(gpu) for x in xs], dim)
 
 
-def install(runtime: Any) -> None:
+def install(runtime: PyDLL) -> None:
     def start() -> None:
         if not _COUNT:
             raise RuntimeError("No CUDA GPUs are available")
@@ -260,7 +268,7 @@ class _OldType(type):
         facts = {"on_host": on_host, "dtype": on_host.dtype, "is_cuda": True}
         return cls(f"torch.cuda.{name}", (), facts)  # `Tensor.type` goes by this name.
 
-    def __call__(cls: Any, *args: Any, device: Any = None) -> Any:
+    def __call__(cls: Any, *args: object, device: object = None) -> Tensor:
         return cls.on_host(*args).cuda(device)
 
     def __instancecheck__(cls, x: Any) -> bool:
@@ -272,7 +280,7 @@ def _use_gloo(c10d: Any) -> None:
     make = c10d._new_process_group_helper
 
     @wraps(make)
-    def make_on_gloo(*args: Any, **kwargs: Any) -> Any:
+    def make_on_gloo(*args: object, **kwargs: object) -> object:
         call = inspect.signature(make).bind(*args, **kwargs)
         if "nccl" in call.arguments["backend"] or call.arguments["backend"] == "undefined":
             call.arguments.update(

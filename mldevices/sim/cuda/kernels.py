@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable
+from ctypes import PyDLL
 from functools import partial
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from mldevices.sim.cuda import bindings, start_report
 from mldevices.sim.torch import (
@@ -35,14 +36,14 @@ def _check(problem: bytes | None) -> None:
 class Cuda(Gpu):
     type, key = "cuda", "CUDA"
 
-    def __init__(self, runtime: Any) -> None:
+    def __init__(self, runtime: PyDLL) -> None:
         self._runtime = runtime
         self._is_used = False
 
     def after_fork(self) -> None:
         self._is_used = False
 
-    def place(self, device: Any) -> Any:
+    def place(self, device: torch.device) -> torch.device:
         return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
     def _start(self) -> None:
@@ -50,7 +51,7 @@ class Cuda(Gpu):
         start_report(self._runtime)
         self._is_used = True
 
-    def adopt(self, host: Any, device: Any) -> Any:
+    def adopt(self, host: Tensor, device: torch.device) -> Tensor:
         if not self._is_used:
             self._start()
         if host.is_nested or host.is_quantized or host.is_mkldnn:
@@ -61,7 +62,7 @@ class Cuda(Gpu):
         _check(self._runtime.adopt(x._cdata, host._cdata, device.index))
         return x
 
-    def expose(self, x: Any) -> Any:
+    def expose(self, x: Tensor) -> Tensor:
         if not self._is_used:
             self._start()
         if x.layout != torch.strided:
@@ -70,7 +71,7 @@ class Cuda(Gpu):
         _check(self._runtime.expose(host._cdata, x._cdata))
         return with_flags_of(x, host)
 
-    def follow(self, x: Any, host: Any) -> None:
+    def follow(self, x: Tensor, host: Tensor) -> None:
         if x.layout == torch.strided:
             return _check(self._runtime.follow(x._cdata, host._cdata))
         new = self.adopt(host.clone(), x.device)
@@ -82,11 +83,11 @@ class Cuda(Gpu):
             for part, values in zip(_parts(x), _parts(new)):
                 part.copy_(values)
 
-    def generator(self, given: Any, device: Any) -> Any:
+    def generator(self, given: torch.Generator | None, device: torch.device) -> torch.Generator:
         return given or torch.cuda.default_generators[device.index]
 
 
-def _parts(x: Any) -> list[Any]:
+def _parts(x: Tensor) -> list[Tensor]:
     if x.is_sparse:
         return [x._indices(), x._values()]
     if x.layout in _BY_ROWS:
@@ -94,7 +95,7 @@ def _parts(x: Any) -> list[Any]:
     return [x.ccol_indices(), x.row_indices(), x.values()]
 
 
-def _assemble(like: Any, parts: list[Any]) -> Any:
+def _assemble(like: Tensor, parts: list[Tensor]) -> Tensor:
     """Return a sparse tensor over `parts`, which it doesn't copy."""
     options = {"dtype": like.dtype, "layout": like.layout, "device": parts[0].device}
     if like.is_sparse:
@@ -108,33 +109,33 @@ def _assemble(like: Any, parts: list[Any]) -> Any:
 # The kernels of `SyncBatchNorm`, which only CUDA has. Channels are on the second axis.
 
 
-def _other_axes(x: Any) -> list[int]:
+def _other_axes(x: Tensor) -> list[int]:
     return [0, *range(2, x.dim())]
 
 
-def _along(x: Any, by_channel: Any) -> Any:
+def _along(x: Tensor, by_channel: Tensor) -> Tensor:
     return by_channel.view(-1, *[1] * (x.dim() - 2))
 
 
-def _wide(x: Any) -> Any:
+def _wide(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
-def _stats(x: Any, eps: float) -> tuple[Any, Any]:
+def _stats(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     variance, mean = torch.var_mean(_wide(x), _other_axes(x), correction=0)
     return mean, (variance + eps).rsqrt()
 
 
 def _gather(
-    x: Any,
-    means: Any,
-    scales: Any,
-    running_mean: Any,
-    running_var: Any,
+    x: Tensor,
+    means: Tensor,
+    scales: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
     momentum: float,
     eps: float,
-    counts: Any,
-) -> tuple[Any, Any]:
+    counts: Tensor,
+) -> tuple[Tensor, Tensor]:
     """Join the figures of all ranks. A scale is one over the standard deviation."""
     total = _wide(counts).sum()
     shares = (counts / total)[:, None]
@@ -146,14 +147,16 @@ def _gather(
     return mean, (variance + eps).rsqrt()
 
 
-def _normalize(x: Any, weight: Any, bias: Any, mean: Any, scale: Any, eps: float) -> Any:
+def _normalize(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, scale: Tensor, eps: float
+) -> Tensor:
     y = (x - _along(x, mean)) * _along(x, scale if weight is None else scale * weight)
     return (y if bias is None else y + _along(x, bias)).to(x.dtype)
 
 
 def _reduce(
-    grad: Any, x: Any, mean: Any, scale: Any, weight: Any, *wanted: bool
-) -> tuple[Any, ...]:
+    grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor | None, *wanted: bool
+) -> tuple[Tensor, ...]:
     total = _wide(grad).sum(_other_axes(x))
     centered = (grad * (x - _along(x, mean))).sum(_other_axes(x))
     dtype = total.dtype if weight is None else weight.dtype
@@ -161,15 +164,22 @@ def _reduce(
 
 
 def _backward(
-    grad: Any, x: Any, mean: Any, scale: Any, weight: Any, total: Any, centered: Any, counts: Any
-) -> Any:
+    grad: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    scale: Tensor,
+    weight: Tensor | None,
+    total: Tensor,
+    centered: Tensor,
+    counts: Tensor,
+) -> Tensor:
     count = counts.sum()
     spread = (x - _along(x, mean)) * _along(x, scale**2 * centered / count)
     factor = _along(x, scale if weight is None else scale * weight)
     return ((grad - _along(x, total / count) - spread) * factor).to(x.dtype)
 
 
-_BATCH_NORM: dict[str, Callable[..., Any]] = {
+_BATCH_NORM: dict[str, Callable[..., object]] = {
     "aten::batch_norm_stats": _stats,
     "aten::batch_norm_gather_stats_with_counts": _gather,
     "aten::batch_norm_elemt": _normalize,
@@ -190,7 +200,7 @@ _CONSTRUCTORS = (
 )
 
 
-def install(runtime: Any) -> None:
+def install(runtime: PyDLL) -> None:
     """Put our kernels on CUDA's keys. In a CUDA build, none of torch's own may be left there."""
     gpu = Cuda(runtime)
     os.register_at_fork(after_in_child=gpu.after_fork)
@@ -207,7 +217,7 @@ def install(runtime: Any) -> None:
 
     load_library, resize = torch.ops.load_library, torch.UntypedStorage.resize_
 
-    def resize_storage(storage: Any, size: int) -> Any:
+    def resize_storage(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
         if storage.device.type != "cuda":
             return resize(storage, size)
         x = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, 0, (0,))
@@ -242,18 +252,18 @@ def _register_sparse(gpu: Cuda, layout: str) -> None:
 
 
 @untraced
-def _construct(name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _construct(name: str, /, *args: object, **kwargs: object) -> Tensor:
     with torch.cuda.device(kwargs["device"]):  # A new sparse tensor is on the current GPU.
         return on_kernel_of("SparseCPU", operator(name), *args, **kwargs)
 
 
 @untraced
-def _decomposed(name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _decomposed(name: str, /, *args: object, **kwargs: object) -> object:
     return operator(name)._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 @untraced
-def _composite(name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _composite(name: str, /, *args: object, **kwargs: object) -> object:
     return on_kernel_of("CPU", operator(name), *args, **kwargs)
 
 

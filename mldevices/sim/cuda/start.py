@@ -8,7 +8,6 @@ import shutil
 import subprocess
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from mldevices.devices.drivers.torch import DRIVER
 from mldevices.devices.hooks import when_imported
@@ -80,7 +79,7 @@ def _compile(torch: Path, output: Path) -> None:
         )
 
 
-_loaded: list[Any] = []
+_loaded: list[ctypes.PyDLL] = []
 
 
 def follow_the_import() -> None:

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch._ops import OpOverload
 
 from mldevices.sim import recorder
 
@@ -23,23 +25,25 @@ class Gpu:
     type: str
     key: str
 
-    def place(self, device: Any) -> Any:
+    def place(self, device: torch.device) -> torch.device:
         """Return a device of this type with its index, or raise if there is no such GPU."""
         raise NotImplementedError
 
-    def adopt(self, host: Any, device: Any) -> Any:
+    def adopt(self, host: Tensor, device: torch.device) -> Tensor:
         """Return a tensor on `device` that takes over the memory of `host`."""
         raise NotImplementedError
 
-    def expose(self, x: Any) -> Any:
+    def expose(self, x: Tensor) -> Tensor:
         """Return a CPU tensor over the memory of a tensor on the GPU."""
         raise NotImplementedError
 
-    def follow(self, x: Any, host: Any) -> None:
+    def follow(self, x: Tensor, host: Tensor) -> None:
         """Give `x` the memory and shape that a kernel has given its exposed face."""
         raise NotImplementedError
 
-    def generator(self, given: Any, device: Any) -> Any:
+    def generator(
+        self, given: torch.Generator | None, device: torch.device
+    ) -> torch.Generator | None:
         """Return the generator that a kernel is to draw from, or None for the CPU's default one.
 
         For one of the host's, it returns that.
@@ -51,17 +55,17 @@ class Gpu:
         return self.expose(x) if is_here else x
 
 
-def with_flags_of(x: Any, host: Any) -> Any:
+def with_flags_of(x: Tensor, host: Tensor) -> Tensor:
     host = host.conj() if x.is_conj() else host
     return host._neg_view() if x.is_neg() else host
 
 
-def without_flags(host: Any) -> Any:
+def without_flags(host: Tensor) -> Tensor:
     """A lazy conjugate, negation or zero has no such values in its memory."""
     return host.clone() if host.is_conj() or host.is_neg() or host._is_zerotensor() else host
 
 
-def operator(name: str) -> Any:
+def operator(name: str) -> OpOverload:
     space, _, name = name.partition("::")
     packet, _, overload = name.partition(".")
     return getattr(getattr(getattr(torch.ops, space), packet), overload or "default")
@@ -76,7 +80,7 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @untraced
-def as_kernel(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def as_kernel(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     """Call `function` out of the reach of the caller's modes. Its errors end at the user's line."""
     try:
         with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
@@ -87,7 +91,7 @@ def as_kernel(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
 
 @untraced
-def on_kernel_of(key: str, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def on_kernel_of(key: str, op: OpOverload, /, *args: object, **kwargs: object) -> Any:
     """Run another key's kernel on the tensors as they are. It must only call other operators, or
     edit sizes and strides."""
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
@@ -99,12 +103,12 @@ MARK = 8
 _drawing = threading.RLock()
 
 
-def marked(state: Any) -> Any:
+def marked(state: Tensor) -> Tensor:
     return torch.cat([state, state.new_zeros(MARK)])
 
 
 @contextmanager
-def drawing_on_host(generator: Any) -> Iterator[Any]:
+def drawing_on_host(generator: torch.Generator) -> Iterator[torch.Generator]:
     """Give a CPU generator that draws for a GPU's, as the CPU's kernels take no other."""
     host = torch._C.Generator()
     with _drawing:

@@ -6,12 +6,13 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mldevices.sim import recorder
 from mldevices.sim.torch import HOST, Gpu, drawing_on_host, on_kernel_of, rules
 
-Tensor = torch.Tensor
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.chalf: torch.cfloat}
 
@@ -26,7 +27,7 @@ class _Facts(NamedTuple):
 
 
 @cache
-def _facts(op: Any) -> _Facts:
+def _facts(op: OpOverload) -> _Facts:
     schema = op._schema.arguments
     arguments = [
         rules.Argument(a.name, bool(a.alias_info and a.alias_info.is_write)) for a in schema
@@ -46,13 +47,13 @@ class _Call:
 
     def __init__(self, gpu: Gpu, name: str) -> None:
         self.gpu, self.name = gpu, name
-        self.device: Any = None
+        self.device: torch.device | None = None
         # By the id of each face: that, and the tensor on the GPU.
-        self.exposed: dict[int, tuple[Any, Any]] = {}
-        self.written: list[tuple[Any, Any]] = []
-        self.on_host: list[tuple[rules.Argument, Any]] = []
+        self.exposed: dict[int, tuple[Tensor, Tensor]] = {}
+        self.written: list[tuple[Tensor, Tensor]] = []
+        self.on_host: list[tuple[rules.Argument, Tensor]] = []
 
-    def inward(self, argument: rules.Argument, value: Any) -> Any:
+    def inward(self, argument: rules.Argument, value: Any) -> object:
         if isinstance(value, Tensor):
             if value.is_cpu or value.is_meta:
                 self.on_host.append((argument, value))
@@ -74,14 +75,14 @@ class _Call:
             return HOST
         return value
 
-    def outward(self, value: Any) -> Any:
+    def outward(self, value: Any) -> object:
         if isinstance(value, Tensor):
             known = self.exposed.get(id(value))
             return known[1] if known else self.gpu.adopt(value, self.device)
         return type(value)(map(self.outward, value)) if type(value) in (list, tuple) else value
 
 
-def run(gpu: Gpu, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def run(gpu: Gpu, op: OpOverload, /, *args: object, **kwargs: object) -> Any:
     name, arguments, named, generator = _facts(op)
     call = _Call(gpu, name)
     hosts = list(map(call.inward, arguments, args))
@@ -105,8 +106,8 @@ def run(gpu: Gpu, op: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _draw(
-    call: _Call, op: Any, at: tuple[int, str], args: list[Any], kwargs: dict[str, Any]
-) -> Any:
+    call: _Call, op: OpOverload, at: tuple[int, str], args: list[object], kwargs: dict[str, object]
+) -> object:
     position, name = at
     given = args[position] if position < len(args) else kwargs.get(name)
     generator = call.gpu.generator(given, call.device)
@@ -119,7 +120,7 @@ def _draw(
         return _compute(call, op, args, kwargs)
 
 
-def _compute(call: _Call, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _compute(call: _Call, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> object:
     if call.name in rules.IN_16_BITS_ONLY_ON_CUDA and getattr(args[0], "dtype", None) in _WIDER:
         return _in_32_bits(op, args, kwargs)
     try:
@@ -135,27 +136,27 @@ def _compute(call: _Call, op: Any, args: list[Any], kwargs: dict[str, Any]) -> A
         raise
 
 
-def lacking(gpu: Gpu, op: Any) -> Exception:
+def lacking(gpu: Gpu, op: OpOverload) -> Exception:
     who = "sim" if gpu.type == "sim" else "Simulated CUDA"
     return NotImplementedError(f"{who} lacks {op.name()}, which has no CPU kernel.")
 
 
-def narrowed(dtype: Any, x: Any) -> Any:
+def narrowed(dtype: torch.dtype, x: Tensor) -> Tensor:
     """Return what a result in 32 bits is for an input of the 16-bit `dtype`."""
     real = torch.float16 if dtype == torch.chalf else dtype
     return x.to({torch.float32: real, torch.cfloat: torch.chalf}.get(x.dtype, x.dtype))
 
 
-def widened(x: Any) -> Any:
+def widened(x: Tensor) -> Tensor:
     return x.to(_WIDER.get(x.dtype, x.dtype))
 
 
-def _in_32_bits(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _in_32_bits(op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> object:
     wide_args, wide_kwargs = tree_map_only(Tensor, widened, (args, kwargs))
     pairs = zip(tree_leaves((wide_args, wide_kwargs)), tree_leaves((args, kwargs)))
     originals = {id(wide): x for wide, x in pairs if isinstance(x, Tensor)}
 
-    def back(result: Any) -> Any:
+    def back(result: Tensor) -> Tensor:
         if id(result) in originals:  # It was written to.
             return originals[id(result)].resize_(result.shape).copy_(result)
         return narrowed(args[0].dtype, result)
@@ -166,7 +167,7 @@ def _in_32_bits(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
 aten = torch.ops.aten
 
 
-def _note_copy(to_device: bool, x: Any, non_blocking: bool) -> None:
+def _note_copy(to_device: bool, x: Tensor, non_blocking: bool) -> None:
     if not x.numel():
         return
     if not non_blocking:
@@ -174,7 +175,7 @@ def _note_copy(to_device: bool, x: Any, non_blocking: bool) -> None:
     recorder.note_transfer(to_device, x.numel() * x.itemsize)
 
 
-def _copy(gpu: Gpu, target: Any, source: Any, non_blocking: bool = False) -> Any:
+def _copy(gpu: Gpu, target: Tensor, source: Tensor | float, non_blocking: bool = False) -> Tensor:
     if isinstance(source, torch.Tensor) and target.is_cpu != source.is_cpu and not target.is_meta:
         _note_copy(source.is_cpu, target, non_blocking)
     face = gpu.face(target)
@@ -185,8 +186,13 @@ def _copy(gpu: Gpu, target: Any, source: Any, non_blocking: bool = False) -> Any
 
 
 def _to_copy(
-    gpu: Gpu, x: Any, *, device: Any = None, non_blocking: bool = False, **options: Any
-) -> Any:
+    gpu: Gpu,
+    x: Tensor,
+    *,
+    device: torch.device | None = None,
+    non_blocking: bool = False,
+    **options: object,
+) -> Tensor:
     device = device or x.device
     if device.type != gpu.type:
         result = aten._to_copy.default(gpu.face(x), device=device, **options)
@@ -199,7 +205,7 @@ def _to_copy(
     return result
 
 
-def _pack(gpu: Gpu, x: Any, lengths: Any, batch_first: bool) -> tuple[Any, Any]:
+def _pack(gpu: Gpu, x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     if not lengths.is_cpu:
         raise RuntimeError(
             f"pack_padded_sequence: lengths must be on cpu, but is on {lengths.device}."
@@ -208,7 +214,7 @@ def _pack(gpu: Gpu, x: Any, lengths: Any, batch_first: bool) -> tuple[Any, Any]:
     return gpu.adopt(data.clone(), x.device), batch_sizes
 
 
-def _dropout(gpu: Gpu, x: Any, p: float, train: bool | None) -> tuple[Any, Any]:
+def _dropout(gpu: Gpu, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     """The CPU's kernel takes no generator. This draws as the CPU's own dropout does."""
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
@@ -217,15 +223,17 @@ def _dropout(gpu: Gpu, x: Any, p: float, train: bool | None) -> tuple[Any, Any]:
     return (noise.div_(1 - p) if p < 1 else noise).mul_(x), mask
 
 
-def _softmax(op: Any, gpu: Gpu, x: Any, dim: int, half_to_float: bool) -> Any:
+def _softmax(op: OpOverload, gpu: Gpu, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return run(gpu, op, x.float() if half_to_float else x, dim, False)
 
 
-def _softmax_backward(op: Any, gpu: Gpu, grad: Any, output: Any, dim: int, dtype: Any) -> Any:
+def _softmax_backward(
+    op: OpOverload, gpu: Gpu, grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype
+) -> Tensor:
     return run(gpu, op, grad, output, dim, output.dtype).to(dtype)
 
 
-def _product(name: str, gpu: Gpu, *args: Any, **options: Any) -> Any:
+def _product(name: str, gpu: Gpu, *args: Any, **options: object) -> Tensor:
     """A product of 16-bit matrices, whose last argument is the dtype of the result."""
     *tensors, dtype = args
     return getattr(aten, name)(*(x.to(dtype) for x in tensors), **options)
@@ -239,7 +247,7 @@ _WOULD_USE_A_LIBRARY = [
 ]
 # The operators that are more than the CPU's kernel: copies, and those that only GPUs are asked.
 # Each takes the GPU, and then the operator's own arguments.
-SPECIAL: dict[str, Callable[..., Any]] = {
+SPECIAL: dict[str, Callable[..., object]] = {
     "aten::copy_": _copy,
     "aten::_to_copy": _to_copy,
     "aten::_pack_padded_sequence": _pack,
@@ -262,13 +270,18 @@ SPECIAL: dict[str, Callable[..., Any]] = {
 _FLASH = int(torch._C._SDPBackend.FLASH_ATTENTION)
 
 
-def _biased(gates: Any, bias: Any) -> Any:
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
 
 def _lstm(
-    gpu: Gpu, gates: Any, hidden_gates: Any, cell: Any, bias: Any = None, hidden_bias: Any = None
-) -> Any:
+    gpu: Gpu,
+    gates: Tensor,
+    hidden_gates: Tensor,
+    cell: Tensor,
+    bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
     both = _biased(gates, bias) + _biased(hidden_gates, hidden_bias)
     admit, keep, new, show = both.chunk(4, 1)
     cell = keep.sigmoid() * cell + admit.sigmoid() * new.tanh()
@@ -276,8 +289,13 @@ def _lstm(
 
 
 def _gru(
-    gpu: Gpu, gates: Any, hidden_gates: Any, state: Any, bias: Any = None, hidden_bias: Any = None
-) -> Any:
+    gpu: Gpu,
+    gates: Tensor,
+    hidden_gates: Tensor,
+    state: Tensor,
+    bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     own, hidden = _biased(gates, bias).chunk(3, 1), _biased(hidden_gates, hidden_bias).chunk(3, 1)
     new = torch.tanh(own[2] + torch.sigmoid(own[0] + hidden[0]) * hidden[2])
     return (state - new) * torch.sigmoid(own[1] + hidden[1]) + new, new
@@ -285,16 +303,16 @@ def _gru(
 
 def _attention(
     gpu: Gpu,
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Any:
+) -> Tensor:
     """Use the CPU's flash kernel where it can serve. Like CUDA's, it keeps no table of scores."""
     tensors, options = (query, key, value), {"scale": scale, "enable_gqa": enable_gqa}
     if attn_mask is not None and attn_mask.dtype == torch.bool:
@@ -322,7 +340,7 @@ def _attention(
 
 # What a GPU has fused kernels for, made of other operators. Autograd differentiates the parts.
 # Each takes the GPU first. The cells' last results stand for their workspaces.
-FUSED: dict[str, Callable[..., Any]] = {
+FUSED: dict[str, Callable[..., object]] = {
     "aten::_thnn_fused_lstm_cell": _lstm,
     "aten::_thnn_fused_gru_cell": _gru,
     "aten::scaled_dot_product_attention": _attention,

@@ -12,6 +12,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils import backend_registration
 
 from mldevices.devices.drivers import driver_for
@@ -35,35 +37,35 @@ from mldevices.sim.torch.registration import implement, library, with_kernel
 # Generators. Only C++ can add real ones, so the device's are the CPU's in disguise.
 
 # By address, since a kernel is given another Python object for the same generator.
-GENERATORS: WeakValueDictionary[int, Any] = WeakValueDictionary()
+GENERATORS: WeakValueDictionary[int, torch.Generator] = WeakValueDictionary()
 
 
 class _SimGenerator(torch._C.Generator):
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: object) -> None:
         _guard_the_cpus_kernels()
         GENERATORS[self._cdata] = self
 
-    def get_state(self) -> Any:
+    def get_state(self) -> Tensor:
         return marked(super().get_state())
 
-    def set_state(self, state: Any) -> Any:
+    def set_state(self, state: Tensor) -> torch.Generator:
         if state.numel() != super().get_state().numel() + MARK:
             raise RuntimeError("RNG state is wrong size for a generator on sim:0. Is it the cpu's?")
         return super().set_state(state[:-MARK])
 
-    def clone_state(self) -> Any:
+    def clone_state(self) -> torch.Generator:
         return _SimGenerator().set_state(self.get_state())
 
     @property
-    def device(self) -> Any:
+    def device(self) -> torch.device:
         return torch.device("sim", 0)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _SimGenerator, *super().__reduce__()[1:]
 
 
 class _AnyGenerator(type(torch._C.Generator)):  # type: ignore[misc]
-    def __instancecheck__(cls, x: Any) -> bool:
+    def __instancecheck__(cls, x: object) -> bool:
         return (
             isinstance(x, torch._C.Generator) if cls is Generator else super().__instancecheck__(x)
         )
@@ -72,7 +74,7 @@ class _AnyGenerator(type(torch._C.Generator)):  # type: ignore[misc]
 class Generator(torch._C.Generator, metaclass=_AnyGenerator):
     """`torch.Generator`, which also knows our device."""
 
-    def __new__(cls, device: Any = "cpu") -> Any:
+    def __new__(cls, device: torch.device | str | None = "cpu") -> torch.Generator:
         if cls is not Generator:
             return super().__new__(cls, device)
         is_sim = device is not None and torch.device(device).type == "sim"
@@ -80,7 +82,9 @@ class Generator(torch._C.Generator, metaclass=_AnyGenerator):
 
 
 @untraced
-def _on_the_host(kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _on_the_host(
+    kernel: Any, keys: torch._C.DispatchKeySet, /, *args: object, **kwargs: object
+) -> object:
     for x in (*args, *kwargs.values()):
         if isinstance(x, torch._C.Generator) and x._cdata in GENERATORS:
             error = RuntimeError(
@@ -112,12 +116,12 @@ class Plugin(Gpu):
 
     type, key = "sim", "PrivateUse1"
 
-    def place(self, device: Any) -> Any:
+    def place(self, device: torch.device) -> torch.device:
         if device.index:
             raise RuntimeError(f"{device} does not exist: sim:0 is the only device.")
         return torch.device("sim", 0)
 
-    def adopt(self, host: Any, device: Any) -> Any:
+    def adopt(self, host: Tensor, device: torch.device) -> Tensor:
         if host.layout != torch.strided or host.is_nested or host.is_quantized:
             raise NotImplementedError("sim has no sparse, nested or quantized tensors.")
         name = str(host.dtype).removeprefix("torch.")
@@ -127,7 +131,7 @@ class Plugin(Gpu):
         blank = torch._C._acc.create_empty_tensor((0,), host.dtype)
         return _point(blank, _storage_over(host.untyped_storage()), host)
 
-    def expose(self, x: Any) -> Any:
+    def expose(self, x: Tensor) -> Tensor:
         storage = x.untyped_storage()
         memory = getattr(storage, "memory", None)
         if memory is None:  # torch has wrapped a bare pointer.
@@ -135,19 +139,21 @@ class Plugin(Gpu):
         host = torch.empty(0, dtype=x.dtype).set_(memory, x.storage_offset(), x.shape, x.stride())
         return with_flags_of(x, host)
 
-    def follow(self, x: Any, host: Any) -> None:
+    def follow(self, x: Tensor, host: Tensor) -> None:
         storage, memory = x.untyped_storage(), host.untyped_storage()
         if storage.data_ptr() != memory.data_ptr() or storage.nbytes() != memory.nbytes():
             _point(x, _storage_over(memory), host)
         elif x.shape != host.shape or x.stride() != host.stride():
             _point(x, storage, host)
 
-    def generator(self, given: Any, device: Any) -> Any:
+    def generator(
+        self, given: torch.Generator | None, device: torch.device
+    ) -> torch.Generator | None:
         # By default it draws from the CPU's generator, so a seeded run gives the CPU's numbers.
         return given and GENERATORS.get(given._cdata, given)
 
 
-def _storage_over(memory: Any) -> Any:
+def _storage_over(memory: torch.UntypedStorage) -> torch.UntypedStorage:
     """Return a storage on the device that owns a CPU storage."""
     size = memory.nbytes()
     storage = _storage_at(memory.data_ptr(), torch.device("sim", 0), size)
@@ -160,7 +166,7 @@ def _storage_over(memory: Any) -> Any:
     return storage
 
 
-def _point(x: Any, storage: Any, like: Any) -> Any:
+def _point(x: Tensor, storage: torch.UntypedStorage, like: Tensor) -> Tensor:
     on_kernel_of("CPU", _set, x, storage, like.storage_offset(), like.shape, like.stride())
     return x
 
@@ -176,30 +182,30 @@ _FFTS = [
 ]
 
 
-def _lacks(op: Any, /, *args: Any, **kwargs: Any) -> None:
+def _lacks(op: OpOverload, /, *args: object, **kwargs: object) -> None:
     raise NotImplementedError(f"sim has no sparse, nested or quantized tensors, for {op.name()}.")
 
 
-def _may_take_data(x: Any, other: Any) -> bool:
+def _may_take_data(x: Tensor, other: Tensor) -> bool:
     """As with CUDA, `Module.to` then keeps each parameter, and with it ties and optimizers."""
     return all(t.layout == torch.strided and t.device.type in ("cpu", "sim") for t in (x, other))
 
 
 @untraced
-def _fft(name: str, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _fft(name: str, x: Tensor, /, *args: object, **kwargs: object) -> Tensor:
     """torch lets only CUDA and a few others reach a kernel with float16."""
     if x.dtype not in (torch.float16, torch.chalf):
         return operator(name).decompose(x, *args, **kwargs)
     return kernels.narrowed(x.dtype, operator(name).decompose(kernels.widened(x), *args, **kwargs))
 
 
-def _pin(x: Any, device: Any = None) -> Any:
+def _pin(x: Tensor, device: object = None) -> Tensor:
     pinned = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu")
     pinned.untyped_storage().pinned = True
     return pinned.copy_(x)
 
 
-def _is_pinned(x: Any, device: Any = None) -> bool:
+def _is_pinned(x: Tensor, device: object = None) -> bool:
     return hasattr(x.untyped_storage(), "pinned")
 
 
@@ -234,14 +240,14 @@ def _is_eligible(x: Any) -> bool:
     return on_device and x.is_floating_point() and x.dtype != torch.float64
 
 
-def _cast(x: Any, dtype: Any) -> Any:
+def _cast(x: Any, dtype: torch.dtype) -> object:
     if type(x) is list:
         return [_cast(item, dtype) for item in x]
     return x.to(dtype) if _is_eligible(x) else x
 
 
 @untraced
-def _autocast(op: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _autocast(op: OpOverload, name: str, /, *args: Any, **kwargs: object) -> object:
     if name == "binary_cross_entropy" and not recorder.is_like_metal():
         error = RuntimeError(
             "binary_cross_entropy and BCELoss are unsafe to autocast on sim:0, as on CUDA, though "
@@ -297,39 +303,39 @@ def _make_module() -> ModuleType:
 _get_accelerator = torch._C._accelerator_getAccelerator
 
 
-def _accelerator() -> Any:
+def _accelerator() -> torch.device | None:
     """Between `simulate` blocks, packages must not find a GPU that they would then use."""
     return _get_accelerator() if recorder.is_wanted() else None
 
 
-def _memory_stats(device: Any = None) -> dict[str, int]:
+def _memory_stats(device: object = None) -> dict[str, int]:
     figures = dict(zip(("current", "peak"), recorder.usage()))
     kinds = ("allocated_bytes", "reserved_bytes")
     return {f"{kind}.all.{when}": size for kind in kinds for when, size in figures.items()}
 
 
 class _AnyEvent(type):
-    def __instancecheck__(cls, x: Any) -> bool:
+    def __instancecheck__(cls, x: object) -> bool:
         return isinstance(x, torch._C.Event) if cls is Event else super().__instancecheck__(x)
 
 
 class _SimEvent(torch._C.Event):
     _at = 0.0
 
-    def record(self, stream: Any = None) -> None:
+    def record(self, stream: object = None) -> None:
         self._at = time.perf_counter()
 
     def synchronize(self) -> None:
         _synchronize()
 
-    def elapsed_time(self, end_event: Any) -> float:
+    def elapsed_time(self, end_event: "_SimEvent") -> float:
         return float(1000 * (end_event._at - self._at))
 
 
 class Event(torch._C.Event, metaclass=_AnyEvent):
     """`torch.Event`, which also knows our device."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, *args: object, **kwargs: object) -> torch.Event:
         if cls is not Event:
             return super().__new__(cls, *args, **kwargs)
         event = torch._C.Event(*args, **kwargs)

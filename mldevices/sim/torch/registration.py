@@ -16,10 +16,10 @@ _WHOLE = ("aten::convolution", "aten::convolution_backward", "aten::clone")
 with_kernel = torch._C._dispatch_get_registrations_for_dispatch_key
 _tensor_as_array = torch.Tensor.__array__
 # A registration lasts as long as its library.
-_libraries: dict[str, Any] = {}
+_libraries: dict[str, torch.library.Library] = {}
 
 
-def library(space: str = "aten") -> Any:
+def library(space: str = "aten") -> torch.library.Library:
     """Return what registers the kernels of a namespace. That of "_" registers fallbacks."""
     if space not in _libraries:
         _libraries[space] = torch.library.Library(space, "IMPL")
@@ -34,13 +34,13 @@ def replacing() -> Iterator[None]:
         yield
 
 
-def implement(name: str, kernel: Callable[..., Any], *keys: str) -> None:
+def implement(name: str, kernel: Callable[..., object], *keys: str) -> None:
     for key in keys:
         library(name.partition("::")[0]).impl(name, kernel, key, allow_override=True)
 
 
 @cache
-def _kernel_for(gpu: Gpu, name: str, cpu_key: str) -> Callable[..., Any]:
+def _kernel_for(gpu: Gpu, name: str, cpu_key: str) -> Callable[..., object]:
     op = operator(name)
     if op.is_view or name.startswith("aten::set_.source"):
         return partial(on_kernel_of, cpu_key, op)
@@ -48,11 +48,11 @@ def _kernel_for(gpu: Gpu, name: str, cpu_key: str) -> Callable[..., Any]:
 
 
 @untraced
-def _call(gpu: Gpu, name: str, cpu_key: str, /, *args: Any, **kwargs: Any) -> Any:
+def _call(gpu: Gpu, name: str, cpu_key: str, /, *args: object, **kwargs: object) -> object:
     return _kernel_for(gpu, name, cpu_key)(*args, **kwargs)
 
 
-def on_the_cpu(gpu: Gpu, name: str, cpu_key: str = "CPU") -> Callable[..., Any]:
+def on_the_cpu(gpu: Gpu, name: str, cpu_key: str = "CPU") -> Callable[..., object]:
     """Return the usual kernel. Looking up every operator at the start would take a second."""
     return partial(_call, gpu, name, cpu_key)
 
@@ -68,14 +68,14 @@ def register(gpu: Gpu) -> set[str]:
         implement(name, partial(untraced(parts), gpu), f"Autograd{gpu.key}", gpu.key)
     library("_").fallback(partial(as_kernel, kernels.run, gpu), gpu.key)
 
-    def new_storage(cls: type, *args: Any, **kwargs: Any) -> Any:
+    def new_storage(cls: type, *args: object, **kwargs: Any) -> torch.UntypedStorage:
         device = kwargs.get("device")
         if device is None or torch.device(device).type != gpu.type:
             return torch._C.StorageBase.__new__(cls, *args, **kwargs)
         host = torch.empty(0, dtype=torch.uint8, device="cpu").set_(torch.UntypedStorage(*args))
         return as_kernel(gpu.adopt, host, gpu.place(torch.device(device))).untyped_storage()
 
-    def as_array(x: Any, *args: Any, **kwargs: Any) -> Any:
+    def as_array(x: torch.Tensor, *args: object, **kwargs: object) -> object:
         try:
             return _tensor_as_array(x, *args, **kwargs)
         except TypeError as error:

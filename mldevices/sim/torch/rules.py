@@ -91,14 +91,14 @@ class Argument(NamedTuple):
     is_written: bool
 
 
-def mixed(name: str, argument: Argument, here: Any, there: Any) -> Exception:
+def mixed(name: str, argument: Argument, here: torch.device, there: torch.device) -> Exception:
     return RuntimeError(
         f"{name}: Expected all tensors to be on the same device, but its argument "
         f"{argument.name} is on {here} and others are on {there}."
     )
 
 
-def check_host_tensor(name: str, argument: Argument, x: Any, device: Any) -> None:
+def check_host_tensor(name: str, argument: Argument, x: torch.Tensor, device: torch.device) -> None:
     """Refuse a CPU tensor in an operation on `device`, unless CUDA takes it there."""
     if name in _INDEXING and argument.name == "indices":
         if x.dtype != torch.bool:  # torch sends the positions of a mask without waiting.
@@ -116,7 +116,7 @@ def check_host_tensor(name: str, argument: Argument, x: Any, device: Any) -> Non
         raise mixed(name, argument, x.device, device)
 
 
-def check_generator(name: str, generator: Any, device: Any) -> None:
+def check_generator(name: str, generator: torch.Generator | None, device: torch.device) -> None:
     if generator is not None and generator.device.type != device.type:
         raise RuntimeError(
             f"{name}: Expected a generator on {device}, but found one on {generator.device}. Make "
@@ -124,22 +124,22 @@ def check_generator(name: str, generator: Any, device: Any) -> None:
         )
 
 
-def check(name: str, given: Given, device: Any) -> None:
+def check(name: str, given: Given, device: torch.device) -> None:
     for rule in CHECKS[name]:
         if rule in _WAITING or not recorder.is_like_metal():
             rule(name, given, device)
 
 
-def _waits(name: str, given: Given, device: Any) -> None:
+def _waits(name: str, given: Given, device: torch.device) -> None:
     recorder.note_wait(WAITS[name])
 
 
-def _waits_for_its_size(name: str, given: Given, device: Any) -> None:
+def _waits_for_its_size(name: str, given: Given, device: torch.device) -> None:
     if given.get("output_size") is None:
         recorder.note_wait(name)
 
 
-def _waits_for_a_mask(name: str, given: Given, device: Any) -> None:
+def _waits_for_a_mask(name: str, given: Given, device: torch.device) -> None:
     indices, value = [i for i in given["indices"] if i is not None], given.get("values")
     if any(i.dtype == torch.bool and not i.is_cpu for i in indices):
         # torch makes a Python number a host tensor for CUDA, and a 0-d one for a plug-in.
@@ -150,14 +150,14 @@ def _waits_for_a_mask(name: str, given: Given, device: Any) -> None:
             recorder.note_wait("indexing by a mask")
 
 
-def _is_lacking(name: str, given: Given, device: Any) -> None:
+def _is_lacking(name: str, given: Given, device: torch.device) -> None:
     raise NotImplementedError(
         f"{name} is not implemented on {device}, as on CUDA, though it is on cpu. "
         "Call .cpu() first."
     )
 
 
-def _needs_floats(name: str, given: Given, device: Any) -> None:
+def _needs_floats(name: str, given: Given, device: torch.device) -> None:
     x = next(iter(given.values()))
     if not (x.is_floating_point() or x.is_complex()):
         raise NotImplementedError(
@@ -166,7 +166,7 @@ def _needs_floats(name: str, given: Given, device: Any) -> None:
         )
 
 
-def _needs_one_dtype(name: str, given: Given, device: Any) -> None:
+def _needs_one_dtype(name: str, given: Given, device: torch.device) -> None:
     for key in ("weight", "bias"):
         if given.get(key) is not None and given[key].dtype != given["input"].dtype:
             raise RuntimeError(
@@ -176,7 +176,7 @@ def _needs_one_dtype(name: str, given: Given, device: Any) -> None:
             )
 
 
-def _needs_powers_of_two(name: str, given: Given, device: Any) -> None:
+def _needs_powers_of_two(name: str, given: Given, device: torch.device) -> None:
     x, dims = given["self"], given["dim"]
     sizes = [x.shape[d] for d in dims[:-1]] + [given.get("last_dim_size", x.shape[dims[-1]])]
     if x.dtype in (torch.float16, torch.chalf) and any(n & (n - 1) for n in sizes):
@@ -187,7 +187,7 @@ def _needs_powers_of_two(name: str, given: Given, device: Any) -> None:
 
 
 # The operators that are only barred with some arguments.
-_NONDETERMINISTIC_IF: dict[str, Callable[[Given], Any]] = {
+_NONDETERMINISTIC_IF: dict[str, Callable[[Given], object]] = {
     "bincount": lambda given: given.get("weights") is not None,
     "histc": lambda given: given["self"].is_floating_point(),
     "median": lambda given: "dim" in given,
@@ -198,7 +198,7 @@ _NONDETERMINISTIC_IF: dict[str, Callable[[Given], Any]] = {
 }
 
 
-def _is_nondeterministic(name: str, given: Given, device: Any) -> None:
+def _is_nondeterministic(name: str, given: Given, device: torch.device) -> None:
     if torch.are_deterministic_algorithms_enabled() and _NONDETERMINISTIC_IF.get(name, bool)(given):
         problem = (
             f"{name} does not have a deterministic implementation on {device}, as on CUDA, but you "
@@ -210,7 +210,7 @@ def _is_nondeterministic(name: str, given: Given, device: Any) -> None:
 
 
 _WAITING = (_waits, _waits_for_its_size, _waits_for_a_mask)
-CHECKS: dict[str, list[Callable[[str, Given, Any], None]]] = {}
+CHECKS: dict[str, list[Callable[[str, Given, torch.device], None]]] = {}
 for _rule, _operators in (
     (_is_lacking, NOT_ON_CUDA),
     (_needs_floats, MATRIX_PRODUCTS | ONLY_FLOATS),

@@ -1,9 +1,11 @@
 """The devices that JAX reaches. Asking JAX starts all its backends, so we ask late."""
 
+from __future__ import annotations
+
 import importlib.util
 import os
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mldevices.devices import drivers
 from mldevices.devices.drivers import Driver, MemoryInfo, Probe, counted, words
@@ -11,6 +13,9 @@ from mldevices.devices.drivers.jax import private, shardings
 from mldevices.devices.places import HOST, Place, parse_index
 from mldevices.errors import DeviceError, quote, summarize
 from mldevices.interrupts import raise_if_interrupt
+
+if TYPE_CHECKING:
+    import jax
 
 _GPUS = ("cuda", "rocm", "oneapi")
 
@@ -50,7 +55,7 @@ class JAXDriver(Driver):
             return "libtpu is not installed"
         return None
 
-    def devices(self, backend: str | None = None) -> list[Any]:
+    def devices(self, backend: str | None = None) -> list[jax.Device]:
         self.start()
         return list(self.lib.local_devices(backend=backend))
 
@@ -64,7 +69,7 @@ class JAXDriver(Driver):
             return self._xla_name(self.devices(backend)[index])
         return Place(backend, index)
 
-    def _xla_name(self, device: Any) -> Place:
+    def _xla_name(self, device: jax.Device) -> Place:
         default = self.devices()
         if device in default:
             return Place("xla", default.index(device))
@@ -73,7 +78,7 @@ class JAXDriver(Driver):
             raise DeviceError(f"{device} belongs to another process. Use jax.local_devices().")
         return Place("xla", 0, f"{device.platform}:{local.index(device)}")
 
-    def parse(self, native: Any) -> tuple[Place, Any] | None:
+    def parse(self, native: Any) -> tuple[Place, object] | None:
         jax = self.lib
         native = shardings.of(native)
         if isinstance(native, jax.sharding.Sharding):
@@ -102,7 +107,7 @@ class JAXDriver(Driver):
             return Place(backend, handle.local_hardware_id)
         return self._xla_name(handle)
 
-    def native(self, place: Place, handle: Any = None) -> Any:
+    def native(self, place: Place, handle: object = None) -> Any:
         """Return a `jax.Device`, a sharding or the user's rule; None for an unknown place."""
         self.start()
         backend, index, detail = place
@@ -128,16 +133,16 @@ class JAXDriver(Driver):
                 "Choose from jax.local_devices()."
             ) from error
 
-    def _members(self, place: Place, handle: Any) -> list[Any]:
+    def _members(self, place: Place, handle: object) -> list[jax.Device]:
         native = self.native(place, handle)
         if isinstance(native, self.lib.Device):
             return [native]
         return list(getattr(native, "addressable_devices", None) or self.devices())
 
-    def model(self, place: Place, handle: Any) -> str:
+    def model(self, place: Place, handle: object) -> str:
         return str(self._members(place, handle)[0].device_kind)
 
-    def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
+    def memory_info(self, place: Place, handle: object) -> MemoryInfo:
         stats = [device.memory_stats() or {} for device in self._members(place, handle)]
         if not all("bytes_limit" in one for one in stats):
             return MemoryInfo(None, None)
@@ -149,14 +154,14 @@ class JAXDriver(Driver):
         code = getattr(error, "error_code_string", None) or str(error).partition(":")[0]
         return isinstance(error, MemoryError) or code == "RESOURCE_EXHAUSTED"
 
-    def synchronize(self, place: Place, handle: Any) -> None:
+    def synchronize(self, place: Place, handle: object) -> None:
         # JAX has no barrier for a device, only for arrays.
         members = set(self._members(place, handle))
         for array in self.lib.live_arrays(next(iter(members)).platform):
             if not array.is_deleted() and members & array.sharding.device_set:
                 array.block_until_ready()
 
-    def make_current(self, place: Place, handle: Any) -> None:
+    def make_current(self, place: Place, handle: object) -> None:
         native = self.native(place, handle)
         if isinstance(native, self.lib.Device):
             self.lib.config.update("jax_default_device", native)

@@ -1,11 +1,16 @@
 """What a sharding says, and its form as text. JAX's own hold devices, and can't be pickled."""
 
+from __future__ import annotations
+
 import json
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mldevices.devices.drivers.jax import private
 from mldevices.errors import DeviceError, summarize
+
+if TYPE_CHECKING:
+    import jax
 
 
 def of(target: Any) -> Any:
@@ -29,7 +34,7 @@ def of(target: Any) -> Any:
         raise DeviceError(f"{target} does not fit the current mesh: {summarize(error)}") from error
 
 
-def on_device(device: Any, memory_kind: str | None = None) -> Any:
+def on_device(device: jax.Device, memory_kind: str | None = None) -> jax.sharding.Sharding:
     """Return the sharding that JAX gives an array which is simply on `device`."""
     import jax
 
@@ -37,7 +42,7 @@ def on_device(device: Any, memory_kind: str | None = None) -> Any:
     return (make or jax.sharding.SingleDeviceSharding)(device, memory_kind=memory_kind)
 
 
-def has_mesh(sharding: Any) -> bool:
+def has_mesh(sharding: jax.sharding.Sharding) -> bool:
     """Return whether a sharding is over a mesh that the user made.
 
     Its class is not enough: JAX has announced that `on_device` will give a `NamedSharding` too.
@@ -50,7 +55,7 @@ def has_mesh(sharding: Any) -> bool:
     return bool(others) or sharding != on_device(device, sharding.memory_kind)
 
 
-def is_one_device(sharding: Any) -> bool:
+def is_one_device(sharding: jax.sharding.Sharding) -> bool:
     """Return whether a sharding says no more than its single device does."""
     if len(sharding.device_set) != 1:
         return False
@@ -59,7 +64,7 @@ def is_one_device(sharding: Any) -> bool:
 
 
 @lru_cache(maxsize=128)
-def to_text(sharding: Any) -> str:
+def to_text(sharding: jax.sharding.Sharding) -> str:
     import jax
 
     if not isinstance(sharding, jax.sharding.NamedSharding):
@@ -81,7 +86,7 @@ def to_text(sharding: Any) -> str:
 
 
 @lru_cache(maxsize=128)
-def from_text(text: str) -> Any:
+def from_text(text: str) -> jax.sharding.Sharding:
     import jax
     import numpy as np
 

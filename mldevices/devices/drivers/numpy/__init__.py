@@ -16,15 +16,15 @@ def _pages(name: str) -> int | None:
 
 
 class NumPyDriver(Driver):
-    def native(self, place: Place, handle: Any = None) -> str:
+    def native(self, place: Place, handle: object = None) -> str:
         return "cpu"
 
-    def model(self, place: Place, handle: Any) -> str:
+    def model(self, place: Place, handle: object) -> str:
         import platform
 
         return f"{platform.machine()}, {os.cpu_count()} cores"
 
-    def memory_info(self, place: Place, handle: Any) -> MemoryInfo:
+    def memory_info(self, place: Place, handle: object) -> MemoryInfo:
         free = _pages("SC_AVPHYS_PAGES")
         # Linux also counts the file cache that it would give up.
         with contextlib.suppress(OSError), open("/proc/meminfo") as lines:

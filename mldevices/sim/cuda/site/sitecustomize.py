@@ -9,6 +9,7 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from types import ModuleType
 from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
@@ -19,7 +20,7 @@ def _run(spec: Any) -> None:
     spec.loader.exec_module(module)
 
 
-def _start() -> Any:
+def _start() -> ModuleType:
     if "mldevices" not in sys.modules and not importlib.util.find_spec("mldevices"):
         # The command has an environment of its own.
         home = os.path.normpath(os.path.join(_HERE, *[os.pardir] * 4))
@@ -32,7 +33,9 @@ class _Finder:
 
     has_seen_torch = False
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+    def find_spec(
+        self, name: str, path: Any = None, target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
         if name == "torch" and not self.has_seen_torch:
             self.has_seen_torch = True
             _start().follow_the_import()
