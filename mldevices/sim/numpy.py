@@ -117,7 +117,7 @@ def _run(
 ) -> object:
     given: list[Array] = []
 
-    def inward(x: object) -> Any:
+    def inward(x: Any) -> Any:
         if isinstance(x, np.ndarray) and x.ndim:
             raise _refusal(
                 f"{name}: one array is on cpu, and another on sim:0. Move them together."

@@ -6,7 +6,6 @@ floats, and round a uniform float up to 1 now and then.
 
 import threading
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 import pyopencl as cl

@@ -11,7 +11,7 @@ import tempfile
 from ctypes import PyDLL
 from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mldevices.errors import format_bytes
 from mldevices.sim import recorder

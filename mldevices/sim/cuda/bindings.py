@@ -79,6 +79,8 @@ class Stream(_C.Stream):
 
 
 class Event(_C.Event):
+    _at: float | None
+
     def __new__(cls, enable_timing: bool = False, **options: object) -> Self:
         event: Self = super().__new__(cls, device="cuda")
         event._is_timed, event._at = enable_timing, None

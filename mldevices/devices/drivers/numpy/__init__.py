@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from typing import Any
 
 from mldevices.devices.drivers import Driver, MemoryInfo
 from mldevices.devices.places import Place
