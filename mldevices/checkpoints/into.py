@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
@@ -31,12 +31,17 @@ class Job:
     source: Source
     dev: Device
     progress: Progress
-    closing: ExitStack
+    _closing: ExitStack = field(default_factory=ExitStack)
 
     @cached_property
     def data(self) -> object:
         """All that the checkpoint holds. It is opened once, and only if we must read it."""
-        return self.closing.enter_context(self.source.opened())
+        return self._closing.enter_context(self.source.opened())
+
+    def close(self) -> None:
+        """Let go of the checkpoint, and of the memory that `data` has read or mapped."""
+        vars(self).pop("data", None)
+        self._closing.close()
 
     def refusal(self, problem: str) -> DeviceError:
         return refusal(self.source.path, problem)
@@ -49,7 +54,8 @@ class Job:
 
     def the_one(self, found: list[Match]) -> Match:
         match = found[0]
-        # A state dict that lacks something, as it stands, may look like its own parts.
+        # If the whole file is the best match but lacks a tensor, its parts may match as well.
+        # The missing tensor is then the fault to report, and the loader does that.
         if len(found) > 1 and (match.key() or not match.missing):
             raise self.refusal(
                 "has several sets of weights that fit the model. Choose one with key=, from "
@@ -80,14 +86,15 @@ class Job:
 
 
 def load_into(model: object, source: Source, dev: Device, progress: Progress) -> None:
-    with ExitStack() as closing:
-        job = Job(model, source, dev, progress, closing)
-        try:
-            if not (_fill_adapter(job) or _fill_pretrained(job)):
-                _fill_module(job)
-        except BaseException as error:
-            clear_frames(error)  # They must not keep the device's memory.
-            raise
+    job = Job(model, source, dev, progress)
+    try:
+        if not (_fill_adapter(job) or _fill_pretrained(job)):
+            _fill_module(job)
+    except BaseException as error:
+        clear_frames(error)  # They must not keep the device's memory.
+        raise
+    finally:
+        job.close()
 
 
 # Any module, by `load_state_dict`.
@@ -272,6 +279,7 @@ def _fill_pretrained(job: Job) -> bool:
     pair = None if twin is None else Twin(model, twin, is_final)
     if pair and pair.has_the_same_form():
         _check_twin(job, pair.names, pair.spare, info)
+        job.close()  # The twin has all that is needed.
         if is_final:
             job.dev = job.dev.with_options(dtype=None)
         job.fill(pair.load, pair.values.values(), pair.prepare)
