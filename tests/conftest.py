@@ -5,10 +5,20 @@ import signal
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("POCL_DEVICES", "pthread pthread")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Idle OpenMP threads otherwise spin, on the cores that pytest's other workers need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import CUDA_STANDIN, GPU_TARGETS, SECOND_TORCH, SIMULATED_CUDA, TARGETS, device_or_skip
+from support import (
+    CUDA_STANDIN,
+    GPU_TARGETS,
+    SECOND_TORCH,
+    SIM_TARGET,
+    SIMULATED_CUDA,
+    TARGETS,
+    device_or_skip,
+)
 
 import mldevices
 from mldevices.adaptors import fast
@@ -41,16 +51,41 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu-only", action="store_true", help="run only the cases that use a GPU")
+    parser.addoption(
+        "--few-pairs",
+        metavar="TARGETS",
+        help="run the cases of these targets only, and pair two libraries only if one is NumPy",
+    )
+
+
+def _targets_of(item):
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return [value for value in values if isinstance(value, str) and value in TARGETS]
 
 
 def _gpus_of(item):
-    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    return [value for value in values if isinstance(value, str) and value in GPU_TARGETS]
+    return [target for target in _targets_of(item) if target in (*GPU_TARGETS, SIM_TARGET)]
+
+
+def _uses_a_gpu(item):
+    if _gpus_of(item) or item.path.parent.name in ("cuda", "sim"):
+        return True
+    # A test that takes no device may still use `sim`, if its file asks whether that is loaded.
+    return SECOND_TORCH and not _targets_of(item) and hasattr(item.module, "SECOND_TORCH")
+
+
+def _is_among_few_pairs(item, wanted):
+    """Arrays pass between two libraries through NumPy, so NumPy's pairs cover both halves."""
+    targets = _targets_of(item)
+    libraries = {target.partition("@")[0] for target in targets}
+    return set(targets) <= set(wanted) and (len(libraries) < 2 or "numpy" in libraries)
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--gpu-only"):
-        items[:] = [item for item in items if _gpus_of(item) or item.path.parent.name == "cuda"]
+        items[:] = filter(_uses_a_gpu, items)
+    if wanted := config.getoption("--few-pairs"):
+        items[:] = [item for item in items if _is_among_few_pairs(item, wanted.split())]
 
 
 def pytest_runtest_setup(item):
@@ -79,6 +114,12 @@ def no_configuration(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "work")
     yield
     mldevices.set_device(None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_cache_for_mypy(tmp_path_factory):
+    """Several tests run mypy, which takes half a minute to read torch."""
+    os.environ["MYPY_CACHE_DIR"] = str(tmp_path_factory.mktemp("mypy"))
 
 
 @pytest.fixture

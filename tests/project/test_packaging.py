@@ -69,8 +69,10 @@ def test_the_wheel_has_every_file_of_the_package(sources):
 def test_it_installs_and_runs(sources, kind):
     succeed(sys.executable, "-m", "venv", "env")
     tools = Path("env/bin").absolute()
-    for extras, script in (("", ALONE), ("[opencl,pocl]", WITH_OPENCL)):
+    # The extras are the same metadata in all three, so one of them is enough.
+    installs = {"": ALONE, "[opencl,pocl]": WITH_OPENCL} if kind == "wheel" else {"": ALONE}
+    for extras, script in installs.items():
         requirement = f"mldevices{extras} @ {sources[kind]}"
-        succeed(tools / "pip", "install", "-q", requirement, env=CLEAN, timeout=900)
+        succeed(tools / "pip", "install", "-q", "--no-compile", requirement, env=CLEAN, timeout=900)
         succeed(tools / "python", "-c", script, env=CLEAN)
         assert "gpu_device() gives cpu" in succeed(tools / "mldevices", env=CLEAN)

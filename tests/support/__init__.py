@@ -18,6 +18,7 @@ import mldevices as md
 ROOT = Path(__file__).parents[2]
 REQUIRED = os.environ.get("TEST_REQUIRE", "").split()
 SECOND_TORCH = bool(os.environ.get("TEST_SECOND_TORCH"))
+SIM_TARGET = "torch@sim:0"
 CUDA_STANDIN = bool(os.environ.get("TEST_CUDA_STANDIN"))
 # Whether the tests were started by `mldevices sim`.
 SIMULATED_CUDA = "_MLDEVICES_SIM" in os.environ
@@ -66,7 +67,7 @@ if CUDA_STANDIN:
     importlib.import_module("cuda_standin")  # It must come before CuPy.
 if SECOND_TORCH:
     GPU_TARGETS = []
-    TARGETS = ["numpy@cpu", "torch@cpu", "torch@sim:0"]
+    TARGETS = ["numpy@cpu", "torch@cpu", SIM_TARGET]
 elif PLUGIN_TARGETS:
     GPU_TARGETS = []
     TARGETS = ["numpy@cpu", "torch@cpu", "jax@xla:1", *PLUGIN_TARGETS]
