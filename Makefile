@@ -87,9 +87,16 @@ else
 add-pocl = $(1)/bin/pip install -q pocl-binary-distribution==3.0
 endif
 
+# Makes the environment $(1) from the requirements in $(2). uv is much quicker than pip, but it
+# ignores pip's settings, by which a machine may supply a CPU build of torch. So pip installs torch.
+define uv-env
+$(PYTHON) -m venv $(1)
+$(1)/bin/pip install -q --no-compile --no-deps uv $(shell grep ^torch== $(2))
+$(1)/bin/uv pip install -q --python $(1)/bin/python -r $(2)
+endef
+
 .venv/ready: pyproject.toml requirements-dev.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --no-compile -r requirements-dev.txt
+	$(call uv-env,.venv,requirements-dev.txt)
 	$(call add-pocl,.venv)
 	touch $@
 
@@ -112,8 +119,7 @@ endif
 	touch $@
 
 .venv-ecosystem/ready: pyproject.toml requirements-ecosystem.txt
-	$(PYTHON) -m venv .venv-ecosystem
-	.venv-ecosystem/bin/pip install -q --no-compile -r requirements-ecosystem.txt
+	$(call uv-env,.venv-ecosystem,requirements-ecosystem.txt)
 	touch $@
 
 # Makes the environment $(1) from the conda-forge packages $(2) and the requirements $(3).
