@@ -14,6 +14,15 @@ def net():
     return nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2))
 
 
+@pytest.fixture(scope="module")
+def group():
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    yield
+    torch.distributed.destroy_process_group()
+
+
 @pytest.mark.usefixtures("group")
 @pytest.mark.parametrize("used", [False, True])
 def test_fsdp2(used):

@@ -18,15 +18,6 @@ def net():
     return nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2))
 
 
-@pytest.fixture(scope="module")
-def group():
-    torch.distributed.init_process_group(
-        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
-    yield
-    torch.distributed.destroy_process_group()
-
-
 class WithTables(nn.Module):
     def __init__(self):
         super().__init__()
