@@ -33,13 +33,10 @@ def test_a_wide_strided_read(opencl):
     assert_same((a | opencl)[::-3, 5::1000] | HOME, a[::-3, 5::1000])
 
 
-def test_the_private_paths_equal_the_public_ones(opencl, monkeypatch):
+def test_the_private_constructor_equals_the_public_one(opencl):
     quick = A.T | opencl
-    monkeypatch.setattr(private, "wrap", private.wrap_publicly)
-    monkeypatch.setattr(private, "read_buffer", private.read_publicly)
-    public = A.T | opencl
-    ignored = dict.fromkeys(["base_data"])
-    assert vars(quick) | ignored == vars(public) | ignored
+    public = type(quick)(quick.queue, A.T.shape, A.dtype, data=quick.base_data)
+    assert vars(quick) == vars(public)
     assert_same(quick | HOME, A.T)
 
 
@@ -89,7 +86,7 @@ def test_many_reads_wait_for_kernels_and_survive_ctrl_c(opencl, monkeypatch):
     there = [A.copy() for _ in range(100)] | opencl
     for x in there:
         x += 1
-    read, count = private.read_buffer, iter(range(80))
+    read, count = private.buffer_reader(), iter(range(80))
 
     def interrupted(*args):
         if next(count, None) is None:
@@ -97,7 +94,7 @@ def test_many_reads_wait_for_kernels_and_survive_ctrl_c(opencl, monkeypatch):
         return read(*args)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(private, "read_buffer", interrupted)
+        patch.setattr(private, "buffer_reader", lambda: interrupted)
         there | HOME
     for x in there | HOME:
         assert_same(x, A + 1)

@@ -75,7 +75,7 @@ def refused_if(is_needed, name):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", NAMES["jax"])
+@pytest.mark.parametrize("name", [name for name in NAMES["jax"] if "tree_util" not in name])
 def test_jax(name):
     jax, dev = need("jax"), device_or_skip("jax@xla:1")
     mesh = jax.sharding.Mesh(jax.devices(), ("d",))
@@ -92,6 +92,18 @@ def test_jax(name):
             dev.synchronize()
         with refused_if(name.endswith("trace_state_clean"), name):
             assert md.default_device_rng(dev).normal(2).shape == (2,)
+
+
+def test_jax_without_a_way_to_ask_for_pytrees(monkeypatch):
+    tree_util = need("jax.tree_util")
+    holder = type("Holder", (), {})()
+    holder.x = A
+    with hidden("jax", "jax._src.tree_util:_registry"), monkeypatch.context() as patch:
+        patch.delattr(tree_util, "is_tree_node", raising=False)
+        assert ([A] | HALF)[0].dtype == "float16"
+        with refused_if(True, "_registry"):
+            holder | HALF
+    assert (holder | HALF).x.dtype == "float16"
 
 
 @pytest.mark.parametrize("name", NAMES["numpy"])

@@ -59,4 +59,9 @@ def mesh_of_with_block() -> jax.sharding.Mesh:
 def is_pytree(cls: type) -> bool:
     """Return whether `cls` is a registered pytree. JAX 0.8 has no public way to ask."""
     public = find("jax.tree_util", "is_tree_node")
-    return bool(public(cls)) if public else cls in find("jax._src.tree_util", "_registry")
+    if public:
+        return bool(public(cls))
+    registry = find("jax._src.tree_util", "_registry")
+    if registry is None:
+        raise lacking("JAX", "is_tree_node or _registry", "tell whether a class is a pytree")
+    return cls in registry
