@@ -36,7 +36,7 @@ def steps(x: Any, dev: Device) -> list[Step]:
             actions[visit] = "moved by its registered function"
         elif isinstance(visit.kind, Array) or visit.kind is NUMBER:
             try:
-                planner.plan_leaf(plan, visit)
+                planner.plan_leaves(plan, [visit])
             except DeviceError as error:
                 actions[visit] = f"fails: {str(error).removeprefix(visit.name()).lstrip(': ')}"
             else:

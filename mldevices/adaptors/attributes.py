@@ -57,20 +57,40 @@ def changes_of(jobs: list[Job]) -> Changes:
     ]
 
 
-def add_to(plan: Plan, planner: Planner, changes: Changes) -> list[Visit]:
-    """Plan the attributes' new values, and return the containers in which any array changes.
+def add_to(plan: Plan, planner: Planner, changes: Changes) -> list[Branch]:
+    """Plan the attributes' new values, and return the containers that heed a change in them.
 
     `changes` are those that modules have made themselves.
     """
-    changes = [*changes, *changes_of(plan.jobs), *_made_earlier(planner)]
-    if not (changes or planner.graph.kinds.fields):
+    graph, earlier = planner.graph, _made_earlier(planner)
+    if not (changes or plan.jobs or earlier or graph.kinds.fields):
         return []
-    below = _changes_below(planner.graph, changes)
-    for visit, value in _updates(planner, below):
+    heeding = _heeding(graph)
+    if not heeding:
+        return []
+    below = _changes_below(graph, [*changes, *changes_of(plan.jobs), *earlier])
+    for visit, value in _updates(planner, heeding, below):
         plan.replace(visit, value)
     if not plan.dry:
         _warn_of_leaving(below)
-    return list(below)
+    return [branch for branch in heeding if branch in below]
+
+
+def _heeding(graph: Graph) -> list[Branch]:
+    """Return the containers for which a change of their arrays may mean more than that."""
+    telling = {
+        cls
+        for cls, kind in graph.kinds.items()
+        if kind is A_DEVICE or (isinstance(kind, Inert) and kind.why_immovable)
+    }
+    return [
+        branch
+        for branch in graph.branches
+        if type(branch.obj) not in BUILT_IN or branch.attached
+        if branch.kind.heeds_changes
+        or not DEVICE_ATTRIBUTES.isdisjoint(branch.parts.keys)
+        or (telling and not telling.isdisjoint(map(type, branch.parts.children)))
+    ]
 
 
 def _made_earlier(planner: Planner) -> Changes:
@@ -98,8 +118,6 @@ def _warn_of_leaving(below: dict[Visit, list[Change]]) -> None:
 def _changes_below(graph: Graph, changes: Changes) -> dict[Visit, list[Change]]:
     """Return, for each container, what happens to the arrays below it."""
     found: dict[Visit, list[Change]] = {}
-    if not graph.attachments and all(type(branch.obj) in BUILT_IN for branch in graph.branches):
-        return found  # Nothing has attributes.
     for change, visits in changes:
         for visit in graph.above(visits, Branch.holds_strongly).union(visits):
             if isinstance(visit, Branch):
@@ -142,19 +160,15 @@ def is_updated(name: str, kind: Kind) -> bool:
     return kind is A_DEVICE and _ELSEWHERE.isdisjoint(map(str.lower, _WORD.findall(name)))
 
 
-def _updates(planner: Planner, below: dict[Visit, list[Change]]) -> Iterator[tuple[Visit, Any]]:
+def _updates(
+    planner: Planner, branches: list[Branch], below: dict[Visit, list[Change]]
+) -> Iterator[tuple[Visit, Any]]:
     """Add each attribute that changes to the graph, and yield it with its new value.
 
     Raise for an object that is tied to its place.
     """
     graph, dev, helpers = planner.graph, planner.dev, _of_helpers(planner, below)
-    # The types that make an attribute worth a look, whatever its name.
-    telling = {
-        cls
-        for cls, kind in graph.kinds.items()
-        if kind is A_DEVICE or (isinstance(kind, Inert) and kind.why_immovable)
-    }
-    for branch in graph.branches:
+    for branch in branches:
         changes = below.get(branch, [])
         always = graph.kinds.fields.get(type(branch.obj), NO_FIELDS).always_updated
         if not (changes or always or branch in helpers):
@@ -163,8 +177,6 @@ def _updates(planner: Planner, below: dict[Visit, list[Change]]) -> Iterator[tup
         if leaving and (reason := branch.kind.why_immovable(branch.obj)):
             raise branch.blame(LeafError(reason))
         keys, children = branch.parts.keys, branch.parts.children
-        if DEVICE_ATTRIBUTES.isdisjoint(keys) and telling.isdisjoint(map(type, children)):
-            continue
         for position, (key, value) in enumerate(zip(keys, children)):
             kind = graph.kinds[type(value)]
             if type(kind) is not Inert or not isinstance(key, Attr):

@@ -13,7 +13,7 @@ from typing import TypeVar, cast
 from mldevices.adaptors.arrays import Array
 from mldevices.adaptors.journal import Journal
 from mldevices.adaptors.plan import Batch, Edit, Job, Plan, Step, by_route
-from mldevices.adaptors.transfer import views
+from mldevices.adaptors.transfer import host, views
 from mldevices.adaptors.transfer.mover import Reversible
 from mldevices.adaptors.walk.graph import Graph, Visit
 from mldevices.adaptors.walk.kinds import InPlace
@@ -73,8 +73,13 @@ def _by_leaf(jobs: list[Job]) -> dict[Visit, list[Job]]:
     return found
 
 
-def _size(jobs: Iterable[Job]) -> int:
-    return sum(job.route.size(job.source) for job in jobs)
+def _size(jobs: list[Job]) -> int:
+    """Return the bytes of the results, for jobs that stay in one memory."""
+    return sum(
+        cast(Reversible, route.src).count([job.source for job in alike])
+        * host.itemsize(route.cast or route.dtype)
+        for route, alike in by_route(jobs).items()
+    )
 
 
 # A checkpoint.
@@ -174,7 +179,7 @@ def _is_lossless(jobs: list[Job]) -> bool:
 
 def take_freeing(graph: Graph, plan: Plan) -> list[Batch]:
     """Take a big model's leaves out of `plan`, as batches that free their sources."""
-    if _size(job for job in plan.jobs if job.route.stays_in_one_memory) <= WHOLE:
+    if _size([job for job in plan.jobs if job.route.stays_in_one_memory]) <= WHOLE:
         return []
     by_leaf = _by_leaf(plan.jobs)
     edits: dict[Visit, Edit] = {edit.visit: edit for edit in plan.edits}

@@ -6,9 +6,10 @@ that held the parameter: a weak reference to the tensor would make torch's `swap
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from mldevices.adaptors.arrays import Array
 from mldevices.adaptors.walk.graph import Branch, Graph, Visit
@@ -17,6 +18,10 @@ from mldevices.devices.places import Place
 
 # The user's `skip=`, `dtype=` or sharding functions.
 Functions = Sequence[Callable[..., object]]
+
+
+# A parameter's dtype before a cast, and its count of writes after. Two Nones clear its note.
+_Cast = tuple[object, int | None]
 
 
 class Form(NamedTuple):
@@ -144,7 +149,7 @@ class History:
                 note_early(visit.obj, cast(Branch, visit.parent).obj, self._borrowed[first].form)
 
     def _remember_model(self, model: Branch, leaves: list[Visit], names: list[str]) -> None:
-        notes = [_notes.of(leaf.obj) for leaf in leaves]
+        notes = [_notes.get(id(leaf.obj)) for leaf in leaves]
         known = (moved for note in notes if note for moved in note.models)
         moved = next((m for m in known if m.model() is model.obj), Moved(weakref.ref(model.obj)))
         moved.asked = [
@@ -154,22 +159,34 @@ class History:
         ]
         moved.asked += [(_reference(function), model.path()) for function in self._functions]
         moved.constraints, moved.names = _constraints(model, leaves), names or moved.names
-        kind, blank = cast(InPlace, model.kind), _Note(moved.model, (moved,))
+        kind = cast(InPlace, model.kind)
+        # Most of a model's parameters had the same note and the same cast, and so share a new note.
+        made: dict[Hashable, _Note] = {}
         for leaf, note in zip(leaves, notes):
-            _notes[id(leaf.obj)] = self._updated(note or blank, leaf.obj, moved, kind)
+            key = id(note), self._cast_of(leaf.obj, kind)
+            if key not in made:
+                made[key] = _updated(note, moved, key[1])
+            _notes[id(leaf.obj)] = made[key]
 
-    def _updated(self, note: _Note, x: object, moved: Moved, kind: InPlace) -> _Note:
-        _, models, dtypes, writes, _ = note
-        if models != (moved,):
-            models = (moved, *(m for m in models if m is not moved and m.model() is not None))
-        first = self._first(x)
-        if first in self._uncast:
-            if first in self._borrowed:  # Its optimizer has come along.
-                dtypes = ()
-            elif (before := self._uncast[first]) != getattr(x, "dtype", None):
-                writes = kind.count_writes(x)
-                dtypes = tuple({*note.former_dtypes(writes), before})
-        return _Note(moved.model, models, dtypes, writes)
+    def _cast_of(self, x: Any, kind: InPlace) -> _Cast | None:
+        first = self._graph.visits.get(id(x))
+        if first not in self._uncast:
+            return None
+        if first in self._borrowed:  # Its optimizer has come along.
+            return None, None
+        before = self._uncast[first]
+        return None if before is None or before == x.dtype else (before, kind.count_writes(x))
+
+
+def _updated(note: _Note | None, moved: Moved, cast: _Cast | None) -> _Note:
+    if note is None or not note.is_live():
+        note = _Note(moved.model)
+    models = (moved, *(m for m in note.models if m is not moved and m.model() is not None))
+    if cast is None:
+        return _Note(moved.model, models, note.dtypes, note.writes)
+    before, writes = cast
+    dtypes = () if before is None else tuple({*note.former_dtypes(writes), before})
+    return _Note(moved.model, models, dtypes, writes)
 
 
 def _constraints(model: Branch, leaves: list[Visit]) -> dict[Path, Constraint]:
@@ -240,14 +257,14 @@ def outermost_models(graph: Graph) -> dict[Branch, list[Visit]]:
     """Return each model that is in no other, with its leaves."""
     outermost: dict[Branch | None, Branch] = {}
     for branch in reversed(graph.branches):
-        if isinstance(branch.kind, InPlace) or branch.parent in outermost:
-            outermost[branch] = outermost.get(branch.parent, branch)
-    found: dict[Branch, list[Visit]] = {}
+        if branch.parent in outermost:
+            outermost[branch] = outermost[branch.parent]
+        elif isinstance(branch.kind, InPlace):
+            outermost[branch] = branch
+    found: dict[Branch | None, list[Visit]] = defaultdict(list)
     for leaf in graph.leaves:
-        model = outermost.get(leaf.parent)
-        if model and isinstance(model.kind, InPlace) and model.kind.is_model:
-            found.setdefault(model, []).append(leaf)
-    return found
+        found[outermost.get(leaf.parent)].append(leaf)
+    return {b: leaves for b, leaves in found.items() if b and cast(InPlace, b.kind).is_model}
 
 
 def _reference(function: object) -> Callable[[], object]:

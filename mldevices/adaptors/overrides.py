@@ -180,7 +180,7 @@ def run_all(
     theirs, trial = planner.graph.below(branches), Plan(dry=True)
     for visit in planner.graph.leaves:
         if visit not in theirs:
-            planner.plan_leaf(trial, visit)
+            planner.plan_leaves(trial, [visit])
     del trial  # It would keep the sources alive.
     run = OverrideRun(planner, journal, outer)
     journal.on_failure(run.forget)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from mldevices.adaptors.journal import NOTHING_MOVED, Journal
 from mldevices.adaptors.transfer import host, pending
 from mldevices.adaptors.transfer.mover import Mover, OwnDtypes
-from mldevices.adaptors.transfer.routes import Route, find_route, needs_layout
+from mldevices.adaptors.transfer.routes import Route, find_route
 from mldevices.adaptors.walk.graph import Visit
 from mldevices.adaptors.walk.kinds import Kind, Leaf
 from mldevices.adaptors.walk.registry import Kinds
@@ -75,10 +75,6 @@ class Job:
 
     def __call__(self) -> Any:
         return self.result
-
-    def get_source(self) -> Any:
-        """Return None once a batch has freed it."""
-        return self.source
 
     def explain(self, error: Exception) -> BaseException:
         """Return the error for the user, when this array could not be moved."""
@@ -154,16 +150,22 @@ class Plan:
         self.warnings: dict[str, Visit] = {}
         # What a library does once in a move, and has done.
         self.done: set[object] = set()
+        self._all_routes: dict[Hashable, dict[Hashable, Route]] = defaultdict(dict)
+        # The latest request, and the routes for it.
+        self._request: Request | None = None
         self._routes: dict[Hashable, Route] = {}
         self._kinds = Kinds()
 
     def route(self, mover: Mover, x: Any, request: Request) -> Route:
         """Arrays that may share memory must get one and the same route, to share it on arrival."""
-        target, dtype, copy = request.target, request.dtype, request.copy
-        key = mover, mover.group_of(x), target, dtype, copy, needs_layout(mover, x, target)
+        if request is not self._request:  # Leaves come in runs, and a request is slow to hash.
+            self._request, self._asks_for_layout = request, request.target.asks_for_layout
+            self._routes = self._all_routes[request.target, request.dtype, request.copy]
+        target = request.target
+        key = mover, mover.group_of(x), self._asks_for_layout and not mover.has_layout(x, target)
         route = self._routes.get(key)
         if route is None:
-            route = self._routes[key] = find_route(mover, x, target, dtype, copy)
+            route = self._routes[key] = find_route(mover, x, target, request.dtype, request.copy)
         return route
 
     def add(self, x: object, request: Request) -> Result:

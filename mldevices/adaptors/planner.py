@@ -1,13 +1,14 @@
 """What a move asks of each leaf, and the plan that comes of it."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from mldevices.adaptors.arrays import Abstract, Array, dense_parts
+from mldevices.adaptors.arrays import Abstract, Array, Dense, dense_parts
 from mldevices.adaptors.history import History, models_of_orphans
 from mldevices.adaptors.names import names_in, unnamed_paths
 from mldevices.adaptors.plan import LIMITS, Plan, Request, Result
@@ -296,61 +297,95 @@ class Planner:
     def plan(self) -> Plan:
         """Return the plan for the leaves, or refuse the move."""
         plan = Plan(self.dev.adaptor.strict)
-        for visit in self.graph.leaves:
-            self.plan_leaf(plan, visit)
+        for visits in self._alike():
+            self.plan_leaves(plan, visits)
         plan.check()
         for visit in self.loaders():
             plan.replace(visit, self.dev(visit.obj))
         return plan
 
-    def plan_leaf(self, plan: Plan, visit: Visit) -> None:
-        plan.visit = visit
-        dev, dtype = self.target_of(visit)
-        try:
-            result = self._result(plan, visit, None if visit.constraint.overridden else dev, dtype)
-        except Exception as error:
-            raise visit.failure(error)
-        if result:
-            plan.results[visit] = result
+    def _alike(self) -> Iterable[list[Visit]]:
+        """Group the dense arrays of one type that nothing sets apart. Each other leaf is alone."""
+        leaves, dtype = self.graph.leaves, self.usual.dtype
+        if self._answers or self.inputs.decide or self.inputs.limit:
+            return ([visit] for visit in leaves)
+        apart = self._in_float32(dtype) if dtype in _HALVES and self.graph.has_models else ()
+        groups: dict[object, list[Visit]] = defaultdict(list)
+        for visit in leaves:
+            x = visit.obj
+            if (
+                visit.constraint is UNCONSTRAINED
+                and isinstance(visit.kind, Dense)
+                and id(x) not in apart
+            ):
+                groups[type(x), visit.library, visit.owned].append(visit)
+            else:
+                groups[visit].append(visit)
+        return groups.values()
 
-    def _result(
-        self, plan: Plan, visit: Visit, dev: Device | None, dtype: str | None
-    ) -> Result | None:
+    def plan_leaves(self, plan: Plan, visits: list[Visit]) -> None:
+        """Plan one leaf, or a group from `_alike`."""
+        plan.visit, kind = visits[0], visits[0].kind
+        dev, dtype = self.target_of(plan.visit)
+        dev = None if plan.visit.constraint.overridden else dev
+        try:
+            request = self._request(plan.visit, dev, dtype)
+            if request is None:
+                return
+            if len(visits) > 1 and cast(Dense, kind).are_there([v.obj for v in visits], request):
+                return
+            for plan.visit in visits:
+                if result := _result(plan, dev, request):
+                    plan.results[plan.visit] = result
+        except Exception as error:
+            raise plan.visit.failure(error)
+
+    def _request(self, visit: Visit, dev: Device | None, dtype: str | None) -> Request | None:
         x, kind, own, loaded = visit.obj, visit.kind, visit.constraint, bool(self.inputs.loading)
         if isinstance(kind, Inert) and kind is not NUMBER:
             return None
         copy = self.dev.adaptor.copy or (
             self.inputs.snapshot and not (visit.owned or own.overridden) and _can_change(kind, x)
         )
-        if dev is not None:
-            request = Request(dev._target, dtype, copy, visit.owned, own.keeps_graph, loaded)
-        elif copy and isinstance(kind, Array):
-            request = Request(Target(NOWHERE), copy=True, owned=visit.owned, loaded=loaded)
-        else:
-            return None
-        if isinstance(kind, Custom):
-            return partial(kind.move, x, dev)
-        if own.is_state:
-            check_state(kind, x, request.dtype, own.eps)
-        if isinstance(kind, Abstract):
-            return partial(kind.update, x, request)
-        if not isinstance(kind, Array):
-            return plan.add(_scalar_array(x), request)
-        kind = kind.refine(x, visit.owned or loaded)
-        if not isinstance(kind, Array):
-            return plan.add_dense(mover_for("numpy"), x, request) if request.copy else None
-        if visit.library and dev is not None and not own.why_on_host:
-            request = tied_to(visit.library, kind, x, request)
-        return kind.plan(x, request, plan)
+        if dev is None:
+            is_copied = copy and isinstance(kind, Array)
+            return (
+                Request(Target(NOWHERE), None, True, visit.owned, loaded=loaded)
+                if is_copied
+                else None
+            )
+        request = Request(dev._target, dtype, copy, visit.owned, own.keeps_graph, loaded)
+        if visit.library and not own.why_on_host and isinstance(kind, Array):
+            if isinstance(kind, Dense) or isinstance(kind.refine(x), Array):
+                return tied_to(visit.library, kind, x, request)
+        return request
+
+
+def _result(plan: Plan, dev: Device | None, request: Request) -> Result | None:
+    visit = plan.visit
+    x, kind = visit.obj, visit.kind
+    if isinstance(kind, Array):
+        if visit.constraint.is_state:
+            check_state(kind, x, request.dtype, visit.constraint.eps)
+        refined = kind.refine(x, visit.owned or request.loaded)
+        if isinstance(refined, Array):
+            return refined.plan(x, request, plan)
+        return plan.add_dense(mover_for("numpy"), x, request) if request.copy else None
+    if isinstance(kind, Custom):
+        return partial(kind.move, x, dev)
+    if isinstance(kind, Abstract):
+        return partial(kind.update, x, request)
+    return plan.add(_scalar_array(x), request)
 
 
 def _ask_for_float32(graph: Graph, dtype: str) -> set[int]:
     found: set[int] = set()
     answered: set[Visit | None] = set()
-    for branch in reversed(graph.branches):
+    classes = {cls for cls, kind in graph.kinds.items() if kind.has_float32_rule(cls)}
+    for branch in reversed(graph.branches) if classes else ():
         if branch.parent in answered:
             answered.add(branch)
-        elif isinstance(branch.kind, InPlace):
+        elif type(branch.obj) in classes and isinstance(branch.kind, InPlace):
             try:
                 arrays = branch.kind.float32_arrays(branch.obj, dtype)
             except DeviceError as error:

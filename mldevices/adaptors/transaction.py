@@ -54,7 +54,7 @@ def run(x: object, inputs: Inputs, journal: Journal) -> Any:
         return rebuild.root()
 
 
-def _divide(plan: Plan, planner: Planner, rebuild: Rebuild, changed: list[Visit]) -> list[Batch]:
+def _divide(plan: Plan, planner: Planner, rebuild: Rebuild, changed: list[Branch]) -> list[Batch]:
     """Each `take` leaves the rest of the plan, which is the batch in the middle."""
     graph, loading = planner.graph, planner.inputs.loading
     may_free = plan.jobs and graph.has_models and not planner.dev.adaptor.copy

@@ -83,6 +83,10 @@ class Dense(Array):
         """
         return True
 
+    def are_there(self, xs: list[Any], request: Request) -> bool:
+        """Return True if arrays of one type are all as `request` asks. False is always safe."""
+        return False
+
     def dense_part(self, x: Any) -> tuple[Mover, Any]:
         return self.mover, x
 

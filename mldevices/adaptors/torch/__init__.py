@@ -79,6 +79,7 @@ __all__ = ["KINDS", "MOVER"]
 KINDS = {
     torch.Tensor: DENSE,
     torch.nn.Module: modules.ModuleNode(),
+    torch.nn.RNNBase: modules.RNNNode(),
     torch.jit.ScriptModule: programs.ScriptNode(),
     "torch.ExportedProgram": programs.Exported(),
     torch.fx.GraphModule: programs.GraphModuleNode(),

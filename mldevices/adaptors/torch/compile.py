@@ -14,7 +14,7 @@ import torch
 
 from mldevices.adaptors import fast
 from mldevices.adaptors.torch import private
-from mldevices.adaptors.torch.modules import ModuleNode
+from mldevices.adaptors.torch.modules import ModuleNode, RNNNode
 from mldevices.adaptors.torch.parameters import DENSE
 from mldevices.adaptors.torch.tensors import DTYPES, META, MOVER
 from mldevices.adaptors.transfer.routes import cast_dtype
@@ -55,7 +55,9 @@ def _form(cls: type) -> str:
         return "items"
     if kind is A_DEVICE:
         return "device"
-    forms = {PlainObject: "object", Inert: "inert", ModuleNode: "module", type(DENSE): "tensor"}
+    if type(kind) in (ModuleNode, RNNNode):
+        return "module"
+    forms = {PlainObject: "object", Inert: "inert", type(DENSE): "tensor"}
     return forms.get(type(kind), "")
 
 

@@ -74,7 +74,7 @@ def _plan(planner: Planner) -> dict[Hashable, tuple[Visit, Route]]:
     routes: dict[Hashable, tuple[Visit, Route]] = {}
     for visit in planner.graph.leaves:
         if not is_meta(visit.obj):
-            planner.plan_leaf(trial, visit)
+            planner.plan_leaves(trial, [visit])
         elif not is_dense(visit.obj):
             problem = (
                 f"is an empty {type(visit.obj).__name__}, and load can give memory only to plain "

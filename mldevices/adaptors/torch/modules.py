@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache, partial, wraps
-from itertools import chain, filterfalse
+from itertools import chain
 from typing import Any
 
 import torch
@@ -66,27 +66,33 @@ MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module())) | {
     private.APPLY,
     private.DDP_ENTRY,
 }
-_attr = lru_cache(maxsize=4096)(Attr)  # Layers repeat their names.
 _COPYING = ("__deepcopy__", "__getstate__", "__setstate__")
 _EMPTY: dict[str, object] = {}
-_is_torchs_own = MODULE_ATTRIBUTES.__contains__
 REGISTERS = (private.PARAMETERS, private.BUFFERS, private.MODULES)
+
+
+@lru_cache(maxsize=256)  # Layers repeat their names.
+def _keys(
+    registered: tuple[str, ...], attributes: tuple[str, ...], not_entered: frozenset[str]
+) -> tuple[tuple[Attr, ...], list[str]]:
+    """Return the keys of all a module's children, and the names of those that are attributes."""
+    names = [name for name in attributes if name not in not_entered]
+    return tuple(map(Attr, (*registered, *names))), names
 
 
 class ModuleNode(Overridable):
     library = "torch"
     is_model = True
+    not_entered = MODULE_ATTRIBUTES
 
     def split(self, obj: Module) -> Parts:
         state = obj.__dict__
         parameters = state.get(private.PARAMETERS, _EMPTY)
         buffers = state.get(private.BUFFERS, _EMPTY)
         modules = state.get(private.MODULES, _EMPTY)
-        names = [*filterfalse(_is_torchs_own, state)]
-        return Parts(
-            [*map(_attr, [*parameters, *buffers, *modules, *names])],
-            [*parameters.values(), *buffers.values(), *modules.values(), *map(state.get, names)],
-        )
+        keys, names = _keys((*parameters, *buffers, *modules), tuple(state), self.not_entered)
+        held = [*parameters.values(), *buffers.values(), *modules.values(), *map(state.get, names)]
+        return Parts(keys, held)
 
     def slot(self, obj: Module, parts: Parts, position: int) -> tuple[Store, Hashable]:
         state, name = obj.__dict__, str(parts.keys[position])
@@ -148,12 +154,19 @@ class ModuleNode(Overridable):
     def run_overrides(self, obj: Any, run: OverrideRun) -> None:
         overrides.run_all(obj, run)
 
+    def has_float32_rule(self, cls: type) -> bool:
+        return hasattr(cls, "from_pretrained")
+
     def float32_arrays(self, obj: Any, dtype: str) -> Iterable[Any] | None:
         return pretrained.float32_tensors(obj, dtype)
 
     def watching(self, watcher: Watcher) -> AbstractContextManager[None]:
         return watching(watcher)
 
-    def after_move(self, obj: Any) -> None:
-        if isinstance(obj, torch.nn.RNNBase):
-            obj.flatten_parameters()  # cuDNN wants the weights in one block.
+
+class RNNNode(ModuleNode):
+    heeds_changes = True
+    not_entered = MODULE_ATTRIBUTES | private.RNN_NAMES_AND_REFERENCES
+
+    def after_move(self, obj: torch.nn.RNNBase) -> None:
+        obj.flatten_parameters()  # cuDNN wants the weights in one block.

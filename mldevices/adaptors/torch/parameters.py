@@ -4,11 +4,12 @@ Above all these are parameters. A model's keep their identity, which optimizers 
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from mldevices.adaptors.arrays import Array, Dense
 from mldevices.adaptors.plan import Edit, Job, Plan, Request, Result
@@ -17,19 +18,21 @@ from mldevices.adaptors.torch.sparse import LAYOUTS, SPARSE
 from mldevices.adaptors.torch.tensors import MOVER, is_wrapper
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.mover import Mover
-from mldevices.adaptors.transfer.routes import Route
+from mldevices.adaptors.transfer.routes import Route, cast_dtype
 from mldevices.adaptors.walk.graph import Visit
 from mldevices.adaptors.walk.kinds import Kind
+from mldevices.devices.places import NOWHERE
 from mldevices.errors import LeafError
 from mldevices.interrupts import raise_if_interrupt
 
+_PLAIN = (Tensor, Parameter)
 _SPARSE_LAYOUTS = frozenset(LAYOUTS.values())
 
 
 class TensorKind(Dense):
     def refine(self, x: Any, owned: bool = False) -> Kind:
-        is_subclass = type(x) is not torch.Tensor
-        if is_subclass and isinstance(x, torch.nn.Parameter):
+        is_subclass = type(x) is not Tensor
+        if is_subclass and isinstance(x, Parameter):
             return TRAINABLE
         if owned and x.requires_grad and x.is_leaf:
             return TRAINABLE
@@ -39,7 +42,7 @@ class TensorKind(Dense):
             if isinstance(x, torch.nn.UninitializedBuffer):
                 return LAZY_BUFFER
             # As with a parameter, `to` then gives a plain tensor.
-            forgets = type(x).__torch_function__ is torch.nn.Parameter.__torch_function__
+            forgets = type(x).__torch_function__ is Parameter.__torch_function__
             return TAGGED if (vars(x) or forgets) and not is_wrapper(x) else self
         if _is_freed(x):
             return FREED
@@ -54,17 +57,27 @@ class TensorKind(Dense):
             return TAGGED.plan(x, request, plan)
         return super().plan(x, request, plan)
 
+    def are_there(self, xs: list[Tensor], request: Request) -> bool:
+        target = request.target
+        if type(xs[0]) not in _PLAIN or request.copy or target.asks_for_layout:
+            return False
+        xs = xs + [x.grad for x in xs if x.is_leaf and x.grad is not None]
+        for dtype in MOVER.dtypes(xs) if request.dtype else ():
+            if cast_dtype(dtype, request.dtype) != dtype:
+                return False
+        is_there = target.place == NOWHERE or MOVER.places(xs) == {target.place}
+        return is_there and target.library in (None, MOVER.name)
+
     def has_own_to(self, cls: type[Tensor]) -> bool:
         return cls.to is not Tensor.to
 
     def attachments(self, x: Any) -> dict[str, Any] | None:
         # On a plain tensor or parameter, attributes are other code's notes.
-        is_subclass = type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter
-        return vars(x) if is_subclass and not is_wrapper(x) else None
+        return None if type(x) in _PLAIN or is_wrapper(x) else vars(x)
 
     def are_plain(self, xs: Sequence[Any]) -> bool:
         # A view of a parameter is special only beside a model, which no plain tree holds.
-        return type(xs[0]) is torch.Tensor or all(self.refine(x) is self for x in xs)
+        return type(xs[0]) is Tensor or all(self.refine(x) is self for x in xs)
 
 
 class _Special(Array):
@@ -106,45 +119,49 @@ class LazyBuffer(Array):
         return moved and (lambda: _new_like(x, moved()))
 
 
-def _plan_part(x: Tensor | None, request: Request, plan: Plan) -> tuple[Result, Result]:
-    """Return what gives `x`, and what gives its result."""
-    if x is None:
-        return _nothing, _nothing
-    result = plan.add(x, request)
-    # Only its job may refer to it, so that a batch can free it.
-    return result.get_source if isinstance(result, Job) else lambda: x, result
-
-
-def _nothing() -> None:
-    return None
-
-
 class _Contents(Edit):
     """A parameter's values and gradient, before and after a move."""
 
+    # Where the user has fixed a dtype for the gradient, which is not the policy's to change.
+    _settings: Mapping[str, object] = {}
+    _grad: Result | None = None
+    _old_grad: Tensor | None = None
+
     def __init__(self, x: Tensor, route: Route, request: Request, plan: Plan) -> None:
         self.visit, self._x, self._keeps_strides = plan.visit, x, not route.changes_layout
-        # A dtype that the user has fixed for the gradient is not the policy's to change.
-        grad_dtype = getattr(x, "grad_dtype", x.dtype)
-        self._settings = {} if grad_dtype == x.dtype else {"grad_dtype": grad_dtype}
-        self._old_data, self._data = _plan_part(x.data, request, plan)
-        request = request._replace(dtype=None) if self._settings else request
-        self._old_grad, self._grad = _plan_part(x.grad, request, plan)
-
-    def _new_data(self) -> Tensor:
-        return (
-            _with_strides(self._data(), self._old_data()) if self._keeps_strides else self._data()
-        )
+        if (grad_dtype := getattr(x, "grad_dtype", x.dtype)) != x.dtype:
+            self._settings = {"grad_dtype": grad_dtype}
+        data, grad = x.data, x.grad
+        if not route.idle and type(x) is Parameter and DENSE.refine(data) is DENSE:
+            self._data: Result = plan.add_job(route, data)
+        else:
+            self._data = plan.add(data, request)
+        # Where there is a job, only that may refer to the source, so that a batch can free it.
+        self._old_data = None if isinstance(self._data, Job) else data
+        if grad is not None:
+            self._grad = plan.add(grad, request._replace(dtype=None) if self._settings else request)
+            self._old_grad = None if isinstance(self._grad, Job) else grad
 
     def as_new_parameter(self) -> Tensor:
-        return _restore(_new_like(self._x, self._new_data()), self._settings, self._grad())
+        return self._finish(_new_like)
 
     def do(self) -> None:
-        _restore(_assign(self._x, self._new_data()), self._settings, self._grad())
+        self._finish(_assign)
+
+    def _finish(self, give: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        data = self._data()
+        if self._keeps_strides:
+            data = _with_strides(data, _source(self._data, self._old_data))
+        return _restore(give(self._x, data), self._settings, self._grad and self._grad())
 
     def undo(self) -> None:
-        if self._old_data() is not None:
-            _restore(_assign(self._x, self._old_data()), self._settings, self._old_grad())
+        data, grad = _source(self._data, self._old_data), _source(self._grad, self._old_grad)
+        if data is not None:
+            _restore(_assign(self._x, data), self._settings, grad)
+
+
+def _source(result: Result | None, kept: Tensor | None) -> Tensor | None:
+    return result.source if isinstance(result, Job) else kept
 
 
 class Trainable(_Special):
@@ -230,7 +247,7 @@ class Tagged(_Special):
 
         def finish() -> Any:
             result = moved() if moved else x
-            if type(result) is torch.Tensor:
+            if type(result) is Tensor:
                 result = result.as_subclass(type(x))
             if type(result) is type(x):
                 result.__dict__.update(x.__dict__ | result.__dict__)
@@ -254,9 +271,9 @@ def _with_strides(new: Any, old: Any) -> Any:
 
 
 def _new_like(x: Any, data: Any) -> Any:
-    if type(data) is not torch.Tensor:
-        return torch.nn.Parameter(data, x.requires_grad)
-    new = torch.nn.Parameter.__new__(type(x), data, x.requires_grad)
+    if type(data) is not Tensor:
+        return Parameter(data, x.requires_grad)
+    new = Parameter.__new__(type(x), data, x.requires_grad)
     vars(new).update(vars(x))
     return new
 
@@ -264,8 +281,8 @@ def _new_like(x: Any, data: Any) -> Any:
 def _assign(x: Any, data: Any) -> Any:
     x.grad = None
     replicas.leave(x)
-    if type(data) is not torch.Tensor:  # A wrapper subclass keeps its state in attributes.
-        torch.utils.swap_tensors(x, torch.nn.Parameter(data, x.requires_grad))
+    if type(data) is not Tensor:  # A wrapper subclass keeps its state in attributes.
+        torch.utils.swap_tensors(x, Parameter(data, x.requires_grad))
     elif x.layout != torch.strided or not _set_data(x, data):
         private.swap(x, data.detach().requires_grad_(x.requires_grad))
     replicas.come_home(x)
@@ -277,7 +294,7 @@ def assign(x: Any, data: Any, grad: Any) -> Any:
     return _restore(_assign(x, data), {}, grad)
 
 
-def _restore(x: Any, settings: dict[str, Any], grad: Any) -> Any:
+def _restore(x: Any, settings: Mapping[str, object], grad: Any) -> Any:
     for name, value in settings.items():
         setattr(x, name, value)
     x.grad = grad

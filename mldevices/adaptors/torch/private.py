@@ -61,11 +61,8 @@ def base_of(x: Any) -> Any:
 
 def count_writes(x: Any) -> int | None:
     """Return how often `x` was changed in place. With None, it counts as never trained."""
-    return (
-        int(x._version)
-        if _counts_writes and not (torch.nn.parameter.is_lazy(x) or x.is_inference())
-        else None
-    )
+    is_lazy = type(x) is not torch.nn.Parameter and torch.nn.parameter.is_lazy(x)
+    return x._version if _counts_writes and not (is_lazy or x.is_inference()) else None
 
 
 def is_zero_tensor(x: Any) -> bool:
@@ -128,6 +125,8 @@ unflatten = find("torch.utils._pytree", "tree_unflatten")
 LISTS_SCRIPT_ATTRIBUTES = bool(_list_script_module and flatten and unflatten)
 
 
+# What an RNN knows of its weights, and renews itself. Under other names they are walked, slowly.
+RNN_NAMES_AND_REFERENCES = {"_all_weights", "_flat_weights_names", "_flat_weight_refs"}
 # Where an optimizer keeps its hooks. Under other names they are walked like a user's attributes.
 OPTIMIZER_HOOKS = [
     f"_optimizer_{event}_{when}_hooks"

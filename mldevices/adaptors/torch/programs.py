@@ -24,6 +24,8 @@ _NAMES_A_DEVICE = (
 class GraphModuleNode(ModuleNode):
     """A module of `torch.fx`."""
 
+    heeds_changes = True
+
     def warning_on_leaving(self, obj: Any) -> str:
         for node in obj.graph.nodes:
             names_one = any(
@@ -53,6 +55,7 @@ class _Attribute:
 
 
 class ScriptNode(ModuleNode):
+    heeds_changes = True
     caches_arrays = True  # Its C++ side doesn't see a tensor's contents being swapped.
 
     # Its registers are no dicts, and it has attributes that Python doesn't see.

@@ -13,12 +13,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 from mldevices.adaptors.torch import private
 from mldevices.adaptors.torch.tensors import is_wrapper
 from mldevices.errors import DeviceError
-
-DDP = torch.nn.parallel.DistributedDataParallel
 
 
 class _Replica:
@@ -28,7 +27,12 @@ class _Replica:
         self.homes: dict[int, Any] = {}
 
 
-_replicas: weakref.WeakKeyDictionary[Any, _Replica] = weakref.WeakKeyDictionary()
+# By a reference to each live wrapper. A `WeakKeyDictionary` is slow to find empty.
+_replicas: dict[weakref.ref[DDP], _Replica] = {}
+
+
+def _live() -> list[tuple[DDP, _Replica]]:
+    return [(ddp, x) for ref, x in list(_replicas.items()) if (ddp := ref()) is not None]
 
 
 def look_for_wrappers(p: Any) -> bool:
@@ -67,14 +71,15 @@ def _find_wrappers() -> None:
         found = gc.get_referrers(*classes)
         gc.freeze()
     for ddp in found:
-        if issubclass(type(ddp), DDP) and hasattr(ddp, "reducer") and ddp not in _replicas:
-            _replicas[ddp] = _Replica(ddp)
+        if issubclass(type(ddp), DDP) and hasattr(ddp, "reducer"):
+            if weakref.ref(ddp) not in _replicas:
+                _replicas[weakref.ref(ddp, _replicas.pop)] = _Replica(ddp)
 
 
 def leave(p: Any) -> None:
     """Call this before `p` changes."""
     home = None
-    for ddp, replica in list(_replicas.items()) if _replicas else ():
+    for ddp, replica in _live() if _replicas else ():
         if id(p) in replica.parameters and id(p) not in replica.homes:
             if not private.HAS_DDP_ENTRY:
                 raise DeviceError(
@@ -92,7 +97,7 @@ def leave(p: Any) -> None:
 def come_home(p: Any) -> None:
     """Call this after `p` has changed."""
     back = None
-    for ddp, replica in list(_replicas.items()) if _replicas else ():
+    for ddp, replica in _live() if _replicas else ():
         home = replica.homes.get(id(p))
         if home is None:
             continue
@@ -148,7 +153,7 @@ class _Guard:
 
 
 def _prepare(ddp: Any) -> None:
-    replica = _replicas[ddp]
+    replica = _replicas[weakref.ref(ddp)]
     for key in list(replica.homes):
         come_home(replica.parameters[key])  # torch's own `to` may have brought it back.
     if not (replica.homes and torch.is_grad_enabled()):
@@ -163,4 +168,4 @@ def _prepare(ddp: Any) -> None:
         )
     ddp.device_type = device.type
     private.set_up_ddp_again(ddp)
-    del _replicas[ddp], vars(ddp)[private.DDP_ENTRY]
+    del _replicas[weakref.ref(ddp)], vars(ddp)[private.DDP_ENTRY]

@@ -165,6 +165,12 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
     def group_of(self, x: Any) -> Hashable:
         return x.dtype if x.is_cpu else (x.dtype, x.device)
 
+    def dtypes(self, xs: list[Any]) -> list[str]:
+        return [_NAMES[dtype] for dtype in set(map(_DTYPE, xs))]
+
+    def count(self, xs: list[Any]) -> int:
+        return sum(map(Tensor.numel, xs))
+
     def places(self, xs: Sequence[Any]) -> set[Place]:
         if all(map(_IS_CPU, xs)):
             return {HOST}

@@ -215,6 +215,10 @@ class Reversible:
     def shares_host_memory(self, place: Place) -> bool:
         raise NotImplementedError
 
+    def count(self, xs: list[Any]) -> int:
+        """Return the elements of them all."""
+        raise NotImplementedError
+
     def memory_of(self, x: Any) -> Hashable | None:
         """Return what is equal for arrays that share memory; None if `x` can't be made again."""
         raise NotImplementedError

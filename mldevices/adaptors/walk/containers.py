@@ -7,8 +7,9 @@ A copy is made as the interpreter makes one, with no user code: no `__init__`, n
 import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
+from itertools import repeat
 from types import (
     CellType,
     FunctionType,
@@ -112,6 +113,8 @@ KINDS: dict[type, Kind] = {
 class Weak(Rebuilt):
     """The walk doesn't follow a weak reference, but points it at its target's copy."""
 
+    is_entered_last = True
+
     def split(self, obj: Any) -> Parts:
         return Parts((), ())  # The graph adds the target, if it meets that by another way.
 
@@ -137,12 +140,13 @@ WEAK_KINDS: dict[type, Kind] = dict.fromkeys(
 
 
 def has_finalizer(obj: Any) -> bool:
-    return any(
+    return weakref.getweakrefcount(obj) > 0 and any(
         type(ref) is weakref.ref and isinstance(ref.__callback__, weakref.finalize)
         for ref in weakref.getweakrefs(obj)
     )
 
 
+attr = lru_cache(maxsize=4096)(Attr)  # Objects repeat their names.
 MUTABLE = frozenset((dict, list, set))
 # Attributes that may record a place or a dtype in any form, text included.
 DEVICE_ATTRIBUTES = frozenset(("device", "_device", "dtype", "_dtype"))
@@ -324,16 +328,17 @@ class Structure(Rebuilt):
         """Return the attributes that are copied as they are, and not entered."""
         return ()
 
-    def _attributes(self, obj: Any) -> Iterator[Attribute]:
+    def _attributes(self, obj: object) -> list[Attribute]:
+        found: list[Attribute] = []
         if self.has_dict and (state := _instance_dict(obj)) is not obj:
-            for name, value in list(state.items()):
-                yield None, name, value
+            found += zip(repeat(None), state, dict.values(state))
         for depth, name in self.slots:
             slot = vars(type(obj).__mro__[depth])[name]
             try:
-                yield slot, name, slot.__get__(obj)
+                found.append((slot, name, slot.__get__(obj)))
             except AttributeError:
                 continue
+        return found
 
     def _step(self, name: Any, value: Any) -> Any:
         if self.wraps and isinstance(value, dict | list):
@@ -341,24 +346,22 @@ class Structure(Rebuilt):
         if not isinstance(name, str):
             return name
         if name[:1] != "_":
-            return Attr(name)
+            return attr(name)
         return (
             Hidden if self.forwards else Exposed if name.lstrip("_") in self.properties else Attr
         )(name)
 
     def split(self, obj: Any) -> Parts:
         keys, children = self.base.items(obj)
-        count = len(children)
-        attributes = list(self._attributes(obj)) if self.has_dict or self.slots else []
-        entered = []
-        if attributes:
-            static = self.static(obj)
-            entered = [i for i, (_, name, _) in enumerate(attributes) if name not in static]
-            keys = [*keys, *(self._step(*attributes[i][1:]) for i in entered)]
-            children = [*children, *(attributes[i][2] for i in entered)]
-        return Parts(
-            keys, children, count if self.base.frozen else 0, attributes=attributes, entered=entered
-        )
+        fixed = len(children) if self.base.frozen else 0
+        if not (self.has_dict or self.slots):
+            return Parts(keys, children, fixed)
+        attributes, static = self._attributes(obj), self.static(obj)
+        entered = [i for i, (_, name, _) in enumerate(attributes) if name not in static]
+        chosen = [attributes[i] for i in entered] if static else attributes
+        keys = [*keys, *[self._step(name, value) for _, name, value in chosen]]
+        children = [*children, *[value for _, _, value in chosen]]
+        return Parts(keys, children, fixed, attributes=attributes, entered=entered)
 
     def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
         if type(obj) is dict and OPTIMIZER_KEY in obj and sys.modules.get(OPTIMIZER_PACKAGE):

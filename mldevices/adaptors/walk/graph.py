@@ -21,7 +21,6 @@ from mldevices.adaptors.walk.kinds import (
     Kind,
     Leaf,
     Node,
-    OptimizerKind,
     Parts,
     Path,
     format_path,
@@ -201,15 +200,22 @@ class Graph:
 
     # The walk.
 
-    def _walk(self, start: Branch, children: Iterator[tuple[int, object]]) -> None:
-        stack, path = [(start, children)], self._path
+    def _walk(self, start: Branch, children: Iterator[tuple[int, Any]]) -> None:
+        stack, path, kinds = [(start, children)], self._path, self.kinds
         passed = () if self._keep else ATOMS
         while stack:
             parent, children = stack[-1]
             for position, obj in children:
-                if type(obj) in passed:
+                cls = type(obj)
+                if cls in passed:
                     continue
-                branch = self._meet(obj, parent, position)
+                if cls is tuple and passed and ATOMS.issuperset(map(type, obj)):
+                    continue  # It is a layer's kernel size, say, which nothing can change.
+                kind = kinds[cls]
+                if isinstance(kind, Leaf):
+                    branch = self._meet_leaf(obj, kind, parent, position)
+                else:
+                    branch = self._meet(obj, kind, parent, position)
                 if branch is None:
                     continue
                 if len(stack) > MAX_DEPTH:
@@ -228,7 +234,7 @@ class Graph:
                 if path is not None:
                     del path[len(path) - len(steps(parent.key)) :]
 
-    def _enter(self, branch: Branch) -> Iterator[tuple[int, object]]:
+    def _enter(self, branch: Branch) -> Iterator[tuple[int, Any]]:
         """Take a container apart, and return its children with their positions."""
         node, obj = branch.kind, branch.obj
         self.edges[branch] = []
@@ -243,66 +249,82 @@ class Graph:
             return iter(())
         return enumerate(children)
 
-    def _meet(self, obj: object, parent: Branch, position: int) -> Branch | None:
+    def _meet(self, obj: object, kind: Kind, parent: Branch, position: int) -> Branch | None:
         """Record one child of `parent`. Return a container that is now to be entered, if any."""
-        kind = self.kinds[type(obj)]
         if not parent.in_object and type(obj) in self.kinds.loaders:
             if self._piping and parent is not self.top:
                 loader = Visit(obj, LOADER, parent, parent.parts.keys[position])
                 self.edges[parent].append((position, self.loaders.setdefault(id(obj), loader)))
                 return None
-        if isinstance(kind, Node):
-            is_outside = parent.attached and self._is_outside(obj, kind, parent)
-            kind = RUNTIME if is_outside else kind.why_left(obj, parent.in_object) or kind
-        if isinstance(kind, Inert):
-            self._leave(obj, kind, parent, position)
+        if not isinstance(kind, Node):
+            if isinstance(kind, Inert):
+                self._leave(obj, kind, parent, position)
+                return None
+            return self._meet_leaf(obj, kind, parent, position)
+        is_outside = parent.attached and self._is_outside(obj, kind, parent)
+        if left := RUNTIME if is_outside else kind.why_left(obj, parent.in_object):
+            self._leave(obj, left, parent, position)
             return None
-        visit, branch = self.visits.get(id(obj)), None
-        if visit is not None:
-            if parent.owned and not visit.owned:
-                self._shared_with_models.append(visit)
-        elif isinstance(kind, Node):
-            visit = self.visits[id(obj)] = Branch(obj, kind, parent, parent.parts.keys[position])
-            self.has_models |= visit.owned
-            if isinstance(kind, OptimizerKind):
-                self.optimizers.append(visit)
-            elif isinstance(kind, Weak):
-                self._weak.append((visit, kind))
-                self.edges[visit] = []
-                self.branches.append(visit)
-            else:
-                branch = visit
+        if id(obj) in self.visits:
+            self._meet_again(obj, parent, position)
+            return None
+        branch = self.visits[id(obj)] = Branch(obj, kind, parent, parent.parts.keys[position])
+        self.edges[parent].append((position, branch))
+        self.has_models |= branch.owned
+        if not kind.is_entered_last:
+            return branch
+        if isinstance(kind, Weak):
+            self._weak.append((branch, kind))
+            self.edges[branch] = []
+            self.branches.append(branch)
         else:
-            visit = self.visits[id(obj)] = self._leaf(obj, kind, parent, position)
-            if isinstance(kind, Leaf) and (extra := kind.attachments(obj)) and not self._locating:
-                self._array_with[id(extra)] = obj
-                branch = self.attachments[visit] = Branch(extra, _ATTACHMENTS, parent, visit.key)
-        self.edges[parent].append((position, visit))
-        return branch
+            self.optimizers.append(branch)
+        return None
 
-    def _leaf(self, obj: object, kind: Kind, parent: Branch, position: int) -> Visit:
-        visit = Visit(obj, kind, parent, parent.parts.keys[position])
+    def _meet_leaf(self, obj: object, kind: Kind, parent: Branch, position: int) -> Branch | None:
+        """The container that this may return is the attributes of an array."""
+        if id(obj) in self.visits:
+            self._meet_again(obj, parent, position)
+            return None
+        visit = self.visits[id(obj)] = Visit(obj, kind, parent, parent.parts.keys[position])
         self.leaves.append(visit)
+        self.edges[parent].append((position, visit))
         if parent.in_helper and isinstance(kind, Leaf) and kind.library_of(obj) != parent.library:
             visit.constraint, self.is_constrained = _IN_HELPER, True
-        if self._path is not None and not parent.attached:
-            constraint = self._constraints.get(id(obj), UNCONSTRAINED)
-            is_free = constraint.owner is None and not constraint.why_on_host
-            if is_free and (kind is NUMBER or type(kind) is not Inert):
-                self.paths[visit] = (*self._path, *steps(visit.key))
-        return visit
+        if self._path is not None:
+            self._note_path(visit, parent, self._path)
+        extra = kind.attachments(obj)
+        if not extra or self._locating:
+            return None
+        self._array_with[id(extra)] = obj
+        self.attachments[visit] = Branch(extra, _ATTACHMENTS, parent, visit.key)
+        return self.attachments[visit]
+
+    def _meet_again(self, obj: object, parent: Branch, position: int) -> None:
+        visit = self.visits[id(obj)]
+        self.edges[parent].append((position, visit))
+        if parent.owned and not visit.owned:
+            self._shared_with_models.append(visit)
 
     def _leave(self, obj: object, kind: Inert, parent: Branch, position: int) -> None:
-        key = parent.parts.keys[position]
+        visit = Visit(obj, kind, parent, parent.parts.keys[position])
         if kind.advice and not parent.in_object:
-            self.advised.append(Visit(obj, kind, parent, key))
+            self.advised.append(visit)
         if kind.is_searched:
-            found = self.kinds.fields.get(type(parent.obj), NO_FIELDS).constraint(key)
+            found = self.kinds.fields.get(type(parent.obj), NO_FIELDS).constraint(visit.key)
             if not (found and found.why_on_host):
-                self.unopened.append(Visit(obj, kind, parent, key))
+                self.unopened.append(visit)
         # Equal numbers may be one object by chance, so they are never shared.
         if self._keep and self._keep(obj, kind, parent):
-            self.edges[parent].append((position, self._leaf(obj, kind, parent, position)))
+            self.leaves.append(visit)
+            self.edges[parent].append((position, visit))
+            if self._path is not None and kind is NUMBER:
+                self._note_path(visit, parent, self._path)
+
+    def _note_path(self, visit: Visit, parent: Branch, above: list[Hashable]) -> None:
+        constraint = self._constraints.get(id(visit.obj), UNCONSTRAINED)
+        if not parent.attached and constraint.owner is None and not constraint.why_on_host:
+            self.paths[visit] = (*above, *steps(visit.key))
 
     def _is_outside(self, obj: object, kind: Node, parent: Branch) -> bool:
         """An array's attribute may lead back to a model, which is not the array's to move."""

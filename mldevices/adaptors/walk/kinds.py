@@ -73,6 +73,14 @@ class Kind:
         """Return whether the class overrides how its library moves it."""
         return False
 
+    def has_float32_rule(self, cls: type) -> bool:
+        """Return whether `InPlace.float32_arrays` may have an answer for the class."""
+        return False
+
+    def attachments(self, x: Any) -> dict[str, Any] | None:
+        """Return the `__dict__` of an array, if what is in it must go where the array goes."""
+        return None
+
 
 class Inert(Kind):
     """Left alone."""
@@ -126,10 +134,6 @@ class Leaf(Kind):
 
     def library_of(self, x: Any) -> str:
         raise NotImplementedError
-
-    def attachments(self, x: Any) -> dict[str, Any] | None:
-        """Return the `__dict__` of an array, if what is in it must go where the array goes."""
-        return None
 
 
 class Custom(Kind):
@@ -208,6 +212,10 @@ class Node(Kind):
 
     # Whether NumPy's arrays in it are for the host, if it has another library's arrays too.
     keeps_numpy = False
+    # Whether what it holds must be met by other paths first, as for an optimizer.
+    is_entered_last = False
+    # Whether `why_immovable`, `warning_on_leaving` or `after_move` has anything to say or do.
+    heeds_changes = False
 
     def split(self, obj: Any) -> Parts:
         raise NotImplementedError
@@ -307,6 +315,8 @@ class OptimizerKind(InPlace):
 
     It is entered last, so that the parameters get their paths in the model.
     """
+
+    is_entered_last = True
 
     def borrowed(self, obj: Any) -> Iterable[Any]:
         """Return the parameters."""
