@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mldevices.adaptors import attributes, overrides
 from mldevices.adaptors.arrays import Array
@@ -28,7 +28,7 @@ class Step(NamedTuple):
     bytes: int
 
 
-def steps(x: Any, dev: Device) -> list[Step]:
+def steps(x: object, dev: Device) -> list[Step]:
     planner, plan = Planner(x, Inputs(dev)), Plan(dry=True)
     graph, actions = planner.graph, {}
     for visit in graph.leaves:
@@ -82,7 +82,7 @@ def _action(route: Route) -> str:
     return ", ".join(part for part in parts if part)
 
 
-def _bytes(route: Route, x: Any) -> int:
+def _bytes(route: Route, x: object) -> int:
     shares = route.target.place == HOST and route.src.wraps_numpy and route.dst.wraps_numpy
     changes = route.cast or route.leaving or route.copy or route.changes_layout
     return 0 if shares and not changes else route.size(x)
@@ -180,7 +180,7 @@ def _brief(spec: str) -> str:
     return f"{Place(backend, 0, detail)}"
 
 
-def describe(x: Any, dev: Any = None) -> Description:
+def describe(x: object, dev: object = None) -> Description:
     """Return a table of each array in ``x``, and of what a move would leave alone and why.
 
     With ``dev``, it adds what ``x | dev`` would do to each leaf, and the bytes that it would need.
@@ -211,7 +211,7 @@ def describe(x: Any, dev: Any = None) -> Description:
     )
 
 
-def _is_worth_listing(obj: Any, kind: Inert, parent: Visit) -> bool:
+def _is_worth_listing(obj: object, kind: Inert, parent: Visit) -> bool:
     """Leave out the settings of a model or a function, which would bury its arrays."""
     inside = parent.library or callable(parent.obj)
     return (

@@ -26,7 +26,7 @@ def compiler() -> ModuleType | None:
     return tracer
 
 
-def apply(dev: Device, x: Any) -> Any:
+def apply(dev: Device, x: object) -> Any:
     tracer = compiler()
     if tracer:  # It calls `_apply`, with the compiler off, for what it can't trace.
         return tracer.trace_move(x, dev, _apply, may_be_loader)
@@ -41,5 +41,5 @@ def _apply(dev: Device, x: Any) -> Any:
     return move(x, dev)
 
 
-def apply_policy(adaptor: Adaptor, x: Any) -> Any:
+def apply_policy(adaptor: Adaptor, x: object) -> Any:
     return apply(UnknownDevice(adaptor=adaptor), x)

@@ -47,7 +47,7 @@ def offloaded(x: T, to: Any = "cpu") -> Iterator[T]:
 class _Homes:
     """A tensor is known by its identity. One that replaces it in its slot takes its home."""
 
-    def __init__(self, x: Any, parking: Place) -> None:
+    def __init__(self, x: object, parking: Place) -> None:
         graph, self._parking = Graph(x), parking
         holders = [branch.obj for branch in graph.branches if isinstance(branch.kind, InPlace)]
         if not holders:
@@ -75,7 +75,7 @@ class _Homes:
         return _slot(visit.parent, visit.key) in self._by_slot
 
     @contextmanager
-    def watching(self, x: Any) -> Iterator[None]:
+    def watching(self, x: object) -> Iterator[None]:
         """Note what was parked, and then the moves that the block makes."""
         for visit in filter(self.parks, Graph(x).leaves):
             home = self._by_slot[_slot(visit.parent, visit.key)]
@@ -99,7 +99,7 @@ class _Homes:
                 self._attributes.pop((id(branch.obj), key), None)
 
     def _note_own_move(
-        self, model: Any, tensors: dict[str, Any], destination: Callable[[Place], Place | None]
+        self, model: object, tensors: dict[str, Any], destination: Callable[[Place], Place | None]
     ) -> None:
         home = self._by_holder.get(id(model))
         if home and destination(home) == self._parking:
@@ -107,7 +107,7 @@ class _Homes:
             for name, tensor in tensors.items():
                 self._stays(tensor, (id(model), (name,)))
 
-    def _stays(self, tensor: Any, slot: Slot) -> None:
+    def _stays(self, tensor: object, slot: Slot) -> None:
         if slot in self._by_slot:
             self._by_slot[slot] = None
         if id(tensor) in self._by_identity:
@@ -146,7 +146,7 @@ class _Homes:
             holder = above.parent
         return self._by_holder.get(id(holder.obj))
 
-    def bring_back(self, x: Any) -> None:
+    def bring_back(self, x: object) -> None:
         if not self._by_slot:
             return
         alive = {key: holder for key, ref in self._holders.items() if (holder := ref()) is not None}
@@ -176,7 +176,7 @@ class _Homes:
 
 @dataclass
 class _Attribute:
-    obj: Any
+    obj: object
     name: str
     before: Any
     parked: Any = None

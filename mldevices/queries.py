@@ -23,7 +23,7 @@ from mldevices.errors import DeviceError, MixedDevicesError
 T = TypeVar("T")
 
 
-def get_device(x: Any) -> Converting | None:
+def get_device(x: object) -> Converting | None:
     """Return the device of the arrays in ``x``, or ``None`` if it has none.
 
     The device carries their library, so ``y | get_device(x)`` can be used with ``x``.
@@ -41,11 +41,11 @@ def get_device(x: Any) -> Converting | None:
     return _get_device(x)  # type: ignore[return-value]
 
 
-def _get_device(x: Any) -> Device | None:
+def _get_device(x: object) -> Device | None:
     return _locate_quickly(x) or _locate(x, lambda place: place)
 
 
-def get_device_type(x: Any) -> type[Device] | None:
+def get_device_type(x: object) -> type[Device] | None:
     """Return the class of `get_device`'s answer. Devices of one class may differ in index.
 
     >>> import numpy as np
@@ -58,7 +58,7 @@ def get_device_type(x: Any) -> type[Device] | None:
     return _get_device_type(x)
 
 
-def _get_device_type(x: Any) -> type[Device] | None:
+def _get_device_type(x: object) -> type[Device] | None:
     dev = _locate_quickly(x) or _locate(x, lambda place: place.backend)
     return None if dev is None else type(dev)
 
@@ -70,7 +70,7 @@ def _device(place: Place, library: str | None, handle: Any) -> Device:
     )
 
 
-def _locate_quickly(x: Any) -> Device | None:
+def _locate_quickly(x: object) -> Device | None:
     """Answer for a plain tree with one type of array in one place, and for nothing else."""
     tree = fast.gather(x)
     if tree is None or len(tree.arrays) != 1:
@@ -88,7 +88,7 @@ def _locate_quickly(x: Any) -> Device | None:
     return _device(places.pop(), kind.mover.name, kind.mover.handle(arrays[0]))
 
 
-def _leaves(x: Any) -> Iterator[tuple[Visit, Array]]:
+def _leaves(x: object) -> Iterator[tuple[Visit, Array]]:
     for visit in Graph(x, locating=True).leaves:
         kind = visit.kind.refine(visit.obj) if isinstance(visit.kind, Array) else None
         if isinstance(kind, Array) and not visit.constraint.why_on_host:
@@ -115,7 +115,7 @@ def _mixed(first: Visit, place: Place, second: Visit, other: Place, hint: str = 
     )
 
 
-def _locate(x: Any, identity: Callable[[Place], Any]) -> Device | None:
+def _locate(x: object, identity: Callable[[Place], Any]) -> Device | None:
     found = [(visit, kind, *_asked(visit, kind.locate)) for visit, kind in _leaves(x)]
     if not found:
         return None
@@ -131,7 +131,7 @@ def _locate(x: Any, identity: Callable[[Place], Any]) -> Device | None:
     return _device(place, library, handle)
 
 
-def like(x: Any) -> Converting:
+def like(x: object) -> Converting:
     """Return the device on which data can be used with ``x``: its place, library and precision.
 
     Complex numbers count as their real type, and integers ask for no cast. Of several precisions,
@@ -148,7 +148,7 @@ def like(x: Any) -> Converting:
     return _like(x)  # type: ignore[return-value]
 
 
-def _like(x: Any) -> Device:
+def _like(x: object) -> Device:
     kind = kind_of(type(x))
     if isinstance(kind, Dense):
         try:
@@ -177,7 +177,7 @@ def _like(x: Any) -> Device:
     return device_like(library, chosen.place, chosen.handle, chosen.placement, dtype)
 
 
-def supports(dev: Device, dtype: Any) -> bool:
+def supports(dev: Device, dtype: object) -> bool:
     """`Device.supports`."""
     name, place = spell(dtype), dev._place
     name = name if name in STANDARD else parse_dtype(dtype)

@@ -43,7 +43,7 @@ class Change(NamedTuple):
 Changes = list[tuple[Change, list[Visit]]]
 
 
-def _change_by(route: Route, x: Any) -> Change:
+def _change_by(route: Route, x: object) -> Change:
     place = route.src.place(x)
     target = Target(place) if route.target.place == NOWHERE else route.target
     is_copy = route.src is route.dst and not (route.leaving or route.cast)
@@ -193,7 +193,7 @@ def _updates(
                     yield graph.add(branch, position), new
 
 
-def _forced(branch: Branch, value: Any, changes: list[Change], dev: Device) -> list[Change]:
+def _forced(branch: Branch, value: object, changes: list[Change], dev: Device) -> list[Change]:
     """Return a change that starts at the place and dtype of `value`, so that it is updated."""
     library, policy = branch.library, dev.adaptor.dtype
     if library is None or callable(policy) or detection.why_not(library, dev._place):
@@ -203,7 +203,7 @@ def _forced(branch: Branch, value: Any, changes: list[Change], dev: Device) -> l
     return [Change(place, dtype, mover_for(library), target, policy if policy in FLOATS else dtype)]
 
 
-def _place_of(value: Any) -> Place | None:
+def _place_of(value: object) -> Place | None:
     if isinstance(value, Device):
         return value._place
     with suppress(DeviceError):
@@ -214,7 +214,7 @@ def _place_of(value: Any) -> Place | None:
     return None
 
 
-def _new_place(value: Any, changes: list[Change]) -> Any:
+def _new_place(value: object, changes: list[Change]) -> Any:
     place = _place_of(value)
     places: tuple[Place | None, ...] = (place,)
     if isinstance(value, str) and place and place.backend == "cuda":
@@ -230,7 +230,7 @@ def _new_place(value: Any, changes: list[Change]) -> Any:
     return mover.driver.spell(target.place) if isinstance(value, str) else mover.native(target)
 
 
-def _new_dtype(value: Any, changes: list[Change]) -> Any:
+def _new_dtype(value: object, changes: list[Change]) -> Any:
     name = spell(value)
     ends = {(c.mover, c.result) for c in changes if c.dtype == name and not c.is_copy}
     # An array that keeps its dtype says as little when it changes place as when it doesn't.

@@ -25,6 +25,8 @@ Progress = Callable[[int], object]
 # A move whose results are no larger than this is made in one piece.
 WHOLE = 60 << 20
 CHUNK = 16 << 20
+# A cast has no transfer to wait for, and is quickest if it fills the memory that it has just freed.
+_CAST_CHUNK = 1 << 20
 # glibc keeps freed blocks of up to 32 MiB, and can't use one for an aligned block of its size.
 _trim_heap = getattr(ctypes.CDLL(None) if os.name == "posix" else None, "malloc_trim", int)
 
@@ -198,7 +200,8 @@ def take_freeing(graph: Graph, plan: Plan) -> list[Batch]:
             edits[visit] = _Replace(job, [Slot(*holder) for holder in graph.parents[visit]])
     lossless: list[Batch] = []
     lossy: list[Batch] = []
-    for some, _ in batched(groups, _size, CHUNK):
+    is_transfer = any(job.route.leaving for job in taken.values())
+    for some, _ in batched(groups, _size, CHUNK if is_transfer else min(CHUNK, _CAST_CHUNK)):
         jobs = [job for group in some for job in group]
         batch = Batch(jobs, [*map(edits.__getitem__, _by_leaf(jobs)), _Free(jobs)])
         (lossless if _is_lossless(jobs) else lossy).append(batch)

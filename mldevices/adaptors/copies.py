@@ -3,6 +3,7 @@
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from copy import copy
 from types import FunctionType
 from typing import Any
 
@@ -14,7 +15,7 @@ from mldevices.adaptors.walk.rebuild import copy_containers
 from mldevices.errors import LeafError, summarize
 
 
-def clone(x: Any) -> Any:
+def clone(x: object) -> Any:
     """Return `x` with new containers, models and parameters, over the same memory."""
     graph = Graph(x)
     models = [(b, b.kind) for b in graph.branches if isinstance(b.kind, InPlace)]
@@ -72,7 +73,7 @@ def _data(graph: Graph) -> Iterator[Visit]:
                         yield child
 
 
-def unshare(x: Any, copy_of: Callable[[Any], Any]) -> Any:
+def unshare(x: object, copy_of: Callable[[Any], Any]) -> Any:
     """Return `x` with memory of its own at each path. Models keep their ties."""
     graph = Graph(x)
     overlapping = _overlapping(graph)
@@ -111,7 +112,7 @@ def unshare(x: Any, copy_of: Callable[[Any], Any]) -> Any:
                 if isinstance(branch.kind, Structure):
                     for i in branch.kind.own_attributes(branch.parts):
                         if type(children[i]) in MUTABLE:
-                            children[i] = children[i].copy()
+                            children[i] = copy(children[i])
                 new = branch.kind.create(branch.obj, branch.parts, children[: branch.parts.fixed])
                 branch.kind.fill(new, branch.obj, branch.parts, children)
                 stack[-1][1][slot] = new

@@ -1,7 +1,10 @@
 """The fast path: plain trees of dense arrays, under the commonest options.
 
+It takes dicts, lists and tuples, and the classes whose kind is exactly `PlainObject` or
+`Structure`, such as dataclasses, named tuples and `OrderedDict`.
+
 It keeps no paths, so it declines whatever needs one, such as a warning, and whatever it can't
-prove plain. The general path then starts afresh, and uses the same routes.
+prove plain. The transaction then starts afresh, and uses the same routes.
 """
 
 import weakref
@@ -16,7 +19,7 @@ from weakref import getweakrefcount
 
 from mldevices.adaptors.arrays import Dense
 from mldevices.adaptors.transfer import gpu, host, pending, views
-from mldevices.adaptors.transfer.mover import Carrier, Mover
+from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.transfer.routes import Route, find_route
 from mldevices.adaptors.walk import registry
 from mldevices.adaptors.walk.containers import (
@@ -144,7 +147,7 @@ def _is_state_dict(x: Any) -> bool:
         return False
 
 
-def needs_general_move(tree: Tree) -> bool:
+def needs_transaction(tree: Tree) -> bool:
     """Return whether copying the tree may take more than replacing its arrays."""
     if tree.has_shared:
         return True
@@ -172,7 +175,7 @@ def can_copy_all(tree: Tree) -> bool:
     return not tree.has_shared and BUILT_IN.issuperset(map(type, tree.containers.values()))
 
 
-def rebuild(root: Any, tree: Tree, made: dict[int, Any], copy_all: bool) -> Any:
+def rebuild(root: object, tree: Tree, made: dict[int, Any], copy_all: bool) -> Any:
     """Copy each container that is above an array in `made`, which is by id; or all of them."""
     if copy_all:
         made.update((key, x[:]) for key, x in tree.flat.items())
@@ -224,16 +227,13 @@ def _unshared(x: Any, tree: Tree) -> Any:
 
 
 DECLINED: Any = object()
-# Any other option sends a move down the general path. `walk.plain` lists the containers.
+# Any other option is for the transaction.
 OPTIONS = frozenset(("dtype", "library", "non_blocking"))
 
 # By mover, key of `Mover.groups`, and whether to copy.
 Routes = dict[tuple[Mover, Hashable, bool], Route]
-Carriers = dict[Kind, Carrier | None]
-# What has been found for a device so far. One that is not accepted has None for its routes.
-Known = tuple[weakref.ref[Device], Routes | None, Carriers]
-# By the id of each live device.
-_devices: dict[int, Known] = {}
+# By the id of each live device: the routes found so far, or None if it is not accepted.
+_devices: dict[int, tuple[weakref.ref[Device], Routes | None]] = {}
 
 
 def accepts(dev: Device) -> bool:
@@ -242,9 +242,9 @@ def accepts(dev: Device) -> bool:
     return OPTIONS.issuperset(options_of(dev.adaptor)) and not has_function
 
 
-def try_move(root: Any, dev: Device, snapshot: bool = False) -> Any:
+def try_move(root: object, dev: Device, snapshot: bool = False) -> Any:
     """Return `root` on `dev`, or `DECLINED`."""
-    _, routes, carriers = _devices.get(id(dev)) or _remember(dev)
+    _, routes = _devices.get(id(dev)) or _remember(dev)
     if routes is None:
         return DECLINED
     tree = gather(root)
@@ -257,10 +257,6 @@ def try_move(root: Any, dev: Device, snapshot: bool = False) -> Any:
     try:
         for cls, xs in tree.arrays.items():
             kind = tree.kinds[cls]
-            if len(xs) < gpu.FEWEST and not snapshot:
-                carry = carriers[kind] if kind in carriers else _find_carrier(kind, dev, carriers)
-                if carry and not needs_general_move(tree) and carry(xs, moved):
-                    continue
             if not (
                 isinstance(kind, Dense) and _transfer(kind, xs, tree, dev, routes, snapshot, moved)
             ):
@@ -276,23 +272,11 @@ def try_move(root: Any, dev: Device, snapshot: bool = False) -> Any:
         raise
 
 
-def _remember(dev: Device) -> Known:
+def _remember(dev: Device) -> tuple[object, Routes | None]:
     usable = accepts(dev) and not dev._target.asks_for_layout
     reference = weakref.ref(dev, partial(_devices.pop, id(dev)))
-    _devices[id(dev)] = reference, {} if usable else None, {}
+    _devices[id(dev)] = reference, {} if usable else None
     return _devices[id(dev)]
-
-
-def _find_carrier(kind: Kind, dev: Device, carriers: Carriers) -> Carrier | None:
-    if not isinstance(kind, Dense):
-        return None
-    mover = kind.mover
-    carriers[kind] = mover.carrier(dev._target) if _changes_only_place(dev, mover) else None
-    return carriers[kind]
-
-
-def _changes_only_place(dev: Device, mover: Mover) -> bool:
-    return not dev.adaptor.dtype and dev.adaptor.library in (None, mover.name)
 
 
 def _transfer(
@@ -305,11 +289,18 @@ def _transfer(
     moved: dict[int, Any],
 ) -> bool:
     """Add the results for arrays of one type to `moved`. Return False to decline."""
-    mover, target = kind.mover, dev._target
+    mover, target, policy = kind.mover, dev._target, dev.adaptor.dtype
     copy = copy and not mover.immutable
-    if not copy and _changes_only_place(dev, mover) and mover.resides(xs, target):
+    keeps_library = target.library in (None, mover.name)
+    if keeps_library and not (copy or policy) and mover.resides(xs, target):
         return True
-    if needs_general_move(tree) or not kind.are_plain(xs):
+    if needs_transaction(tree):
+        return False
+    if keeps_library and not copy and len(xs) < gpu.FEWEST:
+        if sent := mover.send_batch(xs, target, policy):
+            moved.update(zip(map(id, xs), sent))
+            return True
+    if not kind.are_plain(xs):
         return False
 
     work = []

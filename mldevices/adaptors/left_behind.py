@@ -73,7 +73,7 @@ def _is_excused(visit: Visit, planner: Planner) -> bool:
     return bool(visit.parent and visit.parent.constraint.why_on_host) or planner.is_skipped(visit)
 
 
-def _is_elsewhere(kind: Array, x: Any, dev: Device) -> bool:
+def _is_elsewhere(kind: Array, x: object, dev: Device) -> bool:
     """NumPy's arrays don't count: an object that we can't enter uses those on the host."""
     try:
         library, place, _ = kind.locate(x)
@@ -82,7 +82,7 @@ def _is_elsewhere(kind: Array, x: Any, dev: Device) -> bool:
     return library != "numpy" and place not in (dev._place, NOWHERE)
 
 
-def _would_change(kind: Array, x: Any, dev: Device, policy: str | None) -> bool:
+def _would_change(kind: Array, x: object, dev: Device, policy: str | None) -> bool:
     try:
         return not find_route(*kind.dense_part(x), dev._target, policy).idle
     except DeviceError:
@@ -90,7 +90,7 @@ def _would_change(kind: Array, x: Any, dev: Device, policy: str | None) -> bool:
 
 
 def _arrays_in(
-    root: Any, graph: Graph, seen: dict[int, Any], limit: float
+    root: object, graph: Graph, seen: dict[int, Any], limit: float
 ) -> Iterator[tuple[Array, Any]]:
     """Search as the garbage collector does, which sees into most hidden state, nearest first."""
     pending = deque([root])

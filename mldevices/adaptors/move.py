@@ -11,7 +11,7 @@ from mldevices.errors import DeviceError, summarize, warn
 from mldevices.interrupts import raise_if_interrupt
 
 
-def move(x: Any, dev: Device, snapshot: bool = False) -> Any:
+def move(x: object, dev: Device, snapshot: bool = False) -> Any:
     """Return `x` on `dev`. A `snapshot` also copies what didn't change, as its source is reused."""
     fault = ""
     try:

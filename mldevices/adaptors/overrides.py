@@ -19,14 +19,14 @@ from mldevices.errors import DeviceError, summarize
 
 
 class Overridable(InPlace):
-    def has_overrides(self, obj: Any) -> bool:
+    def has_overrides(self, obj: object) -> bool:
         raise NotImplementedError
 
-    def members(self, obj: Any) -> list[Any]:
+    def members(self, obj: object) -> list[Any]:
         """Return `obj` and the submodules that its overrides reach."""
         raise NotImplementedError
 
-    def run_overrides(self, obj: Any, run: "OverrideRun") -> None:
+    def run_overrides(self, obj: object, run: "OverrideRun") -> None:
         raise NotImplementedError
 
 
@@ -67,20 +67,20 @@ class OverrideRun:
         """Whether the module that is running is a submodule, whose `to` torch would not call."""
         return self.branch.parent is not None and isinstance(self.branch.parent.kind, Overridable)
 
-    def request(self, x: Any) -> Request | None:
+    def request(self, x: object) -> Request | None:
         """Return what is asked of an array, or None if it is to stay."""
         visit = self.graph.visits.get(id(x))
         dev, dtype = self._planner.target_of(visit) if visit else self._planner.usual
         return None if dev is None else Request(dev._target, dtype)
 
-    def within(self, module: Any, request: Request | None) -> Request | None:
+    def within(self, module: object, request: Request | None) -> Request | None:
         """Return `request` without a cast that `module` forbids for all its arrays."""
         visit = self.graph.visits.get(id(module))
         if request and request.dtype and visit and not may_cast(visit.constraint, request.dtype):
             return request._replace(dtype=None)
         return request
 
-    def limit(self, x: Any, asked: LeafTarget) -> LeafTarget:
+    def limit(self, x: object, asked: LeafTarget) -> LeafTarget:
         """Keep a move that an override makes with the pipe from undoing this one's options."""
         visit = self.graph.visits.get(id(x))
         if visit is None or asked.dev is None:
@@ -90,13 +90,13 @@ class OverrideRun:
             dev and asked.dev, dtype if asked.dtype == self.passed_dtype else asked.dtype
         )
 
-    def name(self, x: Any) -> str:
+    def name(self, x: object) -> str:
         return self.graph.visits.get(id(x), self.branch).name()
 
-    def knows(self, x: Any) -> bool:
+    def knows(self, x: object) -> bool:
         return id(x) in self.graph.visits
 
-    def defer(self, x: Any) -> None:
+    def defer(self, x: object) -> None:
         """Have the overrides get `x` back as it is, since the move will edit it in place."""
         self.converted[id(x)] = x, x
         self.deferred.add(id(x))

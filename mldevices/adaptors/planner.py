@@ -47,7 +47,7 @@ _TINY = {
 }
 
 
-def check_state(kind: Kind, x: Any, dtype: str | None, eps: float | None) -> None:
+def check_state(kind: Kind, x: object, dtype: str | None, eps: float | None) -> None:
     """`eps` is what a step adds to `x` before it divides by it, or None if it doesn't divide."""
     if dtype not in _TINY:
         return
@@ -87,7 +87,7 @@ def _chooser(dev: Device) -> Callable[[Path, Sequence[str], Any], LeafTarget]:
             answers[key] = names, patterns(names, None)
         return answers[key][1]
 
-    def choose(path: Path, names: Sequence[str], leaf: Any) -> LeafTarget:
+    def choose(path: Path, names: Sequence[str], leaf: object) -> LeafTarget:
         if getattr(getattr(leaf, "dtype", None), "hasobject", False):
             return LeafTarget(None)
         if skip and (match(skip, names) if isinstance(skip, Patterns) else skip(path, leaf)):
@@ -173,7 +173,7 @@ class Planner:
     def _choose(self) -> Callable[[Path, Sequence[str], object], LeafTarget]:
         return _chooser(self.dev)
 
-    def _ask(self, visit: Visit, path: Path, x: Any) -> LeafTarget:
+    def _ask(self, visit: Visit, path: Path, x: object) -> LeafTarget:
         try:
             return self._choose(path, self.names_of(visit), x)
         except Exception as error:
@@ -290,7 +290,7 @@ class Planner:
             return False
         return may_cast(own, dtype)
 
-    def dtype_for(self, visit: Visit, x: Any) -> str | None:
+    def dtype_for(self, visit: Visit, x: object) -> str | None:
         """Return the dtype that would be asked for an array that is hidden in a leaf."""
         return self._ask(visit, visit.path(), x).dtype
 
@@ -407,13 +407,13 @@ def _comes_home(visit: Visit, dev: Device) -> bool:
     return visit.kind.locate(visit.obj)[1] not in (HOST, NOWHERE)
 
 
-def _can_change(kind: Kind, x: Any) -> bool:
+def _can_change(kind: Kind, x: object) -> bool:
     if not isinstance(kind, Array):
         return True
     return any(not mover.immutable for mover, _ in kind.dense_parts(x))
 
 
-def _is_wanted(dev: Device, obj: Any, kind: Inert, parent: Branch) -> bool:
+def _is_wanted(dev: Device, obj: object, kind: Inert, parent: Branch) -> bool:
     """Return whether a number is to become an array, or `strict` must look into an object."""
     if kind is not NUMBER:
         return kind.may_hold_arrays and dev.adaptor.strict
@@ -423,14 +423,14 @@ def _is_wanted(dev: Device, obj: Any, kind: Inert, parent: Branch) -> bool:
     return bool in wanted if type(obj) is bool else isinstance(obj, wanted)
 
 
-def _scalar_array(number: Any) -> Any:
+def _scalar_array(number: object) -> Any:
     array = np.array(number)
     if array.dtype.hasobject:
         raise LeafError("is too large for a 64-bit integer. Leave it out with skip=.")
     return array
 
 
-def tied_to(library: str, kind: Array, x: Any, request: Request) -> Request:
+def tied_to(library: str, kind: Array, x: object, request: Request) -> Request:
     """Keep the arrays of a model or a distribution in the one library that it works with."""
     own, target = kind.library_of(x), request.target
     if own != library:

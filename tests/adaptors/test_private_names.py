@@ -24,12 +24,18 @@ class OwnTo(nn.Linear):
         return super().to(*args, **kwargs)
 
 
+def refused_without(hidden_name, *needed, match):
+    is_needed = hidden_name.rpartition(".")[2] in needed
+    return pytest.raises(md.DeviceError, match=match) if is_needed else contextlib.nullcontext()
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", NAMES["torch"])
 def test_torch(name):
     need("torch._dynamo")
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
-    model.row, model.graph = model[0].weight[0], nn.Parameter(torch.eye(2).to_sparse())
+    special = nn.Linear(3, 3)
+    special.row, special.graph = special.weight[0], nn.Parameter(torch.eye(2).to_sparse())
     optimizer = torch.optim.SGD(model[0].parameters(), 1)
     leaf = torch.ones(2, 2, requires_grad=True)
     twice = torch.sparse_coo_tensor([[0, 0], [1, 1]], [1.0, 2], (2, 2), check_invariants=True)
@@ -38,18 +44,20 @@ def test_torch(name):
     with hidden("torch", name):
         assert (A | HALF).dtype == "float16" and md.get_device([leaf]) == md.like(leaf) == "cpu"
         assert next(batches | HALF).dtype == torch.float16
-        assert (twice | HOME).toarray().tolist() == [[0, 3], [0, 0]]
+        with refused_without(name, "_values", "_indices", match="can't read a sparse COO"):
+            assert (twice | HOME).toarray().tolist() == [[0, 3], [0, 0]]
         sum(x.sum() for x in [leaf, leaf[0]] | double).backward()
         (model, optimizer, scripted) | double
-        if name.endswith("._apply"):
-            with pytest.raises(md.DeviceError, match=r"its own `to`.*Call that yourself"):
-                OwnTo(1, 1) | double
-        else:
+        with refused_without(name, "_swap_tensor_impl", match="can't give a parameter another"):
+            special | double
+        with refused_without(name, "_apply", match=r"its own `to`.*Call that yourself"):
             assert (OwnTo(1, 1) | double).weight.dtype == torch.float64
     assert leaf.grad.tolist() == [[2, 2], [1, 1]]
     model(torch.tensor(A).double()).sum().backward()
     optimizer.step()
-    assert {model.row.dtype, model.graph.dtype, scripted.weight.dtype} == {torch.float64}
+    assert scripted.weight.dtype == torch.float64
+    wanted = torch.float32 if name.endswith("_swap_tensor_impl") else torch.float64
+    assert {special.weight.dtype, special.row.dtype, special.graph.dtype} == {wanted}
 
 
 @pytest.mark.parametrize("name", [n for n in NAMES["torch"] if re.search("dynamo|_base", n)])

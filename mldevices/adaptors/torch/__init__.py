@@ -31,7 +31,7 @@ class PackedSequenceNode(Structure):
     def __init__(self, cls: type) -> None:
         super().__init__(cls, tuple)
 
-    def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
+    def constraints(self, obj: Any) -> Iterable[tuple[object, Constraint]]:
         return [(obj.batch_sizes, Constraint(why_on_host="torch needs batch_sizes on the host"))]
 
 
@@ -40,7 +40,7 @@ class DistributionNode(Structure):
 
     library = "torch"
 
-    def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
+    def constraints(self, obj: Any) -> Iterable[tuple[object, Constraint]]:
         return [
             (x, Constraint(keeps_graph=True))
             for x in vars(obj).values()

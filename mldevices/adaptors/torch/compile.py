@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from mldevices.adaptors import fast
 from mldevices.adaptors.torch import private
@@ -70,7 +71,7 @@ def _children(x: Any) -> list[Any] | None:
     return list(x) if form == "items" else None
 
 
-def _tensors(x: Any, querying: bool, depth: int = 0) -> list[Any] | None:
+def _tensors(x: Any, querying: bool, depth: int = 0) -> list[Tensor] | None:
     """Return the tensors of `x`, or None if it holds anything that is not plain."""
     if not torch.compiler.is_dynamo_compiling() or depth > _MAX_DEPTH:
         return None
@@ -91,7 +92,7 @@ def _tensors(x: Any, querying: bool, depth: int = 0) -> list[Any] | None:
     return found
 
 
-def _position(x: Any, xs: list[Any]) -> int:
+def _position(x: object, xs: list[Tensor]) -> int:
     """Return the index of `x` itself in `xs`, or -1."""
     for i, other in enumerate(xs):
         if other is x:
@@ -100,7 +101,9 @@ def _position(x: Any, xs: list[Any]) -> int:
 
 
 @torch.compiler.assume_constant_result
-def _arrival(named: tuple[Any, ...], device: Any, dtype: Any, wanted: str | None) -> Any:
+def _arrival(
+    named: tuple[Any, ...], device: torch.device, dtype: torch.dtype, wanted: str | None
+) -> tuple[torch.device, torch.dtype] | None:
     """Return the device and dtype of a tensor after the move, or None if that is not plain."""
     place = Place(*named)
     name = cast_dtype(str(dtype).rpartition(".")[2], wanted)
@@ -111,7 +114,7 @@ def _arrival(named: tuple[Any, ...], device: Any, dtype: Any, wanted: str | None
     return DRIVER.native(place), DTYPES[name]
 
 
-def _outline(x: Any, old: list[Any]) -> str:
+def _outline(x: object, old: list[Tensor]) -> str:
     """Return text that is equal for two containers if they might be one."""
     if _form(type(x)) == "tensor":
         return str(_position(x, old))
@@ -119,7 +122,7 @@ def _outline(x: Any, old: list[Any]) -> str:
     return f"{type(x).__name__}({','.join(inner)})"
 
 
-def _shares_memory(x: Any, others: list[Any]) -> bool:
+def _shares_memory(x: Tensor, others: list[Tensor]) -> bool:
     base = private.base_of(x)
     if base is None:
         return not private.KNOWS_VIEWS
@@ -132,7 +135,7 @@ def _are_related(first: type, second: type) -> bool:
     return isinstance(a, Structure) and isinstance(b, Structure) and a.is_related(b)
 
 
-def _needs_general_move(x: Any, above: list[type]) -> bool:
+def _needs_transaction(x: Any, above: list[type]) -> bool:
     """Return whether copying `x` may take more than replacing its tensors."""
     if _form(type(x)) == "object":
         for name, value in x.__dict__.items():
@@ -141,10 +144,10 @@ def _needs_general_move(x: Any, above: list[type]) -> bool:
         if not _tensors(x, False) and any([_are_related(cls, type(x)) for cls in above]):
             return True
         above = [*above, type(x)]
-    return any([_needs_general_move(child, above) for child in _children(x) or []])
+    return any([_needs_transaction(child, above) for child in _children(x) or []])
 
 
-def _replace(x: Any, old: list[Any], new: list[Any], copied: list[Any]) -> Any:
+def _replace(x: Any, old: list[Tensor], new: list[Tensor], copied: list[str]) -> Any:
     """Return `x` with `new` for `old`. `copied` gets the outline of each container that changes."""
     if _form(type(x)) == "tensor":
         i = _position(x, old)
@@ -173,11 +176,16 @@ def _unshared(x: Any) -> Any:
 
 
 @torch.compiler.disable
-def _eagerly(function: Callable[..., Any], *args: Any) -> Any:
+def _eagerly(function: Callable[..., object], *args: object) -> object:
     return function(*args)
 
 
-def trace_move(x: Any, dev: Device, walk: Callable[[Device, Any], Any], may_be_loader: Any) -> Any:
+def trace_move(
+    x: Any,
+    dev: Device,
+    walk: Callable[[Device, object], object],
+    may_be_loader: Callable[[type], bool],
+) -> Any:
     policy = dev.adaptor
     asks = not fast.accepts(dev)
     if not asks and policy.library == "torch" and torch.compiler.is_dynamo_compiling():
@@ -186,7 +194,7 @@ def trace_move(x: Any, dev: Device, walk: Callable[[Device, Any], Any], may_be_l
     if found is None or _untraced(may_be_loader, type(x)):
         return _eagerly(walk, dev, x)
     place = (dev._place.backend, dev._place.index, dev._place.detail)
-    old: list[Any] = []
+    old: list[Tensor] = []
     arrivals = []
     for tensor in found:
         arrival = _arrival(place, tensor.device, tensor.dtype, policy.dtype)
@@ -200,20 +208,20 @@ def trace_move(x: Any, dev: Device, walk: Callable[[Device, Any], Any], may_be_l
                 arrivals.append(arrival)
     if len(old) > 1 and _may_break() and any([_shares_memory(t, old) for t in old]):
         return _eagerly(walk, dev, x)
-    if old and _needs_general_move(x, []):
+    if old and _needs_transaction(x, []):
         return _eagerly(walk, dev, x)
     new = [
         t.to(device, dtype, non_blocking=policy.non_blocking and device.type == "cuda")
         for t, (device, dtype) in zip(old, arrivals)
     ]
-    copied: list[Any] = []
+    copied: list[str] = []
     moved = _replace(x, old, new, copied)
     # The compiler would use one graph for a shared container and for two that look alike.
     return moved if len(set(copied)) == len(copied) else _eagerly(walk, dev, x)
 
 
 @torch.compiler.assume_constant_result
-def _name_device(device: Any) -> str:
+def _name_device(device: torch.device) -> str:
     name = f"{device.type}{device.index}"
     if not hasattr(_Devices, name):
         place = DRIVER.place_of(device)
@@ -222,30 +230,30 @@ def _name_device(device: Any) -> str:
     return name
 
 
-def _only_device(x: Any) -> Any:
+def _only_device(x: object) -> object:
     found = _tensors(x, True)
     if found and all([t.device == found[0].device for t in found]):
         return getattr(_Devices, _name_device(found[0].device))
     return None
 
 
-def get_device(x: Any, walk: Callable[[Any], Any]) -> Any:
+def get_device(x: object, walk: Callable[[object], object]) -> object:
     dev = _only_device(x)
     return _eagerly(walk, x) if dev is None else dev
 
 
-def get_device_type(x: Any, walk: Callable[[Any], Any]) -> Any:
+def get_device_type(x: object, walk: Callable[[object], object]) -> object:
     dev = _only_device(x)
     return _eagerly(walk, x) if dev is None else type(dev)
 
 
 @torch.compiler.assume_constant_result
-def native(backend: str, index: int, detail: Any) -> Any:
+def native(backend: str, index: int, detail: str | None) -> torch.device:
     return META if backend == "unknown" else DRIVER.native(Place(backend, index, detail))
 
 
 @torch.compiler.assume_constant_result
-def _name_likeness(device: Any, dtype: Any) -> str:
+def _name_likeness(device: torch.device, dtype: torch.dtype) -> str:
     precision = str(dtype).rpartition(".")[2]
     name, placement = (
         f"{device.type}{device.index}_{precision}",
@@ -260,7 +268,7 @@ def _name_likeness(device: Any, dtype: Any) -> str:
     return name
 
 
-def like(x: Any, walk: Callable[[Any], Any]) -> Any:
+def like(x: object, walk: Callable[[object], object]) -> object:
     found = _tensors(x, True)
     if found and all([t.device == found[0].device and t.dtype == found[0].dtype for t in found]):
         if all([type(t) in (torch.Tensor, torch.nn.Parameter) for t in found]):

@@ -1,7 +1,7 @@
 """torch's side of the copies to, from and between CUDA or ROCm GPUs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import groupby
@@ -10,16 +10,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from mldevices.adaptors.torch import private
 from mldevices.adaptors.transfer import gpu as staging
 from mldevices.adaptors.transfer import host, pending
 from mldevices.adaptors.transfer.gpu import Lead, leads
-from mldevices.adaptors.transfer.mover import Carrier
 from mldevices.adaptors.walk.kinds import ATOMS
 from mldevices.errors import LeafError
 from mldevices.interrupts import raise_if_interrupt
 
+# The dtype that each becomes, where that is another.
+Casts = Mapping[torch.dtype, torch.dtype]
 is_capturing = torch.cuda.is_current_stream_capturing
 _HELD = 32
 _pinned_addresses: set[int] = set()
@@ -29,7 +31,7 @@ class Queue:
     """A stream of the caller's. Making torch's objects costs as much as a copy, so it is kept."""
 
     def __init__(self, gpu: int) -> None:
-        self.stream = torch.cuda.current_stream(gpu)
+        self.device, self.stream = device_of(gpu), torch.cuda.current_stream(gpu)
         self._is_default = not self.stream.cuda_stream  # That one can't be captured.
         # The sources of the latest uploads, and those of earlier ones, behind their events.
         self._held: list[Any] = []
@@ -47,13 +49,13 @@ class Queue:
     def finish(self) -> None:
         self.stream.synchronize()
 
-    def send_later(self, x: Any, device: Any) -> Any:
+    def send_later(self, x: Tensor, device: torch.device, non_blocking: bool) -> Tensor:
         """Start an upload that the host won't wait for. The stream must not be capturing."""
         if x.nbytes > staging.ASYNC and not (_seems_pinned(x) and x.is_contiguous()):
             x = _pinned(x)
         # torch keeps only its own pinned memory until the copy has run. Asking whether memory is
         # pinned, or for an event, costs as much as the copy, so small sources share one event.
-        memory, sent = x.untyped_storage(), x.cuda(device, True)
+        memory, sent = x.untyped_storage(), x.cuda(device, non_blocking)
         is_large = memory.nbytes() > staging.DIRECT
         if not is_large or x.is_pinned():
             self._held.append(memory)
@@ -88,41 +90,72 @@ def release(gpu: int) -> None:
 
 
 @cache
-def device_of(gpu: int) -> Any:
+def device_of(gpu: int) -> torch.device:
     return torch.device("cuda", gpu)
 
 
-def upload(xs: list[Any], gpu: int, dtype: Any, non_blocking: bool) -> list[Any] | None:
-    """Start the copies on the current stream. Return None if they are for a `Link`."""
-    if staging.thread.prefetching or not staging.is_small(xs):
+def is_small_and_unshared(xs: list[Tensor]) -> bool:
+    """Return whether `upload_small` and `download_small` may take a few tensors as they are.
+
+    This is `TorchMover.may_overlap` and the sum of `gpu.is_small` in one pass, for speed.
+    """
+    if type(xs[0]) is not Tensor or private.is_recorded():
+        return False
+    size, addresses = 0, {0}  # Memory that is empty or was freed is at 0.
+    try:
+        for x in xs:
+            size += x.nbytes
+            addresses.add(x.untyped_storage().data_ptr())
+    except RuntimeError as error:  # It is sparse or wrapped.
+        raise_if_interrupt(error)
+        return False
+    return size <= staging.DIRECT and len(addresses) > len(xs)
+
+
+def upload_small(
+    xs: list[Tensor], gpu: int, casts: Casts, non_blocking: bool
+) -> list[Tensor] | None:
+    """Start a plain copy for each, on the current stream. Return None if they are for a `Link`."""
+    if staging.thread.prefetching:
         return None
     queue = current_queue(gpu)
     if non_blocking and not queue.is_capturing():
-        return _send(xs, gpu, dtype, queue.send_later)
+        return _upload_each(xs, queue.device, casts, queue.send_later)
     if not queue.is_free():
         return None
-    try:
-        return _send(xs, gpu, dtype, _send_now)
-    finally:
-        pending.thread.started[queue] = queue
+    # A blocking last copy won't do for a wait: it may be empty, or end with a kernel.
+    pending.thread.started[queue] = queue
+    return _upload_each(xs, queue.device, casts, Tensor.cuda)
 
 
-def _send(xs: list[Any], gpu: int, dtype: Any, send: Callable[[Any, Any], Any]) -> list[Any]:
-    device, sent = device_of(gpu), []
+def _upload_each(
+    xs: list[Tensor], device: torch.device, casts: Casts, send: Callable[..., Tensor]
+) -> list[Tensor]:
+    sent = []
     for x in xs:
-        wanted = dtype or x.dtype
-        if x.dtype is not wanted and not x.is_pinned():  # A pinned one is cast on the GPU.
-            x = x.to(wanted)
-        x = send(x, device)
-        sent.append(x if x.dtype is wanted else x.to(wanted))
+        dtype = casts.get(x.dtype) if casts else None
+        if dtype is None:
+            sent.append(send(x, device, True))
+        elif x.is_pinned():  # Queued work may still be writing it, so the GPU casts it.
+            sent.append(send(x, device, True).to(dtype))
+        else:
+            sent.append(send(x.to(dtype), device, True))
     return sent
 
 
-def _send_now(x: Any, device: Any) -> Any:
-    return x.cuda(device, True)
+def download_small(xs: list[Tensor], casts: Casts) -> list[Tensor] | None:
+    """Copy each to the host, and wait. Return None while a graph is captured."""
+    if current_queue(xs[0].get_device()).is_capturing():
+        return None
+    arrived = list(map(Tensor.cpu, xs))
+    return [x.to(casts.get(x.dtype, x.dtype)) for x in arrived] if casts else arrived
 
 
-def _seems_pinned(x: Any) -> bool:
+def _cast_to(xs: list[Tensor], dtype: torch.dtype) -> Casts:
+    return {} if xs[0].dtype is dtype else {xs[0].dtype: dtype}
+
+
+def _seems_pinned(x: Tensor) -> bool:
     """Pinned memory is used again and again. A stale answer could only make the host wait."""
     address = x.data_ptr()
     if address not in _pinned_addresses and x.is_pinned():
@@ -132,32 +165,32 @@ def _seems_pinned(x: Any) -> bool:
     return address in _pinned_addresses
 
 
-def _pinned(x: Any) -> Any:
+def _pinned(x: Tensor) -> Tensor:
     """Return a pinned copy, which leaves the driver no reason to wait for the stream."""
     if not x.is_cpu or x.is_quantized or x.is_nested or private.is_traced():
         return x
     return torch.empty_like(x, pin_memory=True).copy_(x)
 
 
-def capture(xs: list[Any], gpu: int, dtype: Any) -> list[Any]:
+def capture(xs: list[Tensor], gpu: int, dtype: torch.dtype) -> list[Tensor]:
     for x in xs:
         check_capturable(x)
-    return _send(xs, gpu, dtype, _send_now)
+    return _upload_each(xs, device_of(gpu), _cast_to(xs, dtype), Tensor.cuda)
 
 
-def check_capturable(x: Any) -> None:
+def check_capturable(x: Tensor) -> None:
     """Each replay of the graph reads the source again, so nothing may be staged."""
     if not (x.is_cpu and x.is_pinned() and host.is_dense(x.shape, x.stride(), 1)):
         raise LeafError(staging.CAPTURING)
 
 
 _CPU = torch.device("cpu")
-_DEVICE, _SHAPE = attrgetter("device"), attrgetter("shape")
+_SHAPE = attrgetter("shape")
 _has_names = getattr(Tensor, "has_names", None)  # Newer versions have no named tensors.
 
 
 @cache
-def _side_stream(gpu: int) -> Any:
+def _side_stream(gpu: int) -> torch.Stream:
     # With priority, a cast on it needn't wait until the caller's kernels leave room.
     return torch.cuda.Stream(gpu, priority=-1)
 
@@ -169,10 +202,10 @@ class Link(staging.Link):
         self.device = device_of(gpu)
         super().__init__(gpu, may_overtake, non_blocking)
 
-    def current_stream(self) -> Any:
+    def current_stream(self) -> torch.Stream:
         return current_queue(self.gpu).stream
 
-    def side_stream(self) -> Any:
+    def side_stream(self) -> torch.Stream:
         return _side_stream(self.gpu)
 
     def call(self, work: Callable[[Any], staging.T]) -> staging.T:
@@ -180,7 +213,7 @@ class Link(staging.Link):
             return work(self)
         return private.call_on_stream(self.stream, self.current, partial(work, self))
 
-    def record(self, stream: Any) -> Any:
+    def record(self, stream: torch.Stream) -> torch.Event:
         return stream.record_event()
 
     @staticmethod
@@ -196,35 +229,35 @@ class Link(staging.Link):
     def wait(self) -> None:
         self.stream.synchronize()
 
-    def pinned(self, size: int) -> Any:
+    def pinned(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=_CPU, pin_memory=True)
 
     is_pinned = staticmethod(Tensor.is_pinned)
     is_contiguous = staticmethod(Tensor.is_contiguous)
 
-    def empty(self, like: Any, dtype: Any) -> Any:
+    def empty(self, like: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.empty_like(like, device=self.device, dtype=dtype)
 
-    def empty_on_host(self, like: Any, dtype: Any) -> Any:
+    def empty_on_host(self, like: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.empty_like(like, device=_CPU, dtype=dtype)
 
-    def in_memory_order(self, dense: Any, other: Any) -> tuple[Any, Any]:
+    def in_memory_order(self, dense: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
         if dense.is_contiguous():
             return dense, other
         axes = host.memory_order(dense.stride())[0]
         return dense.permute(axes), other.permute(axes)
 
-    def copy(self, target: Any, source: Any) -> None:
+    def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source, non_blocking=True)
 
-    def send(self, x: Any, dtype: Any) -> Any:
+    def send(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return (x if x.dtype is dtype else x.to(dtype)).to(self.device, non_blocking=True)
 
-    def fetch(self, x: Any, dtype: Any) -> Any:
+    def fetch(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return x.cpu().to(dtype)
 
-    def upload(self, xs: list[Any], dtype: Any) -> list[Any]:
-        results = super().upload(xs, dtype)
+    def upload(self, xs: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        results: list[Tensor] = super().upload(xs, dtype)
         if self.overtakes:
             for x in results:
                 x.record_stream(self.current)
@@ -233,7 +266,7 @@ class Link(staging.Link):
     # Each result owns its memory. Views of a pack would keep all of it alive, be saved whole,
     # and share one version counter in autograd.
 
-    def upload_pack(self, xs: list[Any], dtype: Any) -> Sequence[Any]:
+    def upload_pack(self, xs: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
         lengths = [x.shape[0] for x in xs]
         staged = self.stage((sum(lengths), *xs[0].shape[1:]), xs[0].dtype)
         arrived = torch.cat(xs, out=staged).to(self.device, non_blocking=True).to(dtype)
@@ -241,8 +274,8 @@ class Link(staging.Link):
         torch.split_with_sizes_copy(arrived, lengths, out=results)
         return results
 
-    def download_pack(self, xs: list[Any], dtype: Any) -> Sequence[Any]:
-        def unpack(staged: Any) -> None:
+    def download_pack(self, xs: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+        def unpack(staged: Tensor) -> None:
             torch.split_with_sizes_copy(staged.to(dtype), [x.shape[0] for x in xs], out=results)
 
         results = _allocate(xs, _CPU, dtype)
@@ -250,9 +283,9 @@ class Link(staging.Link):
         return results
 
 
-def _allocate(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
+def _allocate(xs: list[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     """Return an empty tensor for each of a pack. A call with no options is much the quickest."""
-    results: list[Any] = []
+    results: list[Tensor] = []
     for _, alike in groupby(xs, _SHAPE):
         first, *rest = alike
         empty = torch.empty_like(first, device=device, dtype=dtype)
@@ -261,22 +294,16 @@ def _allocate(xs: list[Any], device: Any, dtype: Any) -> list[Any]:
 
 
 @contextmanager
-def on_stream(stream: Any) -> Iterator[None]:
+def on_stream(stream: torch.Stream) -> Iterator[None]:
     """Give a new thread the caller's stream, and touch no other GPU."""
     with torch.cuda.device(stream.device_index):
         torch.cuda.set_stream(stream)
         yield
 
 
-def _carry(xs: list[Any], gpu: int, non_blocking: bool, moved: dict[int, Any]) -> bool:
-    """Start to move a few tensors of any dtypes between the host and a GPU, if they are plain."""
-    if private.is_traced() or len(set(map(_DEVICE, xs))) > 1 or not _are_plain(xs):
-        return False
-    moved.update(zip(map(id, xs), _by_link(xs, gpu, None, non_blocking)))
-    return True
-
-
-def send(xs: list[Any], device: Any, dtype: Any, non_blocking: bool) -> list[Any]:
+def send(
+    xs: list[Tensor], device: torch.device, dtype: torch.dtype, non_blocking: bool
+) -> list[Tensor]:
     """Start to move tensors to another place, where both places are the host or a GPU."""
     if private.is_traced():
         return [x.to(device, dtype) for x in xs]
@@ -301,14 +328,14 @@ def _need_not_wait(non_blocking: bool) -> bool:
     return bool((non_blocking and not staging.thread.prefetching) or is_capturing())
 
 
-def keep_pinned(xs: list[Any], gpu: int) -> None:
+def keep_pinned(xs: list[Tensor], gpu: int) -> None:
     """Keep other libraries' pinned memory until its upload has ended. torch only keeps its own."""
     pinned = list(filter(Tensor.is_pinned, xs))
     if pinned and not is_capturing():
         Link.run(gpu, lambda link: link.hold(pinned), non_blocking=True)
 
 
-def _are_plain(xs: list[Any]) -> bool:
+def _are_plain(xs: list[Tensor]) -> bool:
     """Return whether the tensors are only their values."""
     grads = torch.is_grad_enabled()
     for x in xs:
@@ -320,16 +347,18 @@ def _are_plain(xs: list[Any]) -> bool:
     return not (_has_names and any(map(_has_names, xs)))
 
 
-def _send_plain(xs: list[Any], gpu: int, dtype: Any, non_blocking: bool) -> list[Any]:
-    if xs[0].is_cpu:
-        sent = upload(xs, gpu, dtype, non_blocking)
-        return sent or _by_link(xs, gpu, dtype, non_blocking)
-    if staging.is_small(xs) and not is_capturing():
-        return [x.cpu().to(dtype) for x in xs]
-    return _by_link(xs, gpu, dtype, non_blocking)
+def _send_plain(xs: list[Tensor], gpu: int, dtype: torch.dtype, non_blocking: bool) -> list[Tensor]:
+    sent, casts = None, _cast_to(xs, dtype)
+    if staging.is_small(xs):
+        sent = (
+            upload_small(xs, gpu, casts, non_blocking)
+            if xs[0].is_cpu
+            else download_small(xs, casts)
+        )
+    return sent or _by_link(xs, gpu, dtype, non_blocking)
 
 
-def _by_link(xs: list[Any], gpu: int, dtype: Any, non_blocking: bool) -> list[Any]:
+def _by_link(xs: list[Tensor], gpu: int, dtype: torch.dtype, non_blocking: bool) -> list[Tensor]:
     if is_capturing():
         return capture(xs, gpu, dtype)
     if xs[0].is_cpu:
@@ -337,7 +366,9 @@ def _by_link(xs: list[Any], gpu: int, dtype: Any, non_blocking: bool) -> list[An
     return Link.run(gpu, lambda link: link.download(xs, dtype))
 
 
-def _send_special(x: Any, device: Any, dtype: Any, non_blocking: bool) -> Any:
+def _send_special(
+    x: Tensor, device: torch.device, dtype: torch.dtype, non_blocking: bool
+) -> Tensor:
     """Use the tensor's own `to`; on the side stream, if all its memory can be recorded."""
 
     def upload(link: Link) -> Any:
@@ -358,7 +389,7 @@ def _send_special(x: Any, device: Any, dtype: Any, non_blocking: bool) -> Any:
     return Link.run(device.index, upload, may_overtake=_parts(x) is not None)
 
 
-def _parts(root: Any) -> list[Any] | None:
+def _parts(root: Module) -> list[Tensor] | None:
     """Return plain tensors that hold all the memory of `root`, or None if they aren't known."""
     tensors, parts = [root], []
     for x in tensors:
@@ -379,7 +410,7 @@ def _parts(root: Any) -> list[Any] | None:
     return parts
 
 
-def _own_parts(x: Any) -> list[Any]:
+def _own_parts(x: Tensor) -> list[Tensor]:
     x = x.detach()
     if x.is_nested:
         return [x.values()]
@@ -392,7 +423,7 @@ def _own_parts(x: Any) -> list[Any]:
     return [x.values(), x.ccol_indices(), x.row_indices()]
 
 
-def _record(xs: list[Any], stream: Any) -> None:
+def _record(xs: list[Tensor], stream: torch.Stream) -> None:
     """Tell the allocator that `stream` uses memory which may have come from another."""
     for part in xs if _are_plain(xs) else [part for x in xs for part in _parts(x) or ()]:
         # Memory from DLPack can't be resized. It is another allocator's, and torch's may assert.
@@ -400,7 +431,7 @@ def _record(xs: list[Any], stream: Any) -> None:
             part.record_stream(stream)
 
 
-def claim(xs: list[Any]) -> None:
+def claim(xs: list[Tensor]) -> None:
     """Take over prefetched tensors, on a stream that may not be the one they were sent for."""
     on_gpu = [x for x in xs if x.is_cuda]
     if on_gpu:
@@ -412,57 +443,3 @@ def empty_cache(gpu: int) -> None:
     release(gpu)
     if torch.cuda.is_initialized():
         private.empty_pinned_cache()
-
-
-def to_gpu(gpu: int, non_blocking: bool) -> Carrier:
-    device = device_of(gpu)
-
-    def carry(xs: list[Any], moved: dict[int, Any]) -> bool:
-        size = xs[0].is_cpu and _size(xs)
-        if not size:
-            return False
-        if size <= staging.DIRECT and not staging.thread.prefetching:
-            queue = current_queue(gpu)
-            if non_blocking and not queue.is_capturing():
-                for x in xs:
-                    moved[id(x)] = queue.send_later(x, device)
-                return True
-            if not private.is_recorded() and queue.is_free():
-                try:
-                    for x in xs:
-                        moved[id(x)] = x.cuda(device, True)
-                finally:  # A blocking last copy won't do: it may be empty, or end with a kernel.
-                    queue.stream.synchronize()
-                return True
-        return _carry(xs, gpu, non_blocking, moved)
-
-    return carry
-
-
-def to_host(xs: list[Any], moved: dict[int, Any]) -> bool:
-    size = xs[0].is_cuda and _size(xs)
-    if not size:
-        return False
-    if size > staging.DIRECT or current_queue(xs[0].get_device()).is_capturing():
-        return _carry(xs, xs[0].get_device(), False, moved)
-    for x in xs:
-        moved[id(x)] = x.cpu()
-    return True
-
-
-def _size(xs: list[Any]) -> int:
-    """Return the bytes of `xs`, or 0 if one is special or shares its memory.
-
-    This is `TorchMover.may_overlap` and the sum of `staging.is_small` in one pass, for speed.
-    """
-    if type(xs[0]) is not Tensor:
-        return 0
-    size, addresses = 0, {0}  # Memory that is empty or was freed is at 0.
-    try:
-        for x in xs:
-            size += x.nbytes
-            addresses.add(x.untyped_storage().data_ptr())
-    except RuntimeError as error:  # It is sparse or wrapped.
-        raise_if_interrupt(error)
-        return 0
-    return size if len(addresses) > len(xs) else 0

@@ -11,6 +11,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.weak import TensorWeakRef
 
 from mldevices.adaptors.torch import private
@@ -19,7 +20,7 @@ from mldevices.adaptors.torch import private
 class _Link:
     """Only the hooks on the result keep it."""
 
-    def __init__(self, result: Any, sources: list[Any]) -> None:
+    def __init__(self, result: Tensor, sources: list[Tensor]) -> None:
         # The nearest source comes first. After `w | a | b` it is gone, and the next one counts.
         self._result, self._sources = TensorWeakRef(result), list(map(TensorWeakRef, sources))
         self._last = weakref.ref(sources[-1], partial(_on_death, weakref.ref(self)))
@@ -29,16 +30,16 @@ class _Link:
             result.register_post_accumulate_grad_hook(self._pass_on),
         ]
 
-    def result(self) -> Any:
+    def result(self) -> Tensor:
         return self._result()
 
-    def sources(self) -> list[Any]:
+    def sources(self) -> list[Tensor]:
         return [x for reference in self._sources if (x := reference()) is not None]
 
-    def _note(self, grad: Any) -> None:
+    def _note(self, grad: Tensor) -> None:
         self._grad = grad
 
-    def _pass_on(self, result: Any) -> None:
+    def _pass_on(self, result: Tensor) -> None:
         grad, self._grad = self._grad, None
         for source in self.sources()[:1]:
             if grad is not None and source.requires_grad:
@@ -60,7 +61,7 @@ def _on_death(link: Callable[[], _Link | None], _: object) -> None:
 _links: weakref.WeakValueDictionary[int, _Link] = weakref.WeakValueDictionary()
 
 
-def link(result: Any, source: Any) -> Any:
+def link(result: Tensor, source: Tensor) -> Tensor:
     """Return `result`, which now passes its gradients on to `source`."""
     if source.requires_grad and torch.is_grad_enabled() and not result.is_meta:
         _watch_the_engine()
@@ -69,7 +70,7 @@ def link(result: Any, source: Any) -> Any:
     return result
 
 
-def _as_for(source: Any, grad: Any) -> Any:
+def _as_for(source: Tensor, grad: Tensor) -> Tensor:
     return grad.to(source.device).to(source.dtype)
 
 

@@ -5,6 +5,8 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import Module
 
 from mldevices.adaptors import history, overrides, transaction
 from mldevices.adaptors.journal import Journal
@@ -31,18 +33,18 @@ from mldevices.devices.values import Device
 from mldevices.errors import DeviceError, LeafError, listed, quote, summarize
 
 
-def is_meta(x: Any) -> bool:
+def is_meta(x: Tensor) -> bool:
     return isinstance(x, torch.Tensor) and x.is_meta
 
 
-def can_take(x: Any, value: Any) -> bool:
+def can_take(x: Tensor, value: Tensor) -> bool:
     """Return whether `value`'s memory would do for `x`. What is mapped can't be resized."""
     is_alike = is_whole(x) and is_whole(value) and x.stride() == value.stride()
     return bool(is_alike and value.untyped_storage().resizable())
 
 
 def allocate(
-    model: Any, planner: Planner, offers: Mapping[int, Any], journal: Journal
+    model: Module, planner: Planner, offers: Mapping[int, Tensor], journal: Journal
 ) -> set[Hashable]:
     """Return the new memory. By a tensor's id, `offers` has tensors whose memory it may take."""
     routes = _plan(planner)
@@ -64,7 +66,7 @@ def allocate(
     return made
 
 
-def _typed_memory(x: Any) -> Hashable:
+def _typed_memory(x: Tensor) -> Hashable:
     return storage_of(x), x.dtype
 
 
@@ -110,7 +112,7 @@ def _tie_parameters(planner: Planner, empty: list[Visit], journal: Journal) -> N
                     Slot(branch, position).put(same)
 
 
-def _new_memory(visit: Visit, route: Route, offer: Any) -> Any:
+def _new_memory(visit: Visit, route: Route, offer: Any) -> Tensor:
     x, dtype, device = visit.obj, DTYPES[route.result or route.dtype], MOVER.native(route.target)
     if offer is not None and can_take(x, offer):
         if (offer.dtype, offer.device) == (dtype, torch.device(device)):
@@ -132,7 +134,7 @@ Prepare = Callable[[Journal], Mapping[int, Any]]
 
 
 def fill(
-    model: Any,
+    model: Module,
     dev: Device,
     load: Callable[[], object],
     values: Iterable[Any],
@@ -174,7 +176,7 @@ def fill(
             raise
 
 
-def _start_counters(model: Any, writes: Writes) -> None:
+def _start_counters(model: Module, writes: Writes) -> None:
     """Old files lack a batch norm's counter. torch then keeps the model's, or else starts at 0."""
     for module in model.modules() if writes.blank else ():
         if getattr(module, "track_running_stats", False):
@@ -187,7 +189,7 @@ def _casts(planner: Planner) -> dict[int, tuple[Visit, str | None]]:
     return {id(v.obj): (v, planner.target_of(v).dtype) for v in planner.graph.leaves}
 
 
-def _check(casts: dict[int, tuple[Visit, str | None]], name: str, x: Any, value: Any) -> None:
+def _check(casts: dict[int, tuple[Visit, str | None]], name: str, x: Tensor, value: Tensor) -> None:
     """Refuse a value that the model would not hold. Floats may round, unless that is `strict`."""
     if value.is_meta:
         raise DeviceError(f"{quote(name, 200)} was saved from the meta device, with no values.")
@@ -205,7 +207,7 @@ def _check(casts: dict[int, tuple[Visit, str | None]], name: str, x: Any, value:
         plan.check()
 
 
-def _check_result(model: Any, writes: Writes) -> None:
+def _check_result(model: Module, writes: Writes) -> None:
     """Refuse what has no values, and copy what a hook has kept of the file."""
     unfilled, copies = [], {}
     for visit in Graph(model).leaves:
@@ -227,7 +229,7 @@ def _check_result(model: Any, writes: Writes) -> None:
 
 
 def _write_or_put_off(
-    model: Any, writes: Writes, moves_itself: bool
+    model: Module, writes: Writes, moves_itself: bool
 ) -> list[tuple[str, Any, torch.dtype | None]]:
     """Return the names and values for after the move, each with its dtype if it is written.
 
@@ -248,7 +250,7 @@ def _write_or_put_off(
 
 
 def _write_after_the_move(
-    model: Any,
+    model: Module,
     late: list[tuple[str, Any, torch.dtype | None]],
     journal: Journal,
     progress: transaction.Progress,
@@ -265,7 +267,7 @@ def _write_after_the_move(
             progress(0 if written_as else value.nbytes)
 
 
-def _is_widened(x: Any, value: Any, old: torch.dtype) -> bool:
+def _is_widened(x: Tensor, value: Tensor, old: torch.dtype) -> bool:
     return bool(x.is_floating_point() and x.dtype != old and x.shape == value.shape) and (
         x.itemsize >= old.itemsize
     )

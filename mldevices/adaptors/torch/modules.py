@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 from mldevices.adaptors.overrides import Overridable, OverrideRun
@@ -43,7 +44,7 @@ def watching(watcher: Watcher) -> Iterator[None]:
 
 def _watched(apply: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(apply)
-    def watched(module: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
+    def watched(module: Module, fn: Any, *args: Any, **kwargs: Any) -> Any:
         result = apply(module, fn, *args, **kwargs)
         for watcher in [] if isinstance(fn, Converter) else list(_watchers):
             tensors = own_tensors(module) | own_tensors(module, private.BUFFERS)
@@ -103,7 +104,7 @@ class ModuleNode(Overridable):
             position -= len(store)
         return state, name
 
-    def split_to_locate(self, obj: Any) -> Parts:
+    def split_to_locate(self, obj: Module) -> Parts:
         named = dict([*obj.named_parameters(), *obj.named_buffers()])
         if not named:
             return self.split(obj)
@@ -115,10 +116,10 @@ class ModuleNode(Overridable):
         named = {name: x for name, x in named.items() if not f"{name}.".startswith(on_host)}
         return Parts([Steps(map(Attr, name.split("."))) for name in named], list(named.values()))
 
-    def state(self, obj: Any) -> dict[str, Any]:
+    def state(self, obj: Module) -> dict[str, Any]:
         return {k: v for k, v in vars(obj).items() if k != private.COMPILED_CALL}  # As torch does.
 
-    def fill_copy(self, new: Any, obj: Any, memo: dict[int, Any]) -> None:
+    def fill_copy(self, new: Module, obj: Module, memo: dict[int, Any]) -> None:
         if not any(
             getattr(type(obj), n, None) is not getattr(torch.nn.Module, n, None) for n in _COPYING
         ):
@@ -136,28 +137,28 @@ class ModuleNode(Overridable):
             object.__setattr__(each, "__class__", cls)
         object.__setattr__(new, "__dict__", vars(twin))
 
-    def holds(self, obj: Any, array: Any) -> bool:
+    def holds(self, obj: Module, array: Tensor) -> bool:
         return any(x is array for x in chain(obj.parameters(), obj.buffers()))
 
-    def count_writes(self, array: Any) -> int | None:
+    def count_writes(self, array: Tensor) -> int | None:
         return private.count_writes(array)
 
     def has_own_to(self, cls: type) -> bool:
         return overrides.overrides_moves(cls)
 
-    def has_overrides(self, obj: Any) -> bool:
+    def has_overrides(self, obj: Module) -> bool:
         return overrides.has_overrides(obj)
 
-    def members(self, obj: Any) -> list[Any]:
+    def members(self, obj: Module) -> list[Any]:
         return list(obj.modules())
 
-    def run_overrides(self, obj: Any, run: OverrideRun) -> None:
+    def run_overrides(self, obj: Module, run: OverrideRun) -> None:
         overrides.run_all(obj, run)
 
     def has_float32_rule(self, cls: type) -> bool:
         return hasattr(cls, "from_pretrained")
 
-    def float32_arrays(self, obj: Any, dtype: str) -> Iterable[Any] | None:
+    def float32_arrays(self, obj: Module, dtype: str) -> Iterable[Any] | None:
         return pretrained.float32_tensors(obj, dtype)
 
     def watching(self, watcher: Watcher) -> AbstractContextManager[None]:

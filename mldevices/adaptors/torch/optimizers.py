@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mldevices.adaptors.torch import private
 from mldevices.adaptors.walk.kinds import (
@@ -30,12 +31,12 @@ _ON_HOST = "the optimizer needs it on the host"
 class _InPlace(InPlace):
     library = "torch"
 
-    def count_writes(self, array: Any) -> int | None:
+    def count_writes(self, array: Tensor) -> int | None:
         return private.count_writes(array)
 
 
 class OptimizerNode(_InPlace, OptimizerKind):
-    def borrowed(self, obj: Any) -> Iterable[Any]:
+    def borrowed(self, obj: torch.optim.Optimizer) -> Iterable[Any]:
         return [p for group in obj.param_groups for p in group["params"]]
 
     def own_name(self, key: Hashable) -> str | None:
@@ -44,7 +45,7 @@ class OptimizerNode(_InPlace, OptimizerKind):
             return None
         return ".".join(path[3:]) if isinstance(path[3], str) else ""
 
-    def slots(self, obj: Any) -> Iterator[Slot]:
+    def slots(self, obj: torch.optim.Optimizer) -> Iterator[Slot]:
         attributes = vars(obj)
         numbers: dict[int, int] = {}
         for g, group in enumerate(attributes.get("param_groups", ())):
@@ -67,7 +68,7 @@ class OptimizerNode(_InPlace, OptimizerKind):
             if name not in ("param_groups", "state", "defaults", *private.OPTIMIZER_HOOKS):
                 yield Attr(name), attributes, name
 
-    def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
+    def constraints(self, obj: torch.optim.Optimizer) -> Iterable[tuple[object, Constraint]]:
         is_torchs = any(cls in _TORCHS for cls in type(obj).__mro__)
         for group in getattr(obj, "param_groups", ()):
             state = [(p, None, obj.state.get(p)) for p in group["params"]]
@@ -76,7 +77,7 @@ class OptimizerNode(_InPlace, OptimizerKind):
             )
 
 
-def dict_constraints(obj: dict[Any, Any]) -> Iterator[tuple[Any, Constraint]]:
+def dict_constraints(obj: dict[Any, Any]) -> Iterator[tuple[object, Constraint]]:
     """Give the counters of an optimizer's `state_dict` the care that they have in the optimizer."""
     groups, state = obj["param_groups"], obj.get("state")
     if isinstance(groups, list) and isinstance(state, dict):
@@ -92,7 +93,7 @@ def _group_constraints(
     state: Iterable[tuple[Any, str | None, Any]],
     counts_on_device: bool,
     is_torchs: bool,
-) -> Iterator[tuple[Any, Constraint]]:
+) -> Iterator[tuple[object, Constraint]]:
     why_on_host = "" if group.get("capturable") or group.get("fused") else _ON_HOST
     for value in group.values():
         if isinstance(value, torch.Tensor) and value.numel() == 1:  # A rate, say.
@@ -128,17 +129,17 @@ def _eps_of(group: dict[str, Any]) -> float | None:
 class ScalerNode(_InPlace):
     """A gradient scaler. Its scale follows the model, and is too large for a 16-bit float."""
 
-    def slots(self, obj: Any) -> Iterator[Slot]:
+    def slots(self, obj: torch.optim.Optimizer) -> Iterator[Slot]:
         state = vars(obj)
         return ((Attr(k), state, k) for k, v in state.items() if isinstance(v, torch.Tensor))
 
-    def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
+    def constraints(self, obj: torch.optim.Optimizer) -> Iterable[tuple[object, Constraint]]:
         return [(store[key], Constraint(keep_dtype=True)) for _, store, key in self.slots(obj)]
 
 
 class SchedulerNode(_InPlace):
     """A scheduler's own state is rates and counts, which stay as they are."""
 
-    def slots(self, obj: Any) -> Iterator[Slot]:
+    def slots(self, obj: torch.optim.Optimizer) -> Iterator[Slot]:
         if "optimizer" in vars(obj):
             yield Attr("optimizer"), vars(obj), "optimizer"

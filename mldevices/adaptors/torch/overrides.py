@@ -32,20 +32,20 @@ _EXTRAS = {"copy", "memory_format"}
 _ALIASES = {Tensor.detach, Tensor.data.__get__}
 
 
-def has_own_to(x: Any) -> bool:
+def has_own_to(x: Tensor) -> bool:
     return type(x).to is not Tensor.to
 
 
-def own_tensors(module: Any, register: str = private.PARAMETERS) -> dict[str, Any]:
+def own_tensors(module: Module, register: str = private.PARAMETERS) -> dict[str, Tensor]:
     """Return the module's own parameters or buffers, by name."""
     return {name: x for name, x in vars(module).get(register, {}).items() if x is not None}
 
 
-def all_tensors(module: Any) -> list[Any]:
+def all_tensors(module: Module) -> list[Tensor]:
     return [*module.parameters(), *module.buffers()]
 
 
-def arrival(x: Any, request: Request | None) -> tuple[Any, Any]:
+def arrival(x: Tensor, request: Request | None) -> tuple[torch.device, torch.dtype]:
     """Return the device and dtype that `request` asks for `x`."""
     if request is None:
         return x.device, x.dtype
@@ -57,7 +57,7 @@ def arrival(x: Any, request: Request | None) -> tuple[Any, Any]:
 class Converter:
     """The function that `_apply` is given. `ties` has, by id, the tensors that share memory."""
 
-    def __init__(self, root: Any, run: OverrideRun, ties: dict[int, list[Any]]) -> None:
+    def __init__(self, root: Module, run: OverrideRun, ties: dict[int, list[Any]]) -> None:
         self._run, self._ties = run, ties
         self._owners = {id(p.grad): p for p in root.parameters() if p.grad is not None}
         # By id: each tensor that was made from one that the walk has seen, and that one.
@@ -68,16 +68,16 @@ class Converter:
         # The module whose `_apply` is running.
         self.module = root
 
-    def origin(self, x: Any) -> Any:
+    def origin(self, x: Tensor) -> Any:
         """Return the tensor that the walk has seen, and that `x` is or was made from; or None."""
         return x if self._run.knows(x) else self._origins.get(id(x), (None, None))[1]
 
-    def note(self, x: Any, origin: Any) -> Any:
+    def note(self, x: Tensor, origin: Any) -> Tensor:
         if origin is not None and x is not origin and not isinstance(origin, Parameter):
             self._origins[id(x)] = x, origin
         return x
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Tensor) -> Any:
         run = self._run
         x = run.stand_ins.get(id(x), (x, x))[1]
         if id(x) in run.cast_integers:
@@ -90,7 +90,7 @@ class Converter:
                 run.is_paused = was_paused
         return self.note(run.converted[id(x)][1], self.origin(x))
 
-    def _convert(self, x: Any) -> None:
+    def _convert(self, x: Tensor) -> None:
         run, owner = self._run, self.origin(self._owners.get(id(x), x))
         request = run.within(self.module, self.usual) if owner is None else run.request(owner)
         if request is None:
@@ -118,7 +118,7 @@ class Converter:
             self._run.converted[id(x)] = x, x if new is values else new
 
 
-def _by_its_own_to(x: Any, request: Request) -> Any:
+def _by_its_own_to(x: Tensor, request: Request) -> Tensor:
     device, dtype = arrival(x, request)
     new = x.to(device, None if dtype == x.dtype else dtype)
     if new is x or is_wrapper(new) or not isinstance(x, Parameter):
@@ -134,7 +134,7 @@ class Watching(TorchFunctionMode):
     nothing to do would leave no trace, so it gets an alias, which the move later replaces.
     """
 
-    def __init__(self, run: OverrideRun, convert: Converter, registered: list[Any]) -> None:
+    def __init__(self, run: OverrideRun, convert: Converter, registered: list[Tensor]) -> None:
         super().__init__()
         self._run, self._convert, self._registered = run, convert, set(map(id, registered))
         # The device and dtype that a module's `to` is being called with. Either may be None.
@@ -167,7 +167,7 @@ class Watching(TorchFunctionMode):
         run.stand_ins[id(alias)] = alias, x
         return self._convert.note(alias, x)
 
-    def _passed_on(self, x: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _passed_on(self, x: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
         """Return the result of `x.to`, with the move's options in it; or None if they aren't."""
         run, convert = self._run, self._convert
         source = self._alias[1] if x is self._alias[0] else x
@@ -258,14 +258,14 @@ def overrides_moves(cls: Any) -> bool:
     return False
 
 
-def has_overrides(module: Any) -> bool:
+def has_overrides(module: Module) -> bool:
     own = vars(module).get(private.PARAMETERS)
     return overrides_moves(type(module)) or bool(
         own and any(map(has_own_to, own_tensors(module).values()))
     )
 
 
-def run_all(root: Any, run: OverrideRun) -> None:
+def run_all(root: Module, run: OverrideRun) -> None:
     if not private.HAS_APPLY:
         raise DeviceError(
             f"{run.branch.name()} has its own `to`, which mldevices can't run with torch "
@@ -299,14 +299,14 @@ def run_all(root: Any, run: OverrideRun) -> None:
     _keep_whole(modules, asked, run)
 
 
-def _managed(module: Any, before: dict[str, Any]) -> Iterator[Any]:
+def _managed(module: Module, before: dict[str, Any]) -> Iterator[Any]:
     """Yield the module's parameters and buffers, and the attributes that its overrides have set."""
     yield from own_tensors(module).values()
     yield from own_tensors(module, private.BUFFERS).values()
     yield from (value for name, value in vars(module).items() if value is not before.get(name))
 
 
-def _keep_whole(modules: list[Any], asked: dict[int, tuple[Any, Any]], run: OverrideRun) -> None:
+def _keep_whole(modules: list[Module], asked: dict[int, tuple[Any, Any]], run: OverrideRun) -> None:
     """Leave all of a module where its overrides have left every parameter, and say so."""
     stuck = []
     for module in modules:
@@ -328,7 +328,7 @@ def _keep_whole(modules: list[Any], asked: dict[int, tuple[Any, Any]], run: Over
 class _Calls:
     """The calls of one outermost module's overrides."""
 
-    def __init__(self, root: Any, run: OverrideRun, convert: Converter) -> None:
+    def __init__(self, root: Module, run: OverrideRun, convert: Converter) -> None:
         self._root, self._run, self._convert = root, run, convert
         self.watching = Watching(run, convert, all_tensors(root))
         self._has_work = self._is_unfinished()
@@ -350,14 +350,14 @@ class _Calls:
             with self._in_apply(root, lambda fn: fn):
                 getattr(root, private.APPLY)(self._convert)
 
-    def tell_submodule(self, module: Any) -> None:
+    def tell_submodule(self, module: Module) -> None:
         """Call the `to` of a submodule whose tensors have arrived, for whatever else it does."""
         if _overrides(type(module), "to"):
             first = next(iter(all_tensors(module)), None)
             if first is None or (first.device, first.dtype) == arrival(first, self._convert.usual):
                 self._try_to(module, lambda x: x)
 
-    def _try_to(self, module: Any, convert: Callable[[Any], Any]) -> bool:
+    def _try_to(self, module: Module, convert: Callable[[Any], Any]) -> bool:
         """Call a `to` that torch's own move wouldn't, or needn't. Its failure mustn't stop ours."""
         try:
             return self._call_to(module, convert)
@@ -370,7 +370,7 @@ class _Calls:
                 warn(f"{name}.to failed, so it was moved without: {summarize(error)}")
             return False
 
-    def _call_to(self, module: Any, convert: Callable[[Any], Any]) -> bool:
+    def _call_to(self, module: Module, convert: Callable[[Any], Any]) -> bool:
         """Call the module's own `to`, if it has one that takes the request. Return whether so."""
         run = self._run
         request = run.within(module, self._convert.usual)
@@ -398,11 +398,11 @@ class _Calls:
         return result is None or result is module
 
     @contextmanager
-    def _in_apply(self, root: Any, chosen: Callable[[Any], Any]) -> Iterator[None]:
+    def _in_apply(self, root: Module, chosen: Callable[[Any], Any]) -> Iterator[None]:
         """Note whose `_apply` is running, and give an outermost call `chosen(fn)` for its `fn`."""
         convert, calling, depth = self._convert, self._run.calling, 0
 
-        def apply(module: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        def apply(module: Module, fn: Any, *args: Any, **kwargs: Any) -> Any:
             nonlocal depth
             fn, outer = fn if depth else chosen(fn), convert.module
             depth, convert.module = depth + 1, module
@@ -421,7 +421,7 @@ class _Calls:
             yield
 
 
-def _arguments(module: Any, request: Request) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+def _arguments(module: Module, request: Request) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     """Return as much of the request as the module's `to` takes."""
     device, dtype = arrival(torch.empty(0, dtype=torch.float32, device="cpu"), request)
     args = () if request.target.place == NOWHERE else (device,)
@@ -436,7 +436,7 @@ def _restore_identities(held: list[tuple[Any, str, Any]], run: OverrideRun) -> N
     """Undo torch's replacing of parameters, which it does for some devices."""
     for module, name, old in held:
         store = vars(module)[private.PARAMETERS]
-        new: Any = store[name] if name in store else None  # noqa: SIM401 - a script's has no `get`
+        new: Tensor = store[name] if name in store else None  # noqa: SIM401 - a script's has no `get`
         stand_in = type(new) is torch.nn.Parameter and new is not old
         if stand_in and new.shape == old.shape and not is_wrapper(old):
             parameters.assign(old, new.data, None if new.grad is None else new.grad.to(new.dtype))

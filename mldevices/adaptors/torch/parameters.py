@@ -17,6 +17,7 @@ from mldevices.adaptors.torch import gradients, private, replicas
 from mldevices.adaptors.torch.sparse import LAYOUTS, SPARSE
 from mldevices.adaptors.torch.tensors import MOVER, is_wrapper
 from mldevices.adaptors.transfer import host
+from mldevices.adaptors.transfer.host import Shape
 from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.transfer.routes import Route, cast_dtype
 from mldevices.adaptors.walk.graph import Visit
@@ -30,7 +31,7 @@ _SPARSE_LAYOUTS = frozenset(LAYOUTS.values())
 
 
 class TensorKind(Dense):
-    def refine(self, x: Any, owned: bool = False) -> Kind:
+    def refine(self, x: Tensor, owned: bool = False) -> Kind:
         is_subclass = type(x) is not Tensor
         if is_subclass and isinstance(x, Parameter):
             return TRAINABLE
@@ -51,7 +52,7 @@ class TensorKind(Dense):
             return self
         return VIEW_OF_TRAINABLE if MOVER.layout(x) else self
 
-    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+    def plan(self, x: Tensor, request: Request, plan: Plan) -> Result | None:
         # `torch.load` and `deepcopy` keep attributes, which `to` drops.
         if (request.loaded or request.copy) and vars(x) and not is_wrapper(x):
             return TAGGED.plan(x, request, plan)
@@ -71,24 +72,24 @@ class TensorKind(Dense):
     def has_own_to(self, cls: type[Tensor]) -> bool:
         return cls.to is not Tensor.to
 
-    def attachments(self, x: Any) -> dict[str, Any] | None:
+    def attachments(self, x: Tensor) -> dict[str, Any] | None:
         # On a plain tensor or parameter, attributes are other code's notes.
         return None if type(x) in _PLAIN or is_wrapper(x) else vars(x)
 
-    def are_plain(self, xs: Sequence[Any]) -> bool:
+    def are_plain(self, xs: Sequence[Tensor]) -> bool:
         # A view of a parameter is special only beside a model, which no plain tree holds.
         return type(xs[0]) is Tensor or all(self.refine(x) is self for x in xs)
 
 
 class _Special(Array):
-    def dense_part(self, x: Any) -> tuple[Mover, Any]:
+    def dense_part(self, x: Tensor) -> tuple[Mover, Tensor]:
         return MOVER, x
 
-    def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
+    def summary(self, x: Tensor) -> tuple[str, Shape, int]:
         return MOVER.summary(x.data)
 
 
-def _is_freed(x: Any) -> bool:
+def _is_freed(x: Tensor) -> bool:
     try:
         return not x.untyped_storage().nbytes() and x.numel() > 0 and not private.is_zero_tensor(x)
     except RuntimeError as error:  # It has no storage of its own.
@@ -99,7 +100,7 @@ def _is_freed(x: Any) -> bool:
 class Freed(_Special):
     """Sharded training frees the memory under a tensor. To read it would crash the process."""
 
-    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+    def plan(self, x: Tensor, request: Request, plan: Plan) -> Result | None:
         if plan.route(MOVER, x, request).idle:
             return None
         raise LeafError("is a tensor whose memory was freed. Leave it out with skip=.")
@@ -108,10 +109,10 @@ class Freed(_Special):
 class LazyBuffer(Array):
     """A lazy layer's buffer has only a device and a dtype. Most of a tensor's methods raise."""
 
-    def dense_part(self, x: Any) -> tuple[Mover, Any]:
+    def dense_part(self, x: Tensor) -> tuple[Mover, Tensor]:
         return MOVER, torch.empty(0, dtype=x.dtype, device=x.device)
 
-    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+    def plan(self, x: Tensor, request: Request, plan: Plan) -> Result | None:
         _, blank = self.dense_part(x)
         if plan.route(MOVER, blank, request).dst is not MOVER:
             raise LeafError("is a lazy layer's buffer, with no values yet. Call the layer first.")
@@ -157,7 +158,10 @@ class _Contents(Edit):
     def undo(self) -> None:
         data, grad = _source(self._data, self._old_data), _source(self._grad, self._old_grad)
         if data is not None:
-            _restore(_assign(self._x, data), self._settings, grad)
+            try:
+                _assign(self._x, data)
+            finally:  # If torch refuses this, it has refused the change too.
+                _restore(self._x, self._settings, grad)
 
 
 def _source(result: Result | None, kept: Tensor | None) -> Tensor | None:
@@ -165,7 +169,7 @@ def _source(result: Result | None, kept: Tensor | None) -> Tensor | None:
 
 
 class Trainable(_Special):
-    def alias(self, x: Any, made: dict[int, Any]) -> Any:
+    def alias(self, x: Tensor, made: dict[int, Any]) -> Tensor:
         if id(x) not in made:
             lazy = torch.nn.parameter.is_lazy(x)
             made[id(x)] = new = copy.deepcopy(x) if lazy else _new_like(x, x.data)
@@ -174,7 +178,7 @@ class Trainable(_Special):
             new.grad = None if x.grad is None else x.grad.detach()
         return made[id(x)]
 
-    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+    def plan(self, x: Tensor, request: Request, plan: Plan) -> Result | None:
         route = plan.route(MOVER, x, request)
         if route.idle and (x.grad is None or plan.route(MOVER, x.grad, request).idle):
             return None
@@ -195,7 +199,7 @@ class Trainable(_Special):
 class ViewOfBase:
     """Where a view lies in its base, noted before that is edited."""
 
-    def __init__(self, view: Any) -> None:
+    def __init__(self, view: Tensor) -> None:
         self.view, self.base = view, private.base_of(view)
         self._address, self._strides = self.base.data_ptr(), self.base.stride()
         self._offset = view.storage_offset() - self.base.storage_offset()
@@ -204,7 +208,7 @@ class ViewOfBase:
         """Return whether the base has new memory, in the same layout."""
         return bool(self.base.data_ptr() != self._address and self.base.stride() == self._strides)
 
-    def remake(self) -> Any:
+    def remake(self) -> Tensor:
         offset = self.base.storage_offset() + self._offset
         with torch.enable_grad():
             return self.base.as_strided(self.view.shape, self.view.stride(), offset)
@@ -213,13 +217,13 @@ class ViewOfBase:
 class ViewOfTrainable(_Special):
     """A view of a parameter, such as its transpose. It is made anew if the parameter is edited."""
 
-    def alias(self, x: Any, made: dict[int, Any]) -> Any:
+    def alias(self, x: Tensor, made: dict[int, Any]) -> Tensor:
         with torch.enable_grad():
             return TRAINABLE.alias(private.base_of(x), made).as_strided(
                 x.shape, x.stride(), x.storage_offset()
             )
 
-    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+    def plan(self, x: Tensor, request: Request, plan: Plan) -> Result | None:
         moved = plan.add_dense(MOVER, x, request)
         if moved:
             plan.last_edits.append(_FollowBase(plan.visit, ViewOfBase(x), moved))
@@ -242,7 +246,7 @@ class _FollowBase(Edit):
 class Tagged(_Special):
     """An instance of a subclass, whose attributes `Tensor.to` would drop."""
 
-    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+    def plan(self, x: Tensor, request: Request, plan: Plan) -> Result | None:
         moved = plan.add_dense(MOVER, x, request)
 
         def finish() -> Any:
@@ -256,7 +260,7 @@ class Tagged(_Special):
         return moved and finish
 
 
-def _with_strides(new: Any, old: Any) -> Any:
+def _with_strides(new: Tensor, old: Tensor) -> Tensor:
     """Restore the gaps between elements, which `Tensor.to` closes."""
     if old.layout != torch.strided or new.stride() == old.stride():
         return new
@@ -270,7 +274,7 @@ def _with_strides(new: Any, old: Any) -> Any:
     return new.new_empty_strided(old.shape, old.stride()).copy_(new)
 
 
-def _new_like(x: Any, data: Any) -> Any:
+def _new_like(x: Tensor, data: Tensor) -> Tensor:
     if type(data) is not Tensor:
         return Parameter(data, x.requires_grad)
     new = Parameter.__new__(type(x), data, x.requires_grad)
@@ -278,7 +282,7 @@ def _new_like(x: Any, data: Any) -> Any:
     return new
 
 
-def _assign(x: Any, data: Any) -> Any:
+def _assign(x: Tensor, data: Tensor) -> Tensor:
     x.grad = None
     replicas.leave(x)
     if type(data) is not Tensor:  # A wrapper subclass keeps its state in attributes.
@@ -289,19 +293,19 @@ def _assign(x: Any, data: Any) -> Any:
     return x
 
 
-def assign(x: Any, data: Any, grad: Any) -> Any:
+def assign(x: Tensor, data: Tensor, grad: Tensor) -> Tensor:
     """Give `x` other contents, and keep its identity."""
     return _restore(_assign(x, data), {}, grad)
 
 
-def _restore(x: Any, settings: Mapping[str, object], grad: Any) -> Any:
+def _restore(x: Tensor, settings: Mapping[str, object], grad: Tensor) -> Tensor:
     for name, value in settings.items():
         setattr(x, name, value)
     x.grad = grad
     return x
 
 
-def _set_data(x: Any, data: Any) -> bool:
+def _set_data(x: Tensor, data: Tensor) -> bool:
     try:
         x.data = data
     except RuntimeError as error:  # torch refuses that between some devices.

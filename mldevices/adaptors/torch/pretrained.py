@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn import Module
 
 from mldevices.adaptors.torch import private
 from mldevices.adaptors.torch.tensors import DTYPES, named_tensors
@@ -17,7 +18,7 @@ from mldevices.interrupts import raise_if_interrupt
 _built: dict[int, tuple[weakref.ref[Any], dict[str, set[str]]]] = {}
 
 
-def float32_tensors(model: Any, dtype: str) -> list[Any] | None:
+def float32_tensors(model: Module, dtype: str) -> list[Any] | None:
     if not hasattr(type(model), "from_pretrained"):
         return None
     bases = set(map(table_name, type(model).__mro__))
@@ -34,7 +35,7 @@ def float32_tensors(model: Any, dtype: str) -> list[Any] | None:
     return None
 
 
-def _built_in_float32(model: Any, dtype: str) -> set[str]:
+def _built_in_float32(model: Module, dtype: str) -> set[str]:
     if id(model) not in _built:
         _built[id(model)] = weakref.ref(model, partial(_built.pop, id(model))), {}
     known = _built[id(model)][1]
@@ -43,7 +44,7 @@ def _built_in_float32(model: Any, dtype: str) -> set[str]:
     return known[dtype]
 
 
-def _rebuilt(model: Any, dtype: str) -> list[tuple[str, Any]]:
+def _rebuilt(model: Module, dtype: str) -> list[tuple[str, Any]]:
     """Return the tensors of a twin with no values. A constructor fixes the dtypes of some."""
     default = torch.get_default_dtype()
     try:

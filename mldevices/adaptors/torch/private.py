@@ -1,14 +1,30 @@
-"""torch's private names, each with what we do in a version that lacks it. It imports torch."""
+"""torch's private names. It imports torch.
+
+Where a version lacks one, a question gets its safe answer, and an action gives one clear error.
+"""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
+from torch import Tensor
+from torch.nn import Module
 
 from mldevices.devices.drivers import find
-from mldevices.errors import LeafError
+from mldevices.errors import DeviceError, LeafError
 
 T = TypeVar("T")
+
+
+def _lacks(feature: str) -> Callable[..., NoReturn]:
+    def refuse(*args: object) -> NoReturn:
+        raise DeviceError(
+            f"With torch {torch.__version__}, mldevices can't {feature}. Use torch's own .to for "
+            "that, or upgrade mldevices."
+        )
+
+    return refuse
+
 
 # The compiler.
 
@@ -23,21 +39,53 @@ def may_break_graph() -> bool:
     return not (current and getattr(current(), "one_graph", False))
 
 
+# CUDA's streams. A CPU build has none of these.
+
+# Gives the handle of a GPU's current stream, much sooner than torch makes an object for it.
+_stream_handle = find("torch", "_C._cuda_getCurrentRawStream")
+_get_device = find("torch", "_C._cuda_getDevice")
+_restore_device = find("torch", "_C._cuda_maybeExchangeDevice")
+_set_stream = find("torch", "_C._cuda_setStream")
+_knows_streams = bool(_stream_handle and _get_device and _restore_device and _set_stream)
+current_stream_handle = _stream_handle if _knows_streams else _lacks("hold memory for a stream")
+empty_pinned_cache = find("torch", "_C._host_emptyCache") or (lambda: None)
+
+
+def call_on_stream(stream: torch.Stream, current: torch.Stream, work: Callable[[], T]) -> T:
+    """Return `work()`, with `stream` in place of `current` meanwhile.
+
+    Unlike `torch.cuda.stream`, this touches no other GPU, and Ctrl-C can't stop it putting things
+    back.
+    """
+    before, gpu, kind = _get_device(), stream.device_index, stream.device_type
+    try:
+        _set_stream(stream.stream_id, gpu, kind)
+        return work()
+    finally:
+        try:
+            _set_stream(current.stream_id, gpu, kind)
+        finally:
+            _restore_device(before)
+
+
+# Tracers. If it can't be known whether one is watching, a copy to or from a GPU is a plain `to`.
+
 _functorch_is_active = find("torch", "_C._are_functorch_transforms_active")
-_count_dispatch_modes = find("torch", "_C._len_torch_dispatch_stack") or (lambda: 1)
-_is_jit_tracing = find("torch", "_C._is_tracing") or (lambda: True)
+_count_dispatch_modes = find("torch", "_C._len_torch_dispatch_stack")
+_is_jit_tracing = find("torch", "_C._is_tracing")
 _has_dual_level = find("torch", "autograd.forward_ad._current_level") is not None
+_is_unknown = not all(
+    (_functorch_is_active, _count_dispatch_modes, _is_jit_tracing, _has_dual_level, _knows_streams)
+)
 
 
 def is_recorded() -> bool:
     """Return whether torch's calls may be going into a graph, which would lack our waits."""
-    return _count_dispatch_modes() > 0 or _is_jit_tracing()
+    return _is_unknown or _count_dispatch_modes() > 0 or _is_jit_tracing()
 
 
 def is_traced() -> bool:
     """Return whether something may be watching torch's calls, and so must see a plain `to`."""
-    if not (_functorch_is_active and _has_dual_level):
-        return True
     return is_recorded() or _functorch_is_active() or torch.autograd.forward_ad._current_level >= 0
 
 
@@ -47,52 +95,49 @@ KNOWS_VIEWS = find("torch", "Tensor._base") is not None
 _counts_writes = find("torch", "Tensor._version") is not None
 _knows_zeros = find("torch", "Tensor._is_zerotensor") is not None
 READS_UNCOALESCED = bool(find("torch", "Tensor._values") and find("torch", "Tensor._indices"))
-_swap_contents = find("torch", "_C._swap_tensor_impl")
+_swap_contents = find("torch", "_C._swap_tensor_impl") or _lacks(
+    "give a parameter another sort of memory, or make its views anew"
+)
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _knows_hooks = bool(
     find("torch", "Tensor._backward_hooks") and find("torch", "Tensor._post_accumulate_grad_hooks")
 )
 
 
-def base_of(x: Any) -> Any:
+def base_of(x: Tensor) -> Any:
     """Return the tensor that `x` is a view of. With None, it moves on its own, as with `to`."""
     return x._base if KNOWS_VIEWS else None
 
 
-def count_writes(x: Any) -> int | None:
+def count_writes(x: Tensor) -> int | None:
     """Return how often `x` was changed in place. With None, it counts as never trained."""
     is_lazy = type(x) is not torch.nn.Parameter and torch.nn.parameter.is_lazy(x)
     return x._version if _counts_writes and not (is_lazy or x.is_inference()) else None
 
 
-def is_zero_tensor(x: Any) -> bool:
+def is_zero_tensor(x: Tensor) -> bool:
     """Return whether `x` is all zeros and needs no memory. With False, it is refused as freed."""
     return _knows_zeros and bool(x._is_zerotensor())
 
 
-def may_have_hooks(x: Any) -> bool:
+def may_have_hooks(x: Tensor) -> bool:
     return not _knows_hooks or bool(x._backward_hooks)
 
 
-def coo_parts(x: Any) -> tuple[Any, Any]:
-    """Return a COO tensor's values and indices. The fallback sums its duplicate entries."""
-    if READS_UNCOALESCED:
-        return x._values(), x._indices()
-    x = x.detach().coalesce()
-    return x.values(), x.indices()
+def coo_parts(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a COO tensor's values and indices, with any duplicate entries as they are."""
+    if not READS_UNCOALESCED:
+        _lacks("read a sparse COO tensor")()
+    return x._values(), x._indices()
 
 
-def swap(x: Any, fresh: Any) -> None:
+def swap(x: Tensor, fresh: Tensor) -> None:
     """Give `x` the contents of `fresh`, and keep its identity, class, attributes and hooks.
 
-    The fallback is torch's own way, which refuses a tensor with a weak reference or a live graph.
+    `torch.utils.swap_tensors` would refuse a tensor that has a weak reference or a live graph.
     """
     hooks = {name: getattr(x, name) for name in _HOOKS} if _knows_hooks else {}
-    if _swap_contents:
-        _swap_contents(x, fresh)
-    else:
-        fresh.__class__, fresh.__dict__ = type(x), vars(x)
-        torch.utils.swap_tensors(x, fresh)
+    _swap_contents(x, fresh)
     for name, registered in hooks.items():
         if registered is not None:
             setattr(x, name, registered)  # Assigning them registers them with the new contents.
@@ -135,7 +180,7 @@ OPTIMIZER_HOOKS = [
 ]
 
 
-def may_rename_keys(model: Any) -> bool:
+def may_rename_keys(model: Module) -> bool:
     """Return whether code beyond torch's loader sees a state dict first. If unknown, it may."""
     for module in model.modules():
         loaders = (module.load_state_dict, getattr(module, "_load_from_state_dict", None))
@@ -146,7 +191,7 @@ def may_rename_keys(model: Any) -> bool:
     return False
 
 
-def script_attributes(module: Any) -> list[str]:
+def script_attributes(module: Module) -> list[str]:
     if not LISTS_SCRIPT_ATTRIBUTES:
         return []
     return [name for name, _ in _list_script_module(module)["named_attributes"]]
@@ -160,46 +205,10 @@ def pytree_entry(cls: type) -> Any:
 # Under another name, it is still taken for a loader, by its `__next__`.
 LOADER_ITERATOR = "torch._BaseDataLoaderIter"
 
-# CUDA. A CPU build has none of these.
-
-# Gives the handle of a GPU's current stream, much sooner than torch makes an object for it.
-current_stream_handle = find("torch", "_C._cuda_getCurrentRawStream") or (
-    lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
-)
-_get_device = find("torch", "_C._cuda_getDevice")
-_restore_device = find("torch", "_C._cuda_maybeExchangeDevice")
-_set_stream = find("torch", "_C._cuda_setStream")
-_empty_pinned_cache = find("torch", "_C._host_emptyCache")
-
-
-def call_on_stream(stream: Any, current: Any, work: Callable[[], T]) -> T:
-    """Return `work()`, with `stream` in place of `current` meanwhile.
-
-    Unlike the fallback, this touches no other GPU, and Ctrl-C can't stop it putting things back.
-    """
-    if not (_get_device and _restore_device and _set_stream):
-        with torch.cuda.stream(stream):
-            return work()
-    before, gpu, kind = _get_device(), stream.device_index, stream.device_type
-    try:
-        _set_stream(stream.stream_id, gpu, kind)
-        return work()
-    finally:
-        try:
-            _set_stream(current.stream_id, gpu, kind)
-        finally:
-            _restore_device(before)
-
-
-def empty_pinned_cache() -> None:
-    if _empty_pinned_cache:
-        _empty_pinned_cache()
-
-
 # Models of transformers and diffusers.
 
 
-def _ask_model(model: Any, name: str) -> Any:
+def _ask_model(model: Module, name: str) -> Any:
     if not hasattr(model, name):
         raise LeafError(
             f"({type(model).__name__}) has no {name}, so mldevices can't tell which layers must "
@@ -208,7 +217,7 @@ def _ask_model(model: Any, name: str) -> Any:
     return getattr(model, name)
 
 
-def float32_globs(model: Any, dtype: Any) -> list[str]:
+def float32_globs(model: Module, dtype: torch.dtype) -> list[str]:
     """Return what transformers searches a tensor's name for, to keep it in float32."""
     if hasattr(model, "_get_dtype_plan"):
         return list(model._get_dtype_plan(dtype))
@@ -216,7 +225,7 @@ def float32_globs(model: Any, dtype: Any) -> list[str]:
     return list(_ask_model(model, "_keep_in_fp32_modules") or ()) if dtype == torch.float16 else []
 
 
-def float32_layers(model: Any) -> list[str]:
+def float32_layers(model: Module) -> list[str]:
     """Return the names of the layers that diffusers keeps in float32."""
     layers = _ask_model(model, "_keep_in_fp32_modules") or []
     return [layers] if isinstance(layers, str) else list(layers)
@@ -251,7 +260,7 @@ _remove_ddp_hooks = find("torch", "nn.parallel.DistributedDataParallel._remove_a
 _ddp_log = find("torch", "nn.parallel.DistributedDataParallel._get_ddp_logging_data")
 
 
-def why_ddp_is_fixed(ddp: Any) -> str:
+def why_ddp_is_fixed(ddp: Module) -> str:
     """Return why `set_up_ddp_again` would lose something, if it would."""
     if not (_remove_ddp_hooks and _ddp_log and hasattr(ddp, "_comm_hooks")):
         return f"mldevices can't set it up again with torch {torch.__version__}"
@@ -263,7 +272,7 @@ def why_ddp_is_fixed(ddp: Any) -> str:
     return ""
 
 
-def set_up_ddp_again(ddp: Any) -> None:
+def set_up_ddp_again(ddp: Module) -> None:
     """Give it new buckets and hooks, as unpickling does. Nothing is sent to other ranks."""
     hooks, ddp._comm_hooks = ddp._comm_hooks, []
     _remove_ddp_hooks(ddp)

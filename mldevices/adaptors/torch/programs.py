@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import Module
 
 from mldevices.adaptors.arrays import Array
 from mldevices.adaptors.plan import Plan, Request, Result
 from mldevices.adaptors.torch import private
 from mldevices.adaptors.torch.modules import MODULE_ATTRIBUTES, REGISTERS, ModuleNode
 from mldevices.adaptors.torch.tensors import MOVER
+from mldevices.adaptors.transfer.host import Shape
 from mldevices.adaptors.transfer.mover import Mover
 from mldevices.adaptors.walk.kinds import OPAQUE, Attr, InPlace, Kind, Slot, Steps
 from mldevices.errors import LeafError
@@ -26,7 +29,7 @@ class GraphModuleNode(ModuleNode):
 
     heeds_changes = True
 
-    def warning_on_leaving(self, obj: Any) -> str:
+    def warning_on_leaving(self, obj: Module) -> str:
         for node in obj.graph.nodes:
             names_one = any(
                 isinstance(x, torch.device) for x in (*node.args, *node.kwargs.values())
@@ -39,7 +42,7 @@ class GraphModuleNode(ModuleNode):
 class _Attribute:
     """The tensors in one attribute of a scripted module, whose lists are copied on each read."""
 
-    def __init__(self, module: Any, name: str) -> None:
+    def __init__(self, module: Module, name: str) -> None:
         self._module, self._name = module, name
 
     def flatten(self) -> Any:
@@ -48,7 +51,7 @@ class _Attribute:
     def __getitem__(self, index: int) -> Any:
         return self.flatten()[0][index]
 
-    def __setitem__(self, index: int, value: Any) -> None:
+    def __setitem__(self, index: int, value: object) -> None:
         leaves, spec = self.flatten()
         leaves[index] = value
         self._module.setattr(self._name, private.unflatten(leaves, spec))
@@ -61,7 +64,7 @@ class ScriptNode(ModuleNode):
     # Its registers are no dicts, and it has attributes that Python doesn't see.
     split, slot = InPlace.split, InPlace.slot
 
-    def slots(self, obj: Any) -> Iterator[Slot]:
+    def slots(self, obj: Module) -> Iterator[Slot]:
         state = vars(obj)
         for register in filter(None, map(state.get, REGISTERS)):
             yield from ((Attr(name), register, name) for name, _ in register.items())
@@ -78,7 +81,7 @@ class ScriptNode(ModuleNode):
                 if isinstance(leaf, torch.Tensor):
                     yield Attr(name) if len(leaves) == 1 else Steps((Attr(name), i)), store, i
 
-    def deepcopy(self, obj: Any) -> Any:
+    def deepcopy(self, obj: Module) -> Any:
         with torch.no_grad():  # Or its parameters would pass their gradients on to the source's.
             new = copy.deepcopy(obj)
         for old, p in zip(obj.parameters(), new.parameters(), strict=True):
@@ -86,11 +89,11 @@ class ScriptNode(ModuleNode):
             p.grad = None if old.grad is None else old.grad.detach().clone()
         return new
 
-    def warning_on_leaving(self, obj: Any) -> str:
+    def warning_on_leaving(self, obj: Module) -> str:
         types = {str(node.output().type()) for node in _constants(obj)}
         return _NAMES_A_DEVICE if "Device" in types else ""
 
-    def why_immovable(self, obj: Any) -> str:
+    def why_immovable(self, obj: Module) -> str:
         if not private.LISTS_SCRIPT_ATTRIBUTES:
             return (
                 f"is a scripted module, whose tensors mldevices can't all find with torch "
@@ -105,13 +108,13 @@ class ScriptNode(ModuleNode):
         return ""
 
 
-def _constants(module: Any) -> Iterator[Any]:
+def _constants(module: Module) -> Iterator[Any]:
     graph = getattr(module, "inlined_graph", None)  # It has none without a `forward`.
     if graph is not None:
         yield from graph.findAllNodes("prim::Constant")  # They live only as long as `graph`.
 
 
-def _tensors(program: Any) -> list[Any]:
+def _tensors(program: "torch.export.ExportedProgram") -> list[Tensor]:
     values = (*program.state_dict.values(), *program.constants.values())
     return [x for x in values if isinstance(x, torch.Tensor)]
 
@@ -119,16 +122,18 @@ def _tensors(program: Any) -> list[Any]:
 class Exported(Array):
     """An `ExportedProgram`, which moves whole, by torch's own pass."""
 
-    def refine(self, x: Any, owned: bool = False) -> Kind:
+    def refine(self, x: "torch.export.ExportedProgram", owned: bool = False) -> Kind:
         return self if _tensors(x) else OPAQUE
 
-    def dense_part(self, x: Any) -> tuple[Mover, Any]:
+    def dense_part(self, x: "torch.export.ExportedProgram") -> tuple[Mover, Tensor]:
         return MOVER, _tensors(x)[0]
 
-    def summary(self, x: Any) -> tuple[str, tuple[Any, ...], int]:
+    def summary(self, x: "torch.export.ExportedProgram") -> tuple[str, Shape, int]:
         return "program", (), sum(t.nbytes for t in _tensors(x))
 
-    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+    def plan(
+        self, x: "torch.export.ExportedProgram", request: Request, plan: Plan
+    ) -> Result | None:
         from torch.export.passes import move_to_device_pass
 
         routes = [plan.route(MOVER, t, request._replace(copy=False)) for t in _tensors(x)]

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from mldevices.adaptors.torch import private
@@ -21,7 +22,7 @@ from mldevices.errors import DeviceError
 
 
 class _Replica:
-    def __init__(self, ddp: Any) -> None:
+    def __init__(self, ddp: DDP) -> None:
         self.parameters = {id(p): p for p in ddp.module.parameters()}
         # By id, for each parameter that is away: a tensor with the innards that have the hooks.
         self.homes: dict[int, Any] = {}
@@ -35,7 +36,7 @@ def _live() -> list[tuple[DDP, _Replica]]:
     return [(ddp, x) for ref, x in list(_replicas.items()) if (ddp := ref()) is not None]
 
 
-def look_for_wrappers(p: Any) -> bool:
+def look_for_wrappers(p: Tensor) -> bool:
     """Find the wrappers that `p` may be in. Return True if that has found all that there are."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return True
@@ -45,7 +46,7 @@ def look_for_wrappers(p: Any) -> bool:
     return True
 
 
-def _is_watched(p: Any) -> bool:
+def _is_watched(p: Tensor) -> bool:
     """Return whether something keeps the node of a parameter alive."""
     if torch.nn.parameter.is_lazy(p) or is_wrapper(p) or p.layout != torch.strided:
         return False
@@ -76,7 +77,7 @@ def _find_wrappers() -> None:
                 _replicas[weakref.ref(ddp, _replicas.pop)] = _Replica(ddp)
 
 
-def leave(p: Any) -> None:
+def leave(p: Tensor) -> None:
     """Call this before `p` changes."""
     home = None
     for ddp, replica in _live() if _replicas else ():
@@ -94,7 +95,7 @@ def leave(p: Any) -> None:
             replica.homes[id(p)] = home
 
 
-def come_home(p: Any) -> None:
+def come_home(p: Tensor) -> None:
     """Call this after `p` has changed."""
     back = None
     for ddp, replica in _live() if _replicas else ():
@@ -111,7 +112,7 @@ def come_home(p: Any) -> None:
 
 
 @contextmanager
-def away(parameters: list[Any]) -> Iterator[None]:
+def away(parameters: list[Tensor]) -> Iterator[None]:
     """Do all of the above around other code that changes parameters."""
     for p in parameters:
         if look_for_wrappers(p):
@@ -125,7 +126,7 @@ def away(parameters: list[Any]) -> Iterator[None]:
             come_home(p)
 
 
-def _exchange(p: Any, other: Any) -> None:
+def _exchange(p: Tensor, other: Tensor) -> None:
     """Give `p` the innards of `other`, which has the same values, and empty its old ones."""
     # The gradient may be the wrapper's own view of a bucket, which an override would repoint.
     grad, p.grad = None if p.grad is None else p.grad.detach(), None
@@ -139,7 +140,7 @@ def _exchange(p: Any, other: Any) -> None:
 class _Guard:
     """It stands before a wrapper's forward, while some of its parameters are away."""
 
-    def __init__(self, ddp: Any) -> None:
+    def __init__(self, ddp: DDP) -> None:
         self._ddp = weakref.ref(ddp)
         self._prepare = torch.compiler.disable(_prepare)
 
@@ -152,7 +153,7 @@ class _Guard:
         return getattr, (self._ddp(), private.DDP_ENTRY)  # A copy sets itself up anew.
 
 
-def _prepare(ddp: Any) -> None:
+def _prepare(ddp: DDP) -> None:
     replica = _replicas[weakref.ref(ddp)]
     for key in list(replica.homes):
         come_home(replica.parameters[key])  # torch's own `to` may have brought it back.

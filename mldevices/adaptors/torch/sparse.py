@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mldevices.adaptors.arrays.sparse import Sparse, with_arrays
 from mldevices.adaptors.plan import Plan, Request, Result
@@ -27,7 +28,7 @@ _QUIET: Any = ("ignore", re.compile("Sparse .* beta"), UserWarning, None, 0)
 
 
 @cache
-def _has_layout(device: Any, name: str) -> bool:
+def _has_layout(device: torch.device, name: str) -> bool:
     filters: Any = warnings.filters
     filters.insert(0, _QUIET)
     try:
@@ -45,17 +46,17 @@ def _has_layout(device: Any, name: str) -> bool:
 class TorchSparse(Sparse):
     formats = tuple(LAYOUTS)
 
-    def dense_part(self, x: Any) -> tuple[Mover, Any]:
+    def dense_part(self, x: Tensor) -> tuple[Mover, Tensor]:
         return MOVER, x
 
-    def form(self, x: Any) -> Origin:
+    def form(self, x: Tensor) -> Origin:
         name = _FORMATS[x.layout]
         if name not in ("bsr", "bsc"):
             return Origin(name)
         values, indices, _ = self.arrays(x)
         return Origin(name, blocksize=tuple(values.shape[indices.dim() :][:2]))
 
-    def arrays(self, x: Any) -> Sequence[Any]:
+    def arrays(self, x: Tensor) -> Sequence[Tensor]:
         if x.layout == torch.sparse_coo:
             values, indices = private.coo_parts(x)
             return [values, *indices]
@@ -63,7 +64,7 @@ class TorchSparse(Sparse):
             return [x.values(), x.col_indices(), x.crow_indices()]
         return [x.values(), x.row_indices(), x.ccol_indices()]
 
-    def split(self, x: Any, leaving: bool) -> SparseArray:
+    def split(self, x: Tensor, leaving: bool) -> SparseArray:
         ordered = x.layout != torch.sparse_coo or x.is_coalesced()
         arrays = self.arrays(x)
         if x.layout == torch.sparse_coo and x.requires_grad:  # `arrays` cuts the graph.
@@ -79,7 +80,7 @@ class TorchSparse(Sparse):
         device = MOVER.driver.native(place)
         return sound and not batched and _has_layout(device, parts.format)
 
-    def plan(self, x: Any, request: Request, plan: Plan) -> Result | None:
+    def plan(self, x: Tensor, request: Request, plan: Plan) -> Result | None:
         route = plan.route(MOVER, x, request)
         if route.dst is not MOVER or not _has_layout(
             MOVER.native(request.target), _FORMATS[x.layout]
@@ -93,7 +94,7 @@ class TorchSparse(Sparse):
         moved = plan.add_dense(MOVER, x, request)  # `Tensor.to` keeps the autograd graph.
         return moved and (lambda: self.remember(moved(), self.origin(x)))
 
-    def join(self, parts: SparseArray, origin: Origin) -> Any:
+    def join(self, parts: SparseArray, origin: Origin) -> Tensor:
         if parts.format == "coo":
             indices = parts.data.new_empty((len(parts.coords), len(parts.data)), dtype=torch.long)
             for row, axis in zip(indices, parts.coords):

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import Module
 
 from mldevices.adaptors.journal import Journal
 from mldevices.adaptors.move import move
@@ -26,7 +28,7 @@ from mldevices.devices.values import device_at
 class Saved:
     """The names in a module's state dict. It keeps none of the module's memory."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Module) -> None:
         state, own = model.state_dict(keep_vars=True), named_tensors(model)
         self.shapes = {name: x.shape if is_dense(x) else None for name, x in state.items()}
         groups: dict[Hashable, list[str]] = {}
@@ -64,7 +66,7 @@ class Saved:
                     return name, given[0]
         return None
 
-    def complete(self, state: MutableMapping[Any, Any], model: Any) -> None:
+    def complete(self, state: MutableMapping[Any, Any], model: Module) -> None:
         """safetensors stores shared memory under one name. Add the others."""
         own = named_tensors(model)
         for names, base in self._ties:
@@ -75,14 +77,14 @@ class Saved:
                 state.update({name: given for name in names if name not in state})
 
 
-def _differ(a: Any, b: Any) -> bool:
+def _differ(a: Tensor, b: Tensor) -> bool:
     if elements_of(a) == elements_of(b) or a.shape != b.shape or a.is_meta or b.is_meta:
         return False
     pieces = zip(host.chunks(a, 1 << 20), host.chunks(b, 1 << 20))
     return not all(_bytes_of(p).equal(_bytes_of(q.to(p.dtype))) for p, q in pieces)
 
 
-def _bytes_of(x: Any) -> Any:
+def _bytes_of(x: Tensor) -> Tensor:
     return x.detach().contiguous().view(-1).view(torch.uint8)
 
 
@@ -92,7 +94,7 @@ _OWNERS = ("torch", "transformers", "diffusers")
 class Twin:
     """A module's twin, and what `loading.fill` needs to make the module like it."""
 
-    def __init__(self, model: Any, twin: Any, with_dtypes: bool) -> None:
+    def __init__(self, model: Module, twin: Module, with_dtypes: bool) -> None:
         self._model, self._with_dtypes = model, with_dtypes
         self._ours, self._theirs = named_tensors(model), named_tensors(twin)
         self._saved = twin.state_dict(keep_vars=True).keys()
@@ -131,7 +133,7 @@ class Twin:
 
     def _tie(self) -> dict[int, Any]:
         """Tie just what the twin ties. Return the values, by the ids of the model's tensors."""
-        tied: dict[int, Any] = {}
+        tied: dict[int, Tensor] = {}
         offers, taken = {}, set()
         for name, value in self.values.items():
             x = tied.get(id(value))
@@ -147,7 +149,7 @@ class Twin:
                 self._ours[name] = x
         return offers
 
-    def _cast(self, offers: dict[int, Any], journal: Journal) -> None:
+    def _cast(self, offers: dict[int, Tensor], journal: Journal) -> None:
         for name, x in self._ours.items():
             dtype, value = self._theirs[name].dtype, offers.get(id(x))
             if x.dtype != dtype:
@@ -171,6 +173,6 @@ class Twin:
                             vars(module)[name] = value
 
 
-def _like(x: Any, data: Any) -> Any:
+def _like(x: Tensor, data: Tensor) -> Tensor:
     is_parameter = isinstance(x, torch.nn.Parameter)
     return torch.nn.Parameter(data, x.requires_grad) if is_parameter else data

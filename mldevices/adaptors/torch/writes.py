@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from mldevices.adaptors import batches
@@ -48,7 +50,7 @@ class Writes(torch.overrides.TorchFunctionMode):
 
     def __init__(
         self,
-        model: Any,
+        model: Module,
         blank: set[Hashable],
         files: set[Hashable],
         check: Callable[[str, Any, Any], None],
@@ -95,7 +97,7 @@ class Writes(torch.overrides.TorchFunctionMode):
                 self._note_write(memory, [name for name, _ in self._users[memory]])
         return result
 
-    def _take(self, x: Any, value: Any) -> bool:
+    def _take(self, x: Tensor, value: Tensor) -> bool:
         """See to a plain copy into one of the model's tensors. Return False for any other."""
         if id(x) not in self._tensors or type(x) not in _PLAIN or type(value) not in _PLAIN:
             return False
@@ -157,11 +159,11 @@ class Writes(torch.overrides.TorchFunctionMode):
         self._was_blank = self.blank = set()
 
 
-def _size_of(x: Any) -> int:
+def _size_of(x: Tensor) -> int:
     return 0 if is_lazy(x) else int(x.numel() * x.element_size())
 
 
-def copy(x: Any, value: Any, name: str) -> None:
+def copy(x: Tensor, value: Tensor, name: str) -> None:
     x, value = x.detach(), value.detach()
     try:
         if x.is_cpu or not x.numel():

@@ -13,29 +13,58 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from types import EllipsisType
 from typing import Any, Protocol, Self, TypeVar
 
 from mldevices.adaptors.transfer import host, pending
 from mldevices.errors import LeafError
+
+
+class Event(Protocol):
+    def synchronize(self) -> None: ...
+
+
+class Stream(Protocol):
+    def wait_event(self, event: Event, /) -> None: ...
+
+
+class Dtype(Protocol):
+    @property
+    def itemsize(self) -> int: ...
+
+
+class DeviceArray(Protocol):
+    """What staging uses of a library's array, on the GPU or on the host."""
+
+    shape: tuple[int, ...]
+    dtype: Dtype
+    itemsize: int
+    nbytes: int
+
+    def __getitem__(self, index: slice, /) -> Self: ...
+    def __setitem__(self, index: EllipsisType, values: Self, /) -> None: ...
+    def view(self, dtype: Dtype, /) -> Self: ...
+    def reshape(self, shape: tuple[int, ...], /) -> Self: ...
+
 
 # Memory that was filled ahead of the GPU's work can't be used again until that work is done, so a
 # loop that never waits would fill the GPU. It may be this many bytes, or this many moves, ahead.
 AHEAD = 64 << 20
 _MOVES = 2
 
-IsDone = Callable[[Any], bool]
+IsDone = Callable[[Event], bool]
 
 
 class Lead:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         # Events on the caller's stream, each with the bytes sent since the one before.
-        self._marks: deque[tuple[Any, int]] = deque()
+        self._marks: deque[tuple[Event, int]] = deque()
         self._bytes = self._unmarked = 0
         # Host memory that copies still read, each with the event that follows them.
-        self.kept: deque[tuple[Any, object]] = deque()
+        self.kept: deque[tuple[Event, object]] = deque()
 
-    def add(self, size: int, record: Callable[[], Any]) -> None:
+    def add(self, size: int, record: Callable[[], Event]) -> None:
         with self._lock:
             self._unmarked += size
             if self._unmarked >= AHEAD // 16:  # An event costs as much as a small copy.
@@ -74,7 +103,7 @@ PACK = 4 << 20
 FEWEST = 16
 
 
-def enabled(default: bool) -> bool:
+def packs_enabled(default: bool) -> bool:
     return {"0": False, "1": True}.get(os.environ.get("MLDEVICES_PACKED", "").strip(), default)
 
 
@@ -114,12 +143,12 @@ _ALIGNMENT = 256
 
 @dataclass
 class _Buffer:
-    memory: Any
+    memory: DeviceArray
     used: int = 0
     # Waits for the copies that use the memory, once it is full.
-    wait: Callable[[], Any] | None = None
+    wait: Callable[[], object] | None = None
     # What the host does with the memory after those copies.
-    readers: list[Callable[[], Any]] = field(default_factory=list)
+    readers: list[Callable[[], object]] = field(default_factory=list)
 
     def empty(self) -> None:
         for read in self.readers:
@@ -135,13 +164,16 @@ class Ring:
     """
 
     def __init__(
-        self, size: int, allocate: Callable[[int], Any], mark: Callable[[], Callable[[], Any]]
+        self,
+        size: int,
+        allocate: Callable[[int], Any],
+        mark: Callable[[], Callable[[], object]],
     ) -> None:
         self._size, self._allocate, self._mark = size, allocate, mark
         # The last is the one in use.
         self._buffers: list[_Buffer] = []
 
-    def take(self, shape: tuple[int, ...], dtype: Any) -> Any:
+    def take(self, shape: tuple[int, ...], dtype: Dtype) -> Any:
         """Return a contiguous array. Start its copy before taking the next."""
         size = math.prod(shape) * dtype.itemsize
         if not self._buffers or self._buffers[-1].used + size > self._size:
@@ -163,7 +195,7 @@ class Ring:
         older.empty()
         self._buffers.reverse()
 
-    def then(self, read: Callable[[], Any]) -> None:
+    def then(self, read: Callable[[], object]) -> None:
         """Call `read` once the copy into the last piece has ended."""
         self._buffers[-1].readers.append(read)
 
@@ -199,7 +231,7 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def is_small(xs: list[Any]) -> bool:
+def is_small(xs: list[DeviceArray]) -> bool:
     """Return whether a copy for each array is quicker than any staging or packing."""
     return len(xs) < FEWEST and sum(map(_NBYTES, xs)) <= DIRECT
 
@@ -207,58 +239,60 @@ def is_small(xs: list[Any]) -> bool:
 class Runtime(Protocol):
     """What each library supplies to a `Link`."""
 
-    def current_stream(self) -> Any: ...
+    def current_stream(self) -> Stream: ...
 
-    def side_stream(self) -> Any:
+    def side_stream(self) -> Stream:
         """Return a stream that waits for no other."""
 
-    def call(self, work: Callable[[Any], T]) -> T:
+    def call(self, work: Callable[[Self], T]) -> T:
         """Return `work(self)`, with the GPU and `stream` current meanwhile.
 
         Only calls into C may put the caller's back, as Ctrl-C can stop any other before it starts.
         """
 
-    def record(self, stream: Any) -> Any:
+    def record(self, stream: Stream) -> Event:
         """Return an event, whose `synchronize` waits for all that is now on `stream`."""
 
     @staticmethod
-    def is_done(stream_or_event: Any) -> bool: ...
+    def is_done(stream_or_event: Stream | Event) -> bool: ...
 
     def is_capturing(self) -> bool:
         """Return whether `current` is being captured into a graph. A query would spoil that."""
 
-    def follow(self, event: Any) -> None:
+    def follow(self, event: Event) -> None:
         """Make `current` wait for `event`."""
 
     def wait(self) -> None:
         """Wait for `stream`."""
 
-    def pinned(self, size: int) -> Any:
+    def pinned(self, size: int) -> DeviceArray:
         """Return an array of bytes in pinned memory."""
 
     @staticmethod
-    def is_pinned(x: Any) -> bool: ...
-    def is_contiguous(self, x: Any) -> bool: ...
+    def is_pinned(x: DeviceArray) -> bool: ...
+    def is_contiguous(self, x: DeviceArray) -> bool: ...
 
-    def empty(self, like: Any, dtype: Any) -> Any:
+    def empty(self, like: DeviceArray, dtype: Dtype) -> DeviceArray:
         """Return a dense array in the memory format of `like`, for use on `current`."""
 
-    def empty_on_host(self, like: Any, dtype: Any) -> Any: ...
+    def empty_on_host(self, like: DeviceArray, dtype: Dtype) -> DeviceArray: ...
 
-    def in_memory_order(self, dense: Any, other: Any) -> tuple[Any, Any]:
+    def in_memory_order(
+        self, dense: DeviceArray, other: DeviceArray
+    ) -> tuple[DeviceArray, DeviceArray]:
         """Return views of both, with their axes in the order that makes `dense` contiguous."""
 
-    def copy(self, target: Any, source: Any) -> None:
+    def copy(self, target: DeviceArray, source: DeviceArray) -> None:
         """Start a copy between the GPU and contiguous, pinned memory."""
 
-    def send(self, x: Any, dtype: Any) -> Any:
+    def send(self, x: DeviceArray, dtype: Dtype) -> DeviceArray:
         """Start to upload a small array, with any cast done on the host."""
 
-    def fetch(self, x: Any, dtype: Any) -> Any:
+    def fetch(self, x: DeviceArray, dtype: Dtype) -> DeviceArray:
         """Download a small array, and wait for it."""
 
-    def upload_pack(self, xs: list[Any], dtype: Any) -> Sequence[Any]: ...
-    def download_pack(self, xs: list[Any], dtype: Any) -> Sequence[Any]: ...
+    def upload_pack(self, xs: list[DeviceArray], dtype: Dtype) -> Sequence[DeviceArray]: ...
+    def download_pack(self, xs: list[DeviceArray], dtype: Dtype) -> Sequence[DeviceArray]: ...
 
 
 class Link(Runtime):
@@ -266,10 +300,12 @@ class Link(Runtime):
 
     # True for a library whose packs have won on a real GPU.
     packs_by_default = False
+    # The caller's stream, and the one that the copies go on. Both are of the library's own class.
+    current: Any
+    stream: Any
 
     def __init__(self, gpu: int, may_overtake: bool, non_blocking: bool) -> None:
         self.gpu, self.non_blocking = gpu, non_blocking
-        # The caller's stream, and the one that the copies go on.
         self.current = self.stream = self.current_stream()
         if self.is_capturing():
             raise LeafError(CAPTURING)
@@ -281,7 +317,7 @@ class Link(Runtime):
         if self._lead.kept:
             self._lead.release(self.is_done)
         self._sent = self._staged = 0
-        self._held: list[Any] = []
+        self._held: list[object] = []
         self._ring: Ring | None = None
 
     @classmethod
@@ -303,7 +339,9 @@ class Link(Runtime):
             started[key] = link
 
     @classmethod
-    def start_upload(cls, gpu: int, xs: list[Any], dtype: Any, non_blocking: bool) -> list[Any]:
+    def start_upload(
+        cls, gpu: int, xs: list[DeviceArray], dtype: Dtype, non_blocking: bool
+    ) -> list[DeviceArray]:
         # A prefetching thread can afford to wait, and its loader may refill the sources.
         non_blocking = non_blocking and not thread.prefetching
         # On the caller's stream memory is reused in order, so that needs no wait for room.
@@ -330,7 +368,7 @@ class Link(Runtime):
         if tied_up:
             self._lead.add(tied_up, partial(self.record, self.current))
 
-    def hold(self, arrays: Any) -> None:
+    def hold(self, arrays: object) -> None:
         """Keep memory from being used again until the work on this link has ended."""
         self._held.append(arrays)
 
@@ -342,19 +380,18 @@ class Link(Runtime):
 
     # To the GPU.
 
-    def upload(self, xs: list[Any], dtype: Any) -> list[Any]:
-        """Here and in `download`, the arrays have one dtype, or with None each keeps its own."""
+    def upload(self, xs: list[DeviceArray], dtype: Dtype) -> list[DeviceArray]:
         if self.non_blocking:
-            self._held += filter(self.is_pinned, xs)
+            self._held += [x for x in xs if self.is_pinned(x)]
         follows = self.follow_writes(xs)
-        if self._may_pack(xs, dtype) and not (follows or self.is_pinned(xs[0])):
+        if self._may_pack(xs) and not (follows or self.is_pinned(xs[0])):
             results = self._packed(xs, dtype, self.upload_pack, self._upload_one)
         else:
-            results = [self._upload_one(x, x.dtype if dtype is None else dtype) for x in xs]
+            results = [self._upload_one(x, dtype) for x in xs]
         self._sent += sum(map(_NBYTES, results))
         return results
 
-    def follow_writes(self, xs: list[Any]) -> bool:
+    def follow_writes(self, xs: list[DeviceArray]) -> bool:
         """Stay behind the queued work if that may still write to `xs`, and return whether so.
 
         It may, if they are pinned: they could be the result of ``.to("cpu", non_blocking=True)``.
@@ -365,7 +402,7 @@ class Link(Runtime):
         self.stream.wait_event(self.record(self.current))
         return True
 
-    def _upload_one(self, x: Any, dtype: Any) -> Any:
+    def _upload_one(self, x: DeviceArray, dtype: Dtype) -> DeviceArray:
         limit = ASYNC if self.non_blocking else DIRECT
         small = x.nbytes // x.itemsize * dtype.itemsize <= limit
         if small and (x.dtype == dtype or not self.is_pinned(x)):
@@ -385,7 +422,7 @@ class Link(Runtime):
                 self.copy(into, staged)
         return result
 
-    def stage(self, shape: tuple[int, ...], dtype: Any) -> Any:
+    def stage(self, shape: tuple[int, ...], dtype: Dtype) -> Any:
         """Return a pinned array to fill. Start its upload before asking for the next."""
         if not self.non_blocking or self._staged >= 2 * STAGE:
             return self.ring.take(shape, dtype)
@@ -399,21 +436,21 @@ class Link(Runtime):
 
     # To the host.
 
-    def download(self, xs: list[Any], dtype: Any) -> list[Any]:
-        if not self._may_pack(xs, dtype):
-            return [self._download_one(x, x.dtype if dtype is None else dtype) for x in xs]
+    def download(self, xs: list[DeviceArray], dtype: Dtype) -> list[DeviceArray]:
+        if not self._may_pack(xs):
+            return [self._download_one(x, dtype) for x in xs]
         return self._packed(xs, dtype, self.download_pack, self._download_one)
 
-    def _download_one(self, x: Any, dtype: Any) -> Any:
+    def _download_one(self, x: DeviceArray, dtype: Dtype) -> DeviceArray:
         if x.nbytes <= DIRECT:
             return self.fetch(x, dtype)
         result = self.empty_on_host(x, dtype)
         whole = x.nbytes <= PIECE and self.is_contiguous(x)
         for into, piece in [(result, x)] if whole else _pieces(*self.in_memory_order(result, x)):
-            self.receive(piece, partial(operator.setitem, into, ...))
+            self.receive(piece, partial(into.__setitem__, ...))
         return result
 
-    def receive(self, x: Any, read: Callable[[Any], Any]) -> None:
+    def receive(self, x: DeviceArray, read: Callable[[DeviceArray], object]) -> None:
         """Start to bring `x` into pinned memory, and have `read` called with that on arrival."""
         staged = self.ring.take(x.shape, x.dtype)
         self.copy(staged, x)
@@ -421,17 +458,16 @@ class Link(Runtime):
 
     # Packs.
 
-    def _may_pack(self, xs: list[Any], dtype: Any) -> bool:
-        many = len(xs) >= FEWEST and dtype is not None
-        return many and enabled(self.packs_by_default)
+    def _may_pack(self, xs: list[DeviceArray]) -> bool:
+        return len(xs) >= FEWEST and packs_enabled(self.packs_by_default)
 
     def _packed(
         self,
-        xs: list[Any],
-        dtype: Any,
-        together: Callable[[list[Any], Any], Sequence[Any]],
-        singly: Callable[[Any, Any], Any],
-    ) -> list[Any]:
+        xs: list[DeviceArray],
+        dtype: Dtype,
+        together: Callable[[list[DeviceArray], Dtype], Sequence[DeviceArray]],
+        singly: Callable[[DeviceArray, Dtype], DeviceArray],
+    ) -> list[DeviceArray]:
         sizes = [x.nbytes if self.is_contiguous(x) else 0 for x in xs]
         joined, alone = packs([x.shape for x in xs], sizes)
         results = {i: singly(xs[i], dtype) for i in alone}
@@ -440,7 +476,7 @@ class Link(Runtime):
         return [results[i] for i in range(len(xs))]
 
 
-def _pieces(target: Any, source: Any) -> Iterator[tuple[Any, Any]]:
+def _pieces(target: DeviceArray, source: DeviceArray) -> Iterator[tuple[DeviceArray, DeviceArray]]:
     count = PIECE // max(target.itemsize, source.itemsize)
     return (
         zip(host.chunks(target, count), host.chunks(source, count)) if source.nbytes else iter(())

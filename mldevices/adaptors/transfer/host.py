@@ -29,7 +29,7 @@ class Layout(NamedTuple):
     itemsize: int
 
 
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: np.dtype) -> str:
     """Return a number type's name, "raw" for other plain data, or "object" for references."""
     name = _names.get(dtype)
     if name:  # `dtype.name` takes microseconds.
@@ -41,7 +41,7 @@ def dtype_name(dtype: Any) -> str:
     return "raw"
 
 
-def has_lost_its_type(dtype: Any) -> bool:
+def has_lost_its_type(dtype: np.dtype) -> bool:
     """Return whether a dtype is what a file of NumPy's makes of a small float type."""
     return dtype.type is np.void and dtype.names is None and dtype.itemsize in (1, 2)
 
@@ -79,7 +79,7 @@ def why_numpy_lacks(name: str) -> str:
     return f"NumPy has {name} only through ml_dtypes: pip install ml_dtypes." if missing else ""
 
 
-def target_dtype(host: Any, name: str | None) -> Any:
+def target_dtype(host: np.ndarray, name: str | None) -> Any:
     """Return the dtype called `name`, or else that of `host` in the machine's byte order."""
     if name is not None:
         return numpy_dtype(name)
@@ -103,7 +103,7 @@ def is_broadcast(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return 0 in strides and any(n > 1 and not step for n, step in zip(shape, strides))
 
 
-def densify(host: Any, dtype: Any, copy: bool = False) -> Any:
+def densify(host: np.ndarray, dtype: np.dtype, copy: bool = False) -> np.ndarray:
     """Return `host` aligned, without gaps and as `dtype`, with the order of its axes kept."""
     flags = host.flags
     if not copy and host.dtype == dtype and flags.aligned and min(host.strides, default=0) >= 0:
@@ -159,13 +159,13 @@ def chunks(host: Any, limit: int) -> Iterator[Any]:
             yield host[i : i + limit // row]
 
 
-def as_bytes(host: Any) -> Any:
+def as_bytes(host: np.ndarray) -> Any:
     """Return the bytes of each element, along a new last axis."""
     flat = np.ascontiguousarray(host).reshape(-1)
     data = flat.view(np.uint8) if flat.nbytes else np.empty(0, np.uint8)
     return data.reshape(*host.shape, host.itemsize)
 
 
-def from_bytes(data: Any, dtype: Any) -> Any:
+def from_bytes(data: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Undo `as_bytes`."""
     return np.ndarray(data.shape[:-1], dtype, np.ascontiguousarray(data))

@@ -14,9 +14,6 @@ from mldevices.devices.places import Place, Placement, Target
 
 # DLPack's device type for CUDA's managed memory, which not every library takes.
 MANAGED_MEMORY = 13
-# Moves a few arrays of one type and any dtypes, and notes each result by the id of its source.
-# It returns False, with nothing done, to have them sorted into routes.
-Carrier = Callable[[list[Any], dict[int, Any]], bool]
 
 
 class Mover:
@@ -51,11 +48,11 @@ class Mover:
     def holds(self, dtype: str, place: Place) -> bool:
         raise NotImplementedError
 
-    def export(self, xs: list[Any], leaving: bool) -> list[Any]:
+    def export(self, xs: list[Any], leaving: bool) -> list[np.ndarray]:
         """Return NumPy arrays. They may share memory with `xs` unless `leaving` their place."""
         raise NotImplementedError
 
-    def upload(self, hosts: list[Any], target: Target, dtype: str | None) -> list[Any]:
+    def upload(self, hosts: list[np.ndarray], target: Target, dtype: str | None) -> list[Any]:
         """Make arrays from NumPy's, whatever their strides and byte order."""
         raise NotImplementedError
 
@@ -65,11 +62,14 @@ class Mover:
         """Move and cast within the library. Return None to go by way of the host."""
         return None
 
-    def carrier(self, target: Target) -> Carrier | None:
-        """Return what takes a batch to `target` with no cast. It is kept with the device."""
+    def send_batch(self, xs: list[Any], target: Target, policy: str | None) -> list[Any] | None:
+        """Move a few arrays of one type and any dtypes, and cast them by `policy`.
+
+        Return None, with nothing done, to have them sorted into routes.
+        """
         return None
 
-    def download(self, xs: list[Any], dtype: str | None) -> list[Any] | None:
+    def download(self, xs: list[Any], dtype: str | None) -> list[np.ndarray] | None:
         """Start to fill new NumPy arrays. Return None to leave it to `export`."""
         return None
 
@@ -154,7 +154,7 @@ class Mover:
 
 
 class Views:
-    """Arrays can share memory. As it stands, this class answers for a library whose can't."""
+    """Arrays can share memory. The defaults suit a library whose arrays never do."""
 
     # Whether an array may share memory with its transpose.
     transposes = True
@@ -182,7 +182,7 @@ class Views:
 class Lending:
     """Arrays pass to and from other libraries on one GPU, through DLPack."""
 
-    def lending(self, x: Any) -> AbstractContextManager[Any]:
+    def lending(self, x: Any) -> AbstractContextManager[object]:
         """Return the context in which `x` is lent. DLPack syncs the current GPU's stream."""
         return nullcontext()
 
@@ -231,7 +231,7 @@ class Reversible:
 class Threaded:
     """Arrays need care when they are made on one thread and used on another."""
 
-    def prefetching(self, target: Target) -> AbstractContextManager[Any]:
+    def prefetching(self, target: Target) -> AbstractContextManager[object]:
         """On the caller's thread, return the context in which a prefetching thread runs."""
         return nullcontext()
 

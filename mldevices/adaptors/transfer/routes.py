@@ -138,7 +138,7 @@ class Route:
             not self.leaving or all(map(mover.shares_host_memory, ends))
         )
 
-    def size(self, x: Any) -> int:
+    def size(self, x: object) -> int:
         """Return the bytes of the result for `x`."""
         _, shape, size = self.src.summary(x)
         return math.prod(shape) * host.itemsize(self.cast) if self.cast else size
@@ -221,7 +221,7 @@ class Route:
             results.update(zip(rest, self._through_host([xs[i] for i in rest])))
         return [results[i] for i in range(len(xs))]
 
-    def check_fits(self, array: Any) -> None:
+    def check_fits(self, array: np.ndarray) -> None:
         if not array.size:
             return
         limits = np.iinfo(self.cast or self.dtype)
@@ -245,11 +245,13 @@ def _with_layout(mover: Mover, xs: list[Any], target: Target) -> list[Any]:
     return [x if mover.has_layout(x, target) else mover.with_layout(x, target) for x in xs]
 
 
-def needs_layout(src: Mover, x: Any, target: Target) -> bool:
+def needs_layout(src: Mover, x: object, target: Target) -> bool:
     return target.asks_for_layout and not src.has_layout(x, target)
 
 
-def find_route(src: Mover, x: Any, target: Target, policy: str | None, copy: bool = False) -> Route:
+def find_route(
+    src: Mover, x: object, target: Target, policy: str | None, copy: bool = False
+) -> Route:
     """Return the route for `x`, and for every array with its dtype and place."""
     dtype = src.dtype(x)
     if dtype == "object":

@@ -7,7 +7,7 @@ A copy is made as the interpreter makes one, with no user code: no `__init__`, n
 import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import repeat
 from types import (
@@ -19,7 +19,7 @@ from types import (
     MethodType,
     SimpleNamespace,
 )
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from mldevices.adaptors.walk.kinds import (
     FINALIZED,
@@ -47,14 +47,14 @@ class Frozen(Rebuilt):
     ) -> None:
         self._items, self._build = items, build
 
-    def can_change(self, obj: Any) -> bool:
+    def can_change(self, obj: object) -> bool:
         return False
 
     def split(self, obj: Any) -> Parts:
         items = self._items(obj)
         return Parts(list(items), list(items.values()), len(items))
 
-    def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
+    def create(self, obj: Any, parts: Parts, fixed: Sequence[object]) -> Any:
         return self._build(obj, dict(zip(parts.keys, fixed, strict=True)))
 
 
@@ -67,10 +67,10 @@ class Cell(Rebuilt):
         except ValueError:  # The variable is not bound yet.
             return Parts((), ())
 
-    def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
+    def create(self, obj: Any, parts: Parts, fixed: Sequence[object]) -> Any:
         return CellType()
 
-    def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[Any]) -> None:
+    def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[object]) -> None:
         (new.cell_contents,) = children
 
 
@@ -86,13 +86,14 @@ class Function(Rebuilt):
         state = [getattr(obj, name) for name in self._STATE]
         return Parts(keys, [*cells, *state, *attributes.values()], len(cells))
 
-    def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
-        new = FunctionType(obj.__code__, obj.__globals__, closure=tuple(fixed) or None)
+    def create(self, obj: Any, parts: Parts, fixed: Sequence[object]) -> Any:
+        cells = cast("tuple[CellType, ...]", tuple(fixed))
+        new = FunctionType(obj.__code__, obj.__globals__, closure=cells or None)
         for name in self._LABELS:
             setattr(new, name, getattr(obj, name))
         return new
 
-    def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[Any]) -> None:
+    def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[object]) -> None:
         for name, value in zip(parts.keys[parts.fixed :], children[parts.fixed :], strict=True):
             setattr(new, str(name), value)
 
@@ -126,7 +127,7 @@ class Weak(Rebuilt):
         except ReferenceError:
             return None
 
-    def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
+    def create(self, obj: Any, parts: Parts, fixed: Sequence[object]) -> Any:
         if type(obj) is weakref.WeakMethod:
             method: Any = obj()
             return weakref.WeakMethod(MethodType(method.__func__, fixed[0]))
@@ -139,7 +140,7 @@ WEAK_KINDS: dict[type, Kind] = dict.fromkeys(
 )
 
 
-def has_finalizer(obj: Any) -> bool:
+def has_finalizer(obj: object) -> bool:
     return weakref.getweakrefcount(obj) > 0 and any(
         type(ref) is weakref.ref and isinstance(ref.__callback__, weakref.finalize)
         for ref in weakref.getweakrefs(obj)
@@ -188,11 +189,11 @@ def _keyed(base: Any) -> Callable[[Any], Items]:
     return items
 
 
-def _fill_dict(new: Any, keys: Sequence[Any], items: Sequence[Any]) -> None:
+def _fill_dict(new: Any, keys: Sequence[Hashable], items: Sequence[object]) -> None:
     dict.update(new, zip(keys, items, strict=True))
 
 
-def _fill_ordered(new: Any, keys: Sequence[Any], items: Sequence[Any]) -> None:
+def _fill_ordered(new: Any, keys: Sequence[Hashable], items: Sequence[object]) -> None:
     for key, item in zip(keys, items, strict=True):
         OrderedDict.__setitem__(new, key, item)
 
@@ -216,7 +217,7 @@ def _tuple_items(obj: Any) -> Items:
     return list(map(Attr, names)) if named else range(len(children)), children
 
 
-def _new_tuple(obj: Any, items: Sequence[Any]) -> Any:
+def _new_tuple(obj: Any, items: Sequence[object]) -> Any:
     if hasattr(type(obj), "n_sequence_fields"):  # A named tuple written in C.
         return type(obj)(items)
     return tuple.__new__(type(obj), items)
@@ -225,7 +226,7 @@ def _new_tuple(obj: Any, items: Sequence[Any]) -> Any:
 _PARTIAL = tuple(map(Attr, ("func", "args", "keywords")))
 
 
-def _fill_partial(new: Any, _: Sequence[Any], items: Sequence[Any]) -> None:
+def _fill_partial(new: Any, _: Sequence[Any], items: Sequence[object]) -> None:
     partial.__setstate__(new, (*items, vars(new)))  # type: ignore[attr-defined]
 
 
@@ -262,12 +263,12 @@ BASES: dict[type, Base] = {
 }
 
 
-def _instance_dict(obj: Any) -> dict[Any, Any]:
+def _instance_dict(obj: object) -> dict[Any, Any]:
     found: dict[Any, Any] = object.__getattribute__(obj, "__dict__")
     return found
 
 
-def _set(obj: Any, slot: Any, name: Any, value: Any) -> None:
+def _set(obj: object, slot: Any, name: Hashable, value: object) -> None:
     if slot is None:
         _instance_dict(obj)[name] = value
     else:
@@ -318,13 +319,13 @@ class Structure(Rebuilt):
         """Return whether two classes have a base in common, as the layers of a model do."""
         return self.family != other.family and not self.family.isdisjoint(other.family)
 
-    def why_left(self, obj: Any, in_object: bool) -> Inert | None:
+    def why_left(self, obj: object, in_object: bool) -> Inert | None:
         return FINALIZED if has_finalizer(obj) else None
 
-    def can_change(self, obj: Any) -> bool:
+    def can_change(self, obj: object) -> bool:
         return type(obj) not in (tuple, frozenset)
 
-    def static(self, obj: Any) -> Collection[str]:
+    def static(self, obj: object) -> Collection[str]:
         """Return the attributes that are copied as they are, and not entered."""
         return ()
 
@@ -340,7 +341,7 @@ class Structure(Rebuilt):
                 continue
         return found
 
-    def _step(self, name: Any, value: Any) -> Any:
+    def _step(self, name: Hashable, value: object) -> Hashable:
         if self.wraps and isinstance(value, dict | list):
             return NO_STEP
         if not isinstance(name, str):
@@ -363,16 +364,16 @@ class Structure(Rebuilt):
         children = [*children, *[value for _, _, value in chosen]]
         return Parts(keys, children, fixed, attributes=attributes, entered=entered)
 
-    def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
+    def constraints(self, obj: Any) -> Iterable[tuple[object, Constraint]]:
         if type(obj) is dict and OPTIMIZER_KEY in obj and sys.modules.get(OPTIMIZER_PACKAGE):
             yield from adaptor(OPTIMIZER_MODULE).dict_constraints(obj)
 
-    def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
+    def create(self, obj: Any, parts: Parts, fixed: Sequence[object]) -> Any:
         if self.copies_itself and type(new := obj.__copy__()) is type(obj) and new is not obj:
             return new
         return self.base.create(obj, fixed)
 
-    def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[Any]) -> None:
+    def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[object]) -> None:
         attributes, entered = parts.attributes, parts.entered
         count = len(parts.children) - len(entered)
         self.base.fill(new, parts.keys[:count], children[:count])
@@ -382,13 +383,13 @@ class Structure(Rebuilt):
         # What the class's own `__copy__` has set, or left out, is as the class wants it.
         own = {name for _, name, _ in self._attributes(new)} if self.copies_itself else None
         for i, (slot, name, old) in enumerate(attributes):
-            value: Any = moved.get(i, old)
+            value: object = moved.get(i, old)
             if i not in moved and type(old) in MUTABLE:  # Even a static one is the copy's own.
                 value = old.copy()
             if not own or (value is not old and name in own):
                 _set(new, slot, name, value)
 
-    def assign(self, obj: Any, parts: Parts, position: int, value: Any) -> None:
+    def assign(self, obj: object, parts: Parts, position: int, value: object) -> None:
         """Replace one child of an object that `is_mutable`."""
         attributes, entered = parts.attributes, parts.entered
         count = len(parts.children) - len(entered)
@@ -415,7 +416,7 @@ class Attachments(Structure):
         parts = super().split(obj)
         return parts._replace(keys=[*map(Attr, parts.keys)])
 
-    def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[Any]) -> None:
+    def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[object]) -> None:
         """Take only what has changed, for the moved array to be updated with."""
         new.update((key, child) for key, child in zip(obj, children) if child is not obj[key])
 

@@ -40,11 +40,11 @@ NO_STEP = Steps()
 _MAX_SHOWN = 24
 
 
-def steps(key: Any) -> Sequence[Any]:
+def steps(key: object) -> Sequence[Any]:
     return key if type(key) is Steps else (key,)
 
 
-def _format_step(key: Any) -> str:
+def _format_step(key: object) -> str:
     if not isinstance(key, Attr):
         return f"[{quote(key)}]"
     if type(key) is not Attr:
@@ -161,7 +161,7 @@ class Parts(NamedTuple):
     """A container, taken apart."""
 
     keys: Sequence[Hashable]
-    children: Sequence[Any]
+    children: Sequence[object]
     # How many of the first children must exist before the container can.
     fixed: int = 0
     # Of a container that is edited in place: where each child is kept.
@@ -224,7 +224,7 @@ class Node(Kind):
         """Return the children that say where the container is."""
         return self.split(obj)
 
-    def constraints(self, obj: Any) -> Iterable[tuple[Any, Constraint]]:
+    def constraints(self, obj: Any) -> Iterable[tuple[object, Constraint]]:
         return ()
 
     def why_left(self, obj: Any, in_object: bool) -> Inert | None:
@@ -248,11 +248,11 @@ class Rebuilt(Node):
         """Return False if a copy may share `obj` when nothing in it is copied."""
         return True
 
-    def create(self, obj: Any, parts: Parts, fixed: Sequence[Any]) -> Any:
+    def create(self, obj: Any, parts: Parts, fixed: Sequence[object]) -> Any:
         """Return a new container like `obj` that holds only the `fixed` children."""
         raise NotImplementedError
 
-    def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[Any]) -> None:
+    def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[object]) -> None:
         """Put the rest of `children` into `new`."""
 
 
