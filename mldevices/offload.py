@@ -59,7 +59,7 @@ class _Homes:
         self._by_slot: dict[Slot, Place | None] = {
             _slot(parent, parent.parts.keys[position]): home
             for visit, home in _movable(graph)
-            for parent, position in graph.parents.get(visit, ())
+            for parent, position in graph.holders(visit)
         }
         # Where each model's new tensors belong: with its own, or else with those of its layers.
         self._by_holder = _homes_of_models(graph)
@@ -91,7 +91,7 @@ class _Homes:
 
     def _note_move(self, graph: Graph, placed: list[Visit]) -> None:
         for visit in placed:
-            for parent, position in graph.parents.get(visit, ()):
+            for parent, position in graph.holders(visit):
                 self._stays(visit.obj, _slot(parent, parent.parts.keys[position]))
         for branch in graph.above(placed, Branch.holds_strongly):
             self._by_holder.pop(id(branch.obj), None)

@@ -197,7 +197,7 @@ def take_freeing(graph: Graph, plan: Plan) -> list[Batch]:
     for visit, job in taken.items():
         if visit not in edits:
             del plan.results[visit]
-            edits[visit] = _Replace(job, [Slot(*holder) for holder in graph.parents[visit]])
+            edits[visit] = _Replace(job, [Slot(*holder) for holder in graph.holders(visit)])
     lossless: list[Batch] = []
     lossy: list[Batch] = []
     is_transfer = any(job.route.leaving for job in taken.values())
@@ -233,7 +233,7 @@ def _independent(
             else None
             for job in jobs
         ]
-        holders = [branch.kind for branch, _ in graph.parents[visit]]
+        holders = [branch.kind for branch, _ in graph.holders(visit)]
         is_dense = plan.results.get(visit) is jobs[0]
         in_slots = is_dense and all(isinstance(kind, InPlace) for kind in holders)
         cached = any(isinstance(kind, InPlace) and kind.caches_arrays for kind in holders)

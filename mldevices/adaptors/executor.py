@@ -1,6 +1,6 @@
 """Running a plan's batches, and the steps that any plan may have."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from mldevices.adaptors.journal import Journal
@@ -60,7 +60,7 @@ class Rebuild(Step):
     """
 
     def __init__(
-        self, graph: Graph, results: dict[Visit, Result], also: Iterable[Visit] = ()
+        self, graph: Graph, results: dict[Visit, Result], also: Collection[Visit] = ()
     ) -> None:
         self._graph, self._results, self._also = graph, results, also
         self._made: Made = {}

@@ -254,14 +254,18 @@ def try_move(root: object, dev: Device, snapshot: bool = False) -> Any:
         return DECLINED
 
     moved: dict[int, Any] = {}  # By the id of each array that changes.
+    target, policy = dev._target, dev.adaptor.dtype
     try:
         for cls, xs in tree.arrays.items():
-            kind = tree.kinds[cls]
-            if not (
-                isinstance(kind, Dense) and _transfer(kind, xs, tree, dev, routes, snapshot, moved)
-            ):
-                pending.abandon()
-                return DECLINED
+            kind, sent = tree.kinds[cls], None
+            if not isinstance(kind, Dense):
+                return _decline()
+            if len(xs) < gpu.FEWEST and not (snapshot or needs_transaction(tree)):
+                sent = kind.mover.send_batch(xs, target, policy)
+            if sent:
+                moved.update(zip(map(id, xs), sent))
+            elif not _send_by_routes(kind, xs, tree, dev, routes, snapshot, moved):
+                return _decline()
         if not (moved or snapshot):
             return root
         pending.finish()
@@ -272,6 +276,11 @@ def try_move(root: object, dev: Device, snapshot: bool = False) -> Any:
         raise
 
 
+def _decline() -> object:
+    pending.abandon()
+    return DECLINED
+
+
 def _remember(dev: Device) -> tuple[object, Routes | None]:
     usable = accepts(dev) and not dev._target.asks_for_layout
     reference = weakref.ref(dev, partial(_devices.pop, id(dev)))
@@ -279,7 +288,7 @@ def _remember(dev: Device) -> tuple[object, Routes | None]:
     return _devices[id(dev)]
 
 
-def _transfer(
+def _send_by_routes(
     kind: Dense,
     xs: list[Any],
     tree: Tree,
@@ -289,18 +298,12 @@ def _transfer(
     moved: dict[int, Any],
 ) -> bool:
     """Add the results for arrays of one type to `moved`. Return False to decline."""
-    mover, target, policy = kind.mover, dev._target, dev.adaptor.dtype
+    mover, target = kind.mover, dev._target
     copy = copy and not mover.immutable
-    keeps_library = target.library in (None, mover.name)
-    if keeps_library and not (copy or policy) and mover.resides(xs, target):
+    changes_only_place = not (copy or dev.adaptor.dtype) and target.library in (None, mover.name)
+    if changes_only_place and mover.resides(xs, target):
         return True
-    if needs_transaction(tree):
-        return False
-    if keeps_library and not copy and len(xs) < gpu.FEWEST:
-        if sent := mover.send_batch(xs, target, policy):
-            moved.update(zip(map(id, xs), sent))
-            return True
-    if not kind.are_plain(xs):
+    if needs_transaction(tree) or not kind.are_plain(xs):
         return False
 
     work = []

@@ -7,7 +7,7 @@ that held the parameter: a weak reference to the tensor would make torch's `swap
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
@@ -135,14 +135,20 @@ class History:
                 for start in starts(moved)[-1:]:
                     yield orphan, (*start, *visit.path())
 
-    def remember(self, graph: Graph, names_of: Callable[[Visit], list[str]] | None) -> None:
-        """Note the move, once it is made."""
+    def remember(
+        self,
+        graph: Graph,
+        replaced: Container[Visit],
+        names_of: Callable[[Visit], list[str]] | None,
+    ) -> None:
+        """Note the move, once it is made. The `replaced` leaves are in no model any more."""
         has_news = self._functions or names_of or self._uncast or graph.is_constrained
         if has_news or any(map(_is_outdated_by_a_move, _notes_on(graph))):
             with _notes.lock:
                 _notes.sweep()
                 for model, leaves in outermost_models(graph).items():
-                    self._remember_model(model, leaves, names_of(model) if names_of else [])
+                    kept = [leaf for leaf in leaves if leaf not in replaced]
+                    self._remember_model(model, kept, names_of(model) if names_of else [])
         for visit in orphans(graph):
             first = self._first(visit.obj)
             if first in self._borrowed and self._borrowed[first].form != form_of(visit):

@@ -41,7 +41,7 @@ class Names:
 
     def by_path(self, visit: Visit) -> list[str]:
         """Return the names that its paths give it, without any that were set."""
-        holders = [(b, b.parts.keys[i]) for b, i in self._graph.parents.get(visit, ())]
+        holders = [(b, b.parts.keys[i]) for b, i in self._graph.holders(visit)]
         if not holders and visit.parent:
             holders = [(visit.parent, visit.key)]
         found: list[str] = []

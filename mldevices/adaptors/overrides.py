@@ -259,4 +259,4 @@ def _replacements(graph: Graph, run: OverrideRun) -> dict[Visit, Any]:
 
 
 def _paths(graph: Graph, visit: Visit) -> set[Path]:
-    return {(*parent.path(), *steps(parent.parts.keys[i])) for parent, i in graph.parents[visit]}
+    return {(*parent.path(), *steps(parent.parts.keys[i])) for parent, i in graph.holders(visit)}

@@ -239,11 +239,11 @@ class Planner:
                     '"optimizer.*": None, or build it from model.named_parameters().'
                 )
 
-    def remember(self) -> None:
+    def remember(self, plan: Plan) -> None:
         """Tell later moves of this one, once it is made."""
         if not self.graph.has_models or self.inputs.decide:
             return
-        self._history.remember(self.graph, self.names_of if self._names else None)
+        self._history.remember(self.graph, plan.results, self.names_of if self._names else None)
         if observers and self.dev._place != NOWHERE:
             placed = [visit for visit in self.graph.leaves if self.target_of(visit).dev]
             for tell in list(observers):
@@ -312,13 +312,10 @@ class Planner:
         apart = self._in_float32(dtype) if dtype in _HALVES and self.graph.has_models else ()
         groups: dict[object, list[Visit]] = defaultdict(list)
         for visit in leaves:
-            x = visit.obj
-            if (
-                visit.constraint is UNCONSTRAINED
-                and isinstance(visit.kind, Dense)
-                and id(x) not in apart
-            ):
-                groups[type(x), visit.library, visit.owned].append(visit)
+            x, parent = visit.obj, visit.parent
+            is_usual = visit.constraint is UNCONSTRAINED and id(x) not in apart
+            if is_usual and parent and isinstance(visit.kind, Dense):
+                groups[type(x), parent.tied_to, visit.owned].append(visit)
             else:
                 groups[visit].append(visit)
         return groups.values()

@@ -50,7 +50,7 @@ def run(x: object, inputs: Inputs, journal: Journal) -> Any:
         changed = attributes.add_to(plan, planner, changes)
         rebuild = Rebuild(planner.graph, plan.results, _refillable(planner))
         execute(_divide(plan, planner, rebuild, changed), journal)
-        planner.remember()
+        planner.remember(plan)
         return rebuild.root()
 
 

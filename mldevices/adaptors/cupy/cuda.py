@@ -188,7 +188,7 @@ def densify(x: cupy.ndarray) -> cupy.ndarray:
     return x.copy(order="C" if host.is_broadcast(x.shape, x.strides) else "K")
 
 
-class Link(staging.Link):
+class Link(staging.Link[Any, np.dtype]):
     def __init__(self, gpu: int, may_overtake: bool, non_blocking: bool) -> None:
         self.device = cupy.cuda.Device(gpu)
         with self.device:

@@ -20,8 +20,15 @@ from mldevices.adaptors.walk.kinds import ATOMS
 from mldevices.errors import LeafError
 from mldevices.interrupts import raise_if_interrupt
 
-# The dtype that each becomes, where that is another.
-Casts = Mapping[torch.dtype, torch.dtype]
+# For each dtype that is to change: the function that casts it.
+Casts = Mapping[torch.dtype, Callable[[Tensor], Tensor]]
+# These skip the argument parsing of `Tensor.to`, which costs as much as a small cast.
+_CASTS = {
+    torch.float16: Tensor.half,
+    torch.bfloat16: Tensor.bfloat16,
+    torch.float32: Tensor.float,
+    torch.float64: Tensor.double,
+}
 is_capturing = torch.cuda.is_current_stream_capturing
 _HELD = 32
 _pinned_addresses: set[int] = set()
@@ -125,7 +132,9 @@ def upload_small(
         return None
     # A blocking last copy won't do for a wait: it may be empty, or end with a kernel.
     pending.thread.started[queue] = queue
-    return _upload_each(xs, queue.device, casts, Tensor.cuda)
+    xs = _cast_each(xs, casts) if casts else xs  # No queued work is left to write a pinned one.
+    device = queue.device
+    return [x.cuda(device, True) for x in xs]
 
 
 def _upload_each(
@@ -133,13 +142,13 @@ def _upload_each(
 ) -> list[Tensor]:
     sent = []
     for x in xs:
-        dtype = casts.get(x.dtype) if casts else None
-        if dtype is None:
+        cast = casts.get(x.dtype) if casts else None
+        if cast is None:
             sent.append(send(x, device, True))
         elif x.is_pinned():  # Queued work may still be writing it, so the GPU casts it.
-            sent.append(send(x, device, True).to(dtype))
+            sent.append(cast(send(x, device, True)))
         else:
-            sent.append(send(x.to(dtype), device, True))
+            sent.append(send(cast(x), device, True))
     return sent
 
 
@@ -148,11 +157,19 @@ def download_small(xs: list[Tensor], casts: Casts) -> list[Tensor] | None:
     if current_queue(xs[0].get_device()).is_capturing():
         return None
     arrived = list(map(Tensor.cpu, xs))
-    return [x.to(casts.get(x.dtype, x.dtype)) for x in arrived] if casts else arrived
+    return _cast_each(arrived, casts) if casts else arrived
 
 
-def _cast_to(xs: list[Tensor], dtype: torch.dtype) -> Casts:
-    return {} if xs[0].dtype is dtype else {xs[0].dtype: dtype}
+def cast_to(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    return _CASTS.get(dtype) or partial(Tensor.to, dtype=dtype)
+
+
+def _cast_each(xs: list[Tensor], casts: Casts) -> list[Tensor]:
+    return [cast(x) if (cast := casts.get(x.dtype)) else x for x in xs]
+
+
+def _casts_for(xs: list[Tensor], dtype: torch.dtype) -> Casts:
+    return {} if xs[0].dtype is dtype else {xs[0].dtype: cast_to(dtype)}
 
 
 def _seems_pinned(x: Tensor) -> bool:
@@ -175,7 +192,7 @@ def _pinned(x: Tensor) -> Tensor:
 def capture(xs: list[Tensor], gpu: int, dtype: torch.dtype) -> list[Tensor]:
     for x in xs:
         check_capturable(x)
-    return _upload_each(xs, device_of(gpu), _cast_to(xs, dtype), Tensor.cuda)
+    return _upload_each(xs, device_of(gpu), _casts_for(xs, dtype), Tensor.cuda)
 
 
 def check_capturable(x: Tensor) -> None:
@@ -195,7 +212,7 @@ def _side_stream(gpu: int) -> torch.Stream:
     return torch.cuda.Stream(gpu, priority=-1)
 
 
-class Link(staging.Link):
+class Link(staging.Link[Tensor, torch.dtype]):
     packs_by_default = True
 
     def __init__(self, gpu: int, may_overtake: bool, non_blocking: bool) -> None:
@@ -348,7 +365,7 @@ def _are_plain(xs: list[Tensor]) -> bool:
 
 
 def _send_plain(xs: list[Tensor], gpu: int, dtype: torch.dtype, non_blocking: bool) -> list[Tensor]:
-    sent, casts = None, _cast_to(xs, dtype)
+    sent, casts = None, _casts_for(xs, dtype)
     if staging.is_small(xs):
         sent = (
             upload_small(xs, gpu, casts, non_blocking)

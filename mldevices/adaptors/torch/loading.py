@@ -106,7 +106,7 @@ def _tie_parameters(planner: Planner, empty: list[Visit], journal: Journal) -> N
         x = visit.obj
         if isinstance(x, torch.nn.Parameter):
             same = first.setdefault((elements_of(x), x.requires_grad), x)
-            for branch, position in planner.graph.parents[visit]:
+            for branch, position in planner.graph.holders(visit):
                 if same is not x and isinstance(branch.kind, InPlace):
                     journal.on_failure(Slot(branch, position).put, x)
                     Slot(branch, position).put(same)

@@ -5,6 +5,7 @@ Above all these are parameters. A model's keep their identity, which optimizers 
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -26,12 +27,15 @@ from mldevices.devices.places import NOWHERE
 from mldevices.errors import LeafError
 from mldevices.interrupts import raise_if_interrupt
 
+_GRAD = attrgetter("grad")
 _PLAIN = (Tensor, Parameter)
 _SPARSE_LAYOUTS = frozenset(LAYOUTS.values())
 
 
 class TensorKind(Dense):
     def refine(self, x: Tensor, owned: bool = False) -> Kind:
+        if type(x) is Parameter:
+            return TRAINABLE
         is_subclass = type(x) is not Tensor
         if is_subclass and isinstance(x, Parameter):
             return TRAINABLE
@@ -62,7 +66,8 @@ class TensorKind(Dense):
         target = request.target
         if type(xs[0]) not in _PLAIN or request.copy or target.asks_for_layout:
             return False
-        xs = xs + [x.grad for x in xs if x.is_leaf and x.grad is not None]
+        leaves = xs if type(xs[0]) is Parameter else [x for x in xs if x.is_leaf]
+        xs = xs + [grad for grad in map(_GRAD, leaves) if grad is not None]
         for dtype in MOVER.dtypes(xs) if request.dtype else ():
             if cast_dtype(dtype, request.dtype) != dtype:
                 return False
@@ -130,10 +135,12 @@ class _Contents(Edit):
 
     def __init__(self, x: Tensor, route: Route, request: Request, plan: Plan) -> None:
         self.visit, self._x, self._keeps_strides = plan.visit, x, not route.changes_layout
-        if (grad_dtype := getattr(x, "grad_dtype", x.dtype)) != x.dtype:
-            self._settings = {"grad_dtype": grad_dtype}
         data, grad = x.data, x.grad
-        if not route.idle and type(x) is Parameter and DENSE.refine(data) is DENSE:
+        dtype = data.dtype
+        if (grad_dtype := getattr(x, "grad_dtype", dtype)) is not dtype:
+            self._settings = {"grad_dtype": grad_dtype}
+        is_dense = type(x) is Parameter and data.layout is torch.strided and not _is_freed(data)
+        if is_dense and not route.idle:
             self._data: Result = plan.add_job(route, data)
         else:
             self._data = plan.add(data, request)

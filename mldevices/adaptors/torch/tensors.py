@@ -141,13 +141,6 @@ _BITS = {1: "uint8", 2: "int16", 4: "int32"}
 _IS_CPU, _DEVICE, _DTYPE = attrgetter("is_cpu"), attrgetter("device"), attrgetter("dtype")
 _SIGNATURE = attrgetter("dtype", "device")
 _CPU = torch.device("cpu")
-# These skip the argument parsing of `Tensor.to`, which costs as much as a small cast.
-_CASTS = {
-    "float16": Tensor.half,
-    "bfloat16": Tensor.bfloat16,
-    "float32": Tensor.float,
-    "float64": Tensor.double,
-}
 _BY_CUDA = {("cpu", "cuda"), ("cuda", "cpu"), ("cuda", "cuda")}
 
 
@@ -229,10 +222,10 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
 
     def to(self, xs: list[Tensor], target: Target, dtype: str | None) -> list[Tensor]:
         first, place = xs[0], target.place
-        if dtype in _CASTS and (place == NOWHERE or place == self.place(first)):
+        if dtype and (place == NOWHERE or place == self.place(first)):
             # A subclass may give `to` a meaning that it doesn't give `half`.
             if countOf(map(type, xs), Tensor) == len(xs):
-                return list(map(_CASTS[dtype], xs))
+                return list(map(cuda.cast_to(DTYPES[dtype]), xs))
             return [x.to(DTYPES[dtype]) for x in xs]
         device = first.device if place == NOWHERE else self.native(target)
         return _send(xs, device, DTYPES[dtype] if dtype else first.dtype, target.non_blocking)
@@ -241,6 +234,8 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
         self, xs: list[Tensor], target: Target, policy: str | None
     ) -> list[Tensor] | None:
         backend = target.place.backend
+        if target.library not in (None, "torch"):
+            return None
         if xs[0].is_cpu:
             if backend in ("cuda", "rocm") and cuda.is_small_and_unshared(xs):
                 return cuda.upload_small(
@@ -396,7 +391,7 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
 @cache
 def _casts(policy: str | None) -> cuda.Casts:
     wanted = {name: cast_dtype(name, policy) for name in DTYPES}
-    return {DTYPES[old]: DTYPES[new] for old, new in wanted.items() if new != old}
+    return {DTYPES[old]: cuda.cast_to(DTYPES[new]) for old, new in wanted.items() if new != old}
 
 
 @contextmanager

@@ -37,7 +37,7 @@ class DeviceArray(Protocol):
     """What staging uses of a library's array, on the GPU or on the host."""
 
     shape: tuple[int, ...]
-    dtype: Dtype
+    dtype: Any
     itemsize: int
     nbytes: int
 
@@ -46,6 +46,10 @@ class DeviceArray(Protocol):
     def view(self, dtype: Dtype, /) -> Self: ...
     def reshape(self, shape: tuple[int, ...], /) -> Self: ...
 
+
+# A library's arrays and dtypes.
+A = TypeVar("A", bound=DeviceArray)
+D = TypeVar("D", bound=Dtype, contravariant=True)
 
 # Memory that was filled ahead of the GPU's work can't be used again until that work is done, so a
 # loop that never waits would fill the GPU. It may be this many bytes, or this many moves, ahead.
@@ -231,12 +235,12 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def is_small(xs: list[DeviceArray]) -> bool:
+def is_small(xs: Sequence[DeviceArray]) -> bool:
     """Return whether a copy for each array is quicker than any staging or packing."""
     return len(xs) < FEWEST and sum(map(_NBYTES, xs)) <= DIRECT
 
 
-class Runtime(Protocol):
+class Runtime(Protocol[A, D]):
     """What each library supplies to a `Link`."""
 
     def current_stream(self) -> Stream: ...
@@ -265,37 +269,35 @@ class Runtime(Protocol):
     def wait(self) -> None:
         """Wait for `stream`."""
 
-    def pinned(self, size: int) -> DeviceArray:
+    def pinned(self, size: int) -> A:
         """Return an array of bytes in pinned memory."""
 
     @staticmethod
-    def is_pinned(x: DeviceArray) -> bool: ...
-    def is_contiguous(self, x: DeviceArray) -> bool: ...
+    def is_pinned(x: A) -> bool: ...
+    def is_contiguous(self, x: A) -> bool: ...
 
-    def empty(self, like: DeviceArray, dtype: Dtype) -> DeviceArray:
+    def empty(self, like: A, dtype: D) -> A:
         """Return a dense array in the memory format of `like`, for use on `current`."""
 
-    def empty_on_host(self, like: DeviceArray, dtype: Dtype) -> DeviceArray: ...
+    def empty_on_host(self, like: A, dtype: D) -> A: ...
 
-    def in_memory_order(
-        self, dense: DeviceArray, other: DeviceArray
-    ) -> tuple[DeviceArray, DeviceArray]:
+    def in_memory_order(self, dense: A, other: A) -> tuple[A, A]:
         """Return views of both, with their axes in the order that makes `dense` contiguous."""
 
-    def copy(self, target: DeviceArray, source: DeviceArray) -> None:
+    def copy(self, target: A, source: A) -> None:
         """Start a copy between the GPU and contiguous, pinned memory."""
 
-    def send(self, x: DeviceArray, dtype: Dtype) -> DeviceArray:
+    def send(self, x: A, dtype: D) -> A:
         """Start to upload a small array, with any cast done on the host."""
 
-    def fetch(self, x: DeviceArray, dtype: Dtype) -> DeviceArray:
+    def fetch(self, x: A, dtype: D) -> A:
         """Download a small array, and wait for it."""
 
-    def upload_pack(self, xs: list[DeviceArray], dtype: Dtype) -> Sequence[DeviceArray]: ...
-    def download_pack(self, xs: list[DeviceArray], dtype: Dtype) -> Sequence[DeviceArray]: ...
+    def upload_pack(self, xs: list[A], dtype: D) -> Sequence[A]: ...
+    def download_pack(self, xs: list[A], dtype: D) -> Sequence[A]: ...
 
 
-class Link(Runtime):
+class Link(Runtime[A, D]):
     """One move's copies to or from one GPU."""
 
     # True for a library whose packs have won on a real GPU.
@@ -339,9 +341,7 @@ class Link(Runtime):
             started[key] = link
 
     @classmethod
-    def start_upload(
-        cls, gpu: int, xs: list[DeviceArray], dtype: Dtype, non_blocking: bool
-    ) -> list[DeviceArray]:
+    def start_upload(cls, gpu: int, xs: list[A], dtype: D, non_blocking: bool) -> list[A]:
         # A prefetching thread can afford to wait, and its loader may refill the sources.
         non_blocking = non_blocking and not thread.prefetching
         # On the caller's stream memory is reused in order, so that needs no wait for room.
@@ -380,7 +380,7 @@ class Link(Runtime):
 
     # To the GPU.
 
-    def upload(self, xs: list[DeviceArray], dtype: Dtype) -> list[DeviceArray]:
+    def upload(self, xs: list[A], dtype: D) -> list[A]:
         if self.non_blocking:
             self._held += [x for x in xs if self.is_pinned(x)]
         follows = self.follow_writes(xs)
@@ -391,7 +391,7 @@ class Link(Runtime):
         self._sent += sum(map(_NBYTES, results))
         return results
 
-    def follow_writes(self, xs: list[DeviceArray]) -> bool:
+    def follow_writes(self, xs: list[A]) -> bool:
         """Stay behind the queued work if that may still write to `xs`, and return whether so.
 
         It may, if they are pinned: they could be the result of ``.to("cpu", non_blocking=True)``.
@@ -402,7 +402,7 @@ class Link(Runtime):
         self.stream.wait_event(self.record(self.current))
         return True
 
-    def _upload_one(self, x: DeviceArray, dtype: Dtype) -> DeviceArray:
+    def _upload_one(self, x: A, dtype: D) -> A:
         limit = ASYNC if self.non_blocking else DIRECT
         small = x.nbytes // x.itemsize * dtype.itemsize <= limit
         if small and (x.dtype == dtype or not self.is_pinned(x)):
@@ -422,7 +422,7 @@ class Link(Runtime):
                 self.copy(into, staged)
         return result
 
-    def stage(self, shape: tuple[int, ...], dtype: Dtype) -> Any:
+    def stage(self, shape: tuple[int, ...], dtype: D) -> Any:
         """Return a pinned array to fill. Start its upload before asking for the next."""
         if not self.non_blocking or self._staged >= 2 * STAGE:
             return self.ring.take(shape, dtype)
@@ -436,12 +436,12 @@ class Link(Runtime):
 
     # To the host.
 
-    def download(self, xs: list[DeviceArray], dtype: Dtype) -> list[DeviceArray]:
+    def download(self, xs: list[A], dtype: D) -> list[A]:
         if not self._may_pack(xs):
             return [self._download_one(x, dtype) for x in xs]
         return self._packed(xs, dtype, self.download_pack, self._download_one)
 
-    def _download_one(self, x: DeviceArray, dtype: Dtype) -> DeviceArray:
+    def _download_one(self, x: A, dtype: D) -> A:
         if x.nbytes <= DIRECT:
             return self.fetch(x, dtype)
         result = self.empty_on_host(x, dtype)
@@ -450,7 +450,7 @@ class Link(Runtime):
             self.receive(piece, partial(into.__setitem__, ...))
         return result
 
-    def receive(self, x: DeviceArray, read: Callable[[DeviceArray], object]) -> None:
+    def receive(self, x: A, read: Callable[[A], object]) -> None:
         """Start to bring `x` into pinned memory, and have `read` called with that on arrival."""
         staged = self.ring.take(x.shape, x.dtype)
         self.copy(staged, x)
@@ -458,16 +458,16 @@ class Link(Runtime):
 
     # Packs.
 
-    def _may_pack(self, xs: list[DeviceArray]) -> bool:
+    def _may_pack(self, xs: list[A]) -> bool:
         return len(xs) >= FEWEST and packs_enabled(self.packs_by_default)
 
     def _packed(
         self,
-        xs: list[DeviceArray],
-        dtype: Dtype,
-        together: Callable[[list[DeviceArray], Dtype], Sequence[DeviceArray]],
-        singly: Callable[[DeviceArray, Dtype], DeviceArray],
-    ) -> list[DeviceArray]:
+        xs: list[A],
+        dtype: D,
+        together: Callable[[list[A], D], Sequence[A]],
+        singly: Callable[[A, D], A],
+    ) -> list[A]:
         sizes = [x.nbytes if self.is_contiguous(x) else 0 for x in xs]
         joined, alone = packs([x.shape for x in xs], sizes)
         results = {i: singly(xs[i], dtype) for i in alone}
@@ -476,7 +476,7 @@ class Link(Runtime):
         return [results[i] for i in range(len(xs))]
 
 
-def _pieces(target: DeviceArray, source: DeviceArray) -> Iterator[tuple[DeviceArray, DeviceArray]]:
+def _pieces(target: A, source: A) -> Iterator[tuple[A, A]]:
     count = PIECE // max(target.itemsize, source.itemsize)
     return (
         zip(host.chunks(target, count), host.chunks(source, count)) if source.nbytes else iter(())

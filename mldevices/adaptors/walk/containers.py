@@ -8,6 +8,7 @@ import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import repeat
 from types import (
@@ -408,13 +409,19 @@ class Structure(Rebuilt):
 class PlainObject(Structure):
     """A class whose whole state is an ordinary `__dict__`, such as most dataclasses."""
 
+    def split(self, obj: object) -> Parts:
+        state = _instance_dict(obj)
+        keys = [attr(n) if type(n) is str and n[:1] != "_" else self._step(n, None) for n in state]
+        attributes: list[Attribute] = [*zip(repeat(None), state, state.values())]
+        return Parts(keys, [*state.values()], attributes=attributes, entered=range(len(state)))
+
 
 class Attachments(Structure):
     """The `__dict__` of an array."""
 
     def split(self, obj: Any) -> Parts:
         parts = super().split(obj)
-        return parts._replace(keys=[*map(Attr, parts.keys)])
+        return replace(parts, keys=[*map(Attr, parts.keys)])
 
     def fill(self, new: Any, obj: Any, parts: Parts, children: Sequence[object]) -> None:
         """Take only what has changed, for the moved array to be updated with."""

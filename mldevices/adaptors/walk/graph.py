@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 from mldevices.adaptors.walk.containers import BUILT_IN, Attachments, Structure, Weak
@@ -37,25 +38,33 @@ _IN_HELPER = Constraint(why_on_host="an object in a model uses it, and not the m
 _BESIDE_TENSORS = Constraint("it is NumPy data beside its object's tensors", may_convert=True)
 _ATTACHMENTS = Attachments(dict, dict)
 _TOP, _NO_PARTS = Node(), Parts((), ())
+_FLAT = frozenset((tuple, list, set, dict))
 # The children of a container that were visited, each with its position in the container's parts.
 Edges = list[tuple[int, "Visit"]]
 
 
 class Visit:
-    """One object of the structure. `parent` and `key` are those of its first path."""
+    """One object of the structure. Its first path goes through `parent`, at `position`."""
 
-    __slots__ = ("constraint", "key", "kind", "library", "obj", "owned", "parent")
+    __slots__ = ("constraint", "kind", "obj", "owned", "parent", "position")
 
-    def __init__(self, obj: Any, kind: Kind, parent: Branch, key: Hashable) -> None:
+    def __init__(self, obj: Any, kind: Kind, parent: Branch, position: int) -> None:
         self.obj = obj  # Holding it also keeps its id from being reused.
         self.kind = kind
         self.parent: Branch | None = parent
-        self.key = key
+        self.position = position
         self.constraint = UNCONSTRAINED
-        # The library that a container above it is tied to.
-        self.library: str | None = parent.library
         # Whether any path to it goes through a container that is edited in place.
         self.owned: bool = parent.owned
+
+    @property
+    def key(self) -> Hashable:
+        return self.parent.parts.keys[self.position] if self.parent else NO_STEP
+
+    @property
+    def library(self) -> str | None:
+        """The library that a container above it is tied to."""
+        return self.parent.tied_to if self.parent else None
 
     def path(self) -> Path:
         keys: list[Hashable] = []
@@ -94,8 +103,10 @@ class Visit:
 class Branch(Visit):
     """The visit to a container. With no parent, it is the top, which holds the structure."""
 
-    __slots__ = ("attached", "in_helper", "in_object", "parts")
+    __slots__ = ("attached", "in_helper", "in_object", "parts", "tied_to")
     kind: Node
+    # The only library that it, or the nearest container above it, works with.
+    tied_to: str | None
     # Whether its path goes through anything but dicts, lists and tuples.
     in_object: bool
     # Whether its path goes through a model's helper, such as a tokenizer, that is no module.
@@ -103,18 +114,18 @@ class Branch(Visit):
     # Whether its path goes through an attribute of an array.
     attached: bool
 
-    def __init__(self, obj: object, kind: Node, parent: Branch | None, key: Hashable) -> None:
+    def __init__(self, obj: object, kind: Node, parent: Branch | None, position: int) -> None:
         self.obj = obj
         self.kind = kind
         self.parent = parent
-        self.key = key
+        self.position = position
         self.constraint = UNCONSTRAINED
         self.parts = _NO_PARTS
         if parent is None:
-            self.library = None
+            self.tied_to = None
             self.owned = self.in_object = self.in_helper = self.attached = False
             return
-        self.library = kind.library or parent.library
+        self.tied_to = kind.library or parent.tied_to
         if isinstance(kind, InPlace):
             self.owned = self.in_object = True
             self.in_helper = self.attached = False
@@ -122,12 +133,23 @@ class Branch(Visit):
         self.owned = parent.owned and kind is not _ATTACHMENTS
         self.in_object = parent.in_object or type(obj) not in BUILT_IN
         self.in_helper = parent.in_helper or bool(
-            parent.library and isinstance(kind, Structure) and kind.family
+            parent.tied_to and isinstance(kind, Structure) and kind.family
         )
         self.attached = parent.attached or kind is _ATTACHMENTS
 
+    @property
+    def library(self) -> str | None:
+        return self.tied_to
+
     def holds_strongly(self) -> bool:
         return not isinstance(self.kind, Weak)
+
+
+def _is_a_setting(x: Any, parent: Branch) -> bool:
+    """Return whether `x` is only numbers or text, such as a kernel's size, and is never copied."""
+    if type(x) is not tuple and not isinstance(parent.kind, InPlace):
+        return False
+    return ATOMS.issuperset(map(type, x.values() if type(x) is dict else x))
 
 
 def is_numpy(visit: Visit) -> bool:
@@ -152,16 +174,13 @@ class Graph:
         piping: bool = False,
     ) -> None:
         self.kinds = Kinds()
-        self.top = Branch(None, _TOP, None, NO_STEP)
+        self.top = Branch(None, _TOP, None, 0)
         self.top.parts = Parts([NO_STEP], [root])
         # By the id of each object.
         self.visits: dict[int, Visit] = {}
         self.leaves: list[Visit] = []
         # Children come before their parents, except around a cycle.
         self.branches: list[Branch] = []
-        # A visit refers to its parent. If that referred back, the cycle would keep every array
-        # alive until the garbage collector ran.
-        self.edges: dict[Branch, Edges] = {self.top: []}
         # The paths of the leaves that the user's functions are to be asked about.
         self.paths: dict[Visit, Path] = {}
         # For an array, the visit to its attributes.
@@ -179,6 +198,9 @@ class Graph:
         self.has_models = False
         self._keep, self._bulk, self._locating, self._piping = keep, bulk, locating, piping
         self._path: list[Hashable] | None = [] if with_paths else None
+        # For a visit that has several paths: its other containers, each with its position there.
+        self._other_holders: dict[Visit, list[tuple[Branch, int]]] = {}
+        self._added: list[Visit] = []
         self._constraints: dict[int, Constraint] = {}
         self._array_with: dict[int, object] = {}
         self._weak: list[tuple[Branch, Weak]] = []
@@ -192,7 +214,8 @@ class Graph:
         for branch, kind in self._weak:
             target = self.visits.get(id(kind.target(branch.obj)))
             if target:
-                branch.parts, self.edges[branch] = Parts([NO_STEP], [target.obj], 1), [(0, target)]
+                branch.parts = Parts([NO_STEP], [target.obj], 1)
+                self._other_holders.setdefault(target, []).append((branch, 0))
         if self._shared_with_models:
             for visit in self.below(self._shared_with_models):
                 visit.owned = True
@@ -209,8 +232,8 @@ class Graph:
                 cls = type(obj)
                 if cls in passed:
                     continue
-                if cls is tuple and passed and ATOMS.issuperset(map(type, obj)):
-                    continue  # It is a layer's kernel size, say, which nothing can change.
+                if cls in _FLAT and passed and _is_a_setting(obj, parent):
+                    continue
                 kind = kinds[cls]
                 if isinstance(kind, Leaf):
                     branch = self._meet_leaf(obj, kind, parent, position)
@@ -237,7 +260,6 @@ class Graph:
     def _enter(self, branch: Branch) -> Iterator[tuple[int, Any]]:
         """Take a container apart, and return its children with their positions."""
         node, obj = branch.kind, branch.obj
-        self.edges[branch] = []
         try:
             branch.parts = parts = node.split_to_locate(obj) if self._locating else node.split(obj)
             for array, constraint in node.constraints(obj):
@@ -253,8 +275,11 @@ class Graph:
         """Record one child of `parent`. Return a container that is now to be entered, if any."""
         if not parent.in_object and type(obj) in self.kinds.loaders:
             if self._piping and parent is not self.top:
-                loader = Visit(obj, LOADER, parent, parent.parts.keys[position])
-                self.edges[parent].append((position, self.loaders.setdefault(id(obj), loader)))
+                loader = self.loaders.get(id(obj))
+                if loader:
+                    self._other_holders.setdefault(loader, []).append((parent, position))
+                else:
+                    self.loaders[id(obj)] = Visit(obj, LOADER, parent, position)
                 return None
         if not isinstance(kind, Node):
             if isinstance(kind, Inert):
@@ -268,14 +293,12 @@ class Graph:
         if id(obj) in self.visits:
             self._meet_again(obj, parent, position)
             return None
-        branch = self.visits[id(obj)] = Branch(obj, kind, parent, parent.parts.keys[position])
-        self.edges[parent].append((position, branch))
+        branch = self.visits[id(obj)] = Branch(obj, kind, parent, position)
         self.has_models |= branch.owned
         if not kind.is_entered_last:
             return branch
         if isinstance(kind, Weak):
             self._weak.append((branch, kind))
-            self.edges[branch] = []
             self.branches.append(branch)
         else:
             self.optimizers.append(branch)
@@ -286,10 +309,9 @@ class Graph:
         if id(obj) in self.visits:
             self._meet_again(obj, parent, position)
             return None
-        visit = self.visits[id(obj)] = Visit(obj, kind, parent, parent.parts.keys[position])
+        visit = self.visits[id(obj)] = Visit(obj, kind, parent, position)
         self.leaves.append(visit)
-        self.edges[parent].append((position, visit))
-        if parent.in_helper and isinstance(kind, Leaf) and kind.library_of(obj) != parent.library:
+        if parent.in_helper and isinstance(kind, Leaf) and kind.library_of(obj) != parent.tied_to:
             visit.constraint, self.is_constrained = _IN_HELPER, True
         if self._path is not None:
             self._note_path(visit, parent, self._path)
@@ -297,17 +319,17 @@ class Graph:
         if not extra or self._locating:
             return None
         self._array_with[id(extra)] = obj
-        self.attachments[visit] = Branch(extra, _ATTACHMENTS, parent, visit.key)
+        self.attachments[visit] = Branch(extra, _ATTACHMENTS, parent, position)
         return self.attachments[visit]
 
     def _meet_again(self, obj: object, parent: Branch, position: int) -> None:
         visit = self.visits[id(obj)]
-        self.edges[parent].append((position, visit))
+        self._other_holders.setdefault(visit, []).append((parent, position))
         if parent.owned and not visit.owned:
             self._shared_with_models.append(visit)
 
     def _leave(self, obj: object, kind: Inert, parent: Branch, position: int) -> None:
-        visit = Visit(obj, kind, parent, parent.parts.keys[position])
+        visit = Visit(obj, kind, parent, position)
         if kind.advice and not parent.in_object:
             self.advised.append(visit)
         if kind.is_searched:
@@ -317,7 +339,6 @@ class Graph:
         # Equal numbers may be one object by chance, so they are never shared.
         if self._keep and self._keep(obj, kind, parent):
             self.leaves.append(visit)
-            self.edges[parent].append((position, visit))
             if self._path is not None and kind is NUMBER:
                 self._note_path(visit, parent, self._path)
 
@@ -390,32 +411,47 @@ class Graph:
 
     # Questions.
 
+    def is_root(self, visit: Visit) -> bool:
+        return visit.parent is self.top and visit.kind is not _ATTACHMENTS
+
+    def holders(self, visit: Visit) -> list[tuple[Branch, int]]:
+        """Return the containers that hold `visit`, each with its position there."""
+        if visit.parent is None or visit.kind is _ATTACHMENTS:
+            return []
+        return [(visit.parent, visit.position), *self._other_holders.get(visit, ())]
+
     @cached_property
-    def parents(self) -> dict[Visit, list[tuple[Branch, int]]]:
-        """For each visit: the containers that hold it, each with its position there."""
-        parents: dict[Visit, list[tuple[Branch, int]]] = {}
-        for branch in (self.top, *self.branches):
-            for position, child in self.edges[branch]:
-                parents.setdefault(child, []).append((branch, position))
-        return parents
+    def edges(self) -> dict[Branch, Edges]:
+        """The children of each container.
+
+        A visit doesn't refer to its children. That would be a cycle, and keep every array alive
+        until the garbage collector ran.
+        """
+        edges: dict[Branch, Edges] = {branch: [] for branch in (self.top, *self.branches)}
+        for visit in (*self.leaves, *self.branches, *self.loaders.values(), *self._added):
+            for branch, position in self.holders(visit):
+                edges[branch].append((position, visit))
+        for children in edges.values():
+            children.sort(key=itemgetter(0))
+        return edges
 
     def add(self, branch: Branch, position: int) -> Visit:
         """Make a leaf of a child that the walk passed over, so that it can be replaced."""
         obj = branch.parts.children[position]
-        visit = Visit(obj, self.kinds[type(obj)], branch, branch.parts.keys[position])
-        self.edges[branch].append((position, visit))
-        self.parents[visit] = [(branch, position)]
-        return visit
+        self._added.append(Visit(obj, self.kinds[type(obj)], branch, position))
+        vars(self).pop("edges", None)
+        return self._added[-1]
 
     def above(self, start: Iterable[Visit], through: Callable[[Branch], bool]) -> set[Branch]:
         """Return the containers that lead to `start` by way of those which `through` accepts."""
         found: set[Branch] = set()
-        pending = list(start)
-        while pending:
-            for parent, _ in self.parents.get(pending.pop(), ()):
-                if parent not in found and parent is not self.top and through(parent):
-                    found.add(parent)
-                    pending.append(parent)
+        level, others = list(start), self._other_holders
+        while level:
+            parents = {v.parent for v in level if v.parent and v.kind is not _ATTACHMENTS}
+            parents.update(b for visit in others.keys() & level for b, _ in others[visit])
+            new = [b for b in parents - found if b is not self.top and through(b)]
+            found.update(new)
+            level = list(new)
         return found
 
     def held(self, branch: Branch) -> list[Visit]:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from types import MemberDescriptorType
 from typing import Any, NamedTuple, Protocol
 
@@ -157,7 +158,8 @@ Slot = tuple[Hashable, Store, Hashable]
 Attribute = tuple[MemberDescriptorType | None, str, Any]
 
 
-class Parts(NamedTuple):
+@dataclass(slots=True)
+class Parts:
     """A container, taken apart."""
 
     keys: Sequence[Hashable]

@@ -37,27 +37,36 @@ class Slot(NamedTuple):
             cast(Structure, kind).assign(obj, parts, self.position, value)
 
 
-def rebuild(graph: Graph, made: Made, also: Iterable[Visit]) -> list[tuple[Slot, Visit]]:
+def rebuild(graph: Graph, made: Made, also: Collection[Visit]) -> list[tuple[Slot, Visit]]:
     """Add to `made` the containers above those in it, and those in `also`. Edit nothing.
 
     Return each slot that is to get one of them, with the visit to what it has now.
     """
-    owners = _kept_by_models(graph, made)
-    dirty = to_copy(graph, made, also, owners)
-    if dirty:
+    in_slots = (
+        graph.has_models and not (also or graph.attachments) and _is_all_in_slots(graph, made)
+    )
+    owners: set[Branch] = set()
+    if not in_slots:
+        owners = _kept_by_models(graph, made)
+        dirty = to_copy(graph, made, also, owners)
         dirty |= to_copy(graph, (), _parts_of_copies(graph, dirty), owners)
         dirty |= to_copy(graph, (), _containers_of_copies(graph, dirty), owners)
-    _copy(graph, made, dirty - owners)
+        _copy(graph, made, dirty - owners)
     return [
         (Slot(branch, position), visit)
         for visit in (made if graph.has_models else ())
-        for branch, position in graph.parents.get(visit, ())
+        for branch, position in graph.holders(visit)
         if isinstance(branch.kind, InPlace) or branch in owners
     ]
 
 
+def _is_all_in_slots(graph: Graph, made: Made) -> bool:
+    return all(isinstance(b.kind, InPlace) for visit in made for b, _ in graph.holders(visit))
+
+
 def new_root(graph: Graph, made: Made) -> Any:
-    return _children(graph, graph.top, made)[0]
+    root = graph.top.parts.children[0]
+    return next((new for visit, new in made.items() if graph.is_root(visit)), root)
 
 
 def copy_containers(
@@ -69,7 +78,7 @@ def copy_containers(
 
 
 def _copy(graph: Graph, made: Made, dirty: set[Visit]) -> None:
-    for branch in graph.branches if dirty else ():
+    for branch in graph.branches:
         if branch not in dirty or not isinstance(branch.kind, Rebuilt):
             continue
         _create(graph, branch, dirty, made)
