@@ -41,6 +41,8 @@ class Change(NamedTuple):
 
 # Each change, with the arrays that it is made to, or their modules.
 Changes = list[tuple[Change, list[Visit]]]
+# For each container: what happens to the arrays below it.
+Below = dict[Visit, list[Change]]
 
 
 def _change_by(route: Route, x: object) -> Change:
@@ -68,10 +70,13 @@ def add_to(plan: Plan, planner: Planner, changes: Changes) -> list[Branch]:
     heeding = _heeding(graph)
     if not heeding:
         return []
-    below = _changes_below(graph, [*changes, *changes_of(plan.jobs), *earlier])
-    for visit, value in _updates(planner, heeding, below):
+    changes = [*changes, *changes_of(plan.jobs), *earlier]
+    below = _changes_below(graph, changes)
+    is_leaving = any(change.place != change.target.place for change, _ in changes)
+    helpers = _of_helpers(planner, below) if is_leaving else {}
+    for visit, value in _updates(planner, heeding, below, helpers):
         plan.replace(visit, value)
-    if not plan.dry:
+    if is_leaving and not plan.dry:
         _warn_of_leaving(below)
     return [branch for branch in heeding if branch in below]
 
@@ -107,7 +112,7 @@ def _made_earlier(planner: Planner) -> Changes:
     return list(earlier.items())
 
 
-def _warn_of_leaving(below: dict[Visit, list[Change]]) -> None:
+def _warn_of_leaving(below: Below) -> None:
     for branch, changes in below.items():
         if isinstance(branch, Branch) and any(c.place != c.target.place for c in changes):
             problem = branch.kind.warning_on_leaving(branch.obj)
@@ -115,23 +120,23 @@ def _warn_of_leaving(below: dict[Visit, list[Change]]) -> None:
                 return warn(f"{branch.name()} {problem}")
 
 
-def _changes_below(graph: Graph, changes: Changes) -> dict[Visit, list[Change]]:
-    """Return, for each container, what happens to the arrays below it."""
-    found: dict[Visit, list[Change]] = {}
+def _changes_below(graph: Graph, changes: Changes) -> Below:
+    found: Below = {}
     for change, visits in changes:
-        for visit in graph.above(visits, Branch.holds_strongly).union(visits):
-            if isinstance(visit, Branch):
-                found.setdefault(visit, []).append(change)
+        branches = graph.above(visits, Branch.holds_strongly)
+        branches.update(visit for visit in visits if type(visit) is Branch)
+        for branch in branches:
+            found.setdefault(branch, []).append(change)
     return found
 
 
-def _of_helpers(planner: Planner, below: dict[Visit, list[Change]]) -> dict[Visit, list[Change]]:
+def _of_helpers(planner: Planner, below: Below) -> Below:
     """Return the changes that each container with no tensors takes from its owner.
 
     The owner is the nearest object above it that has tensors. A tuple or a dict owns nothing.
     """
     graph = planner.graph
-    found: dict[Visit, list[Change]] = {}
+    found: Below = {}
     if not below or planner.dev._place == NOWHERE:
         return found
     has_tensors: set[Branch] | None = None
@@ -161,13 +166,13 @@ def is_updated(name: str, kind: Kind) -> bool:
 
 
 def _updates(
-    planner: Planner, branches: list[Branch], below: dict[Visit, list[Change]]
+    planner: Planner, branches: list[Branch], below: Below, helpers: Below
 ) -> Iterator[tuple[Visit, Any]]:
     """Add each attribute that changes to the graph, and yield it with its new value.
 
     Raise for an object that is tied to its place.
     """
-    graph, dev, helpers = planner.graph, planner.dev, _of_helpers(planner, below)
+    graph, dev = planner.graph, planner.dev
     for branch in branches:
         changes = below.get(branch, [])
         always = graph.kinds.fields.get(type(branch.obj), NO_FIELDS).always_updated
@@ -176,10 +181,9 @@ def _updates(
         leaving = any(change.place != change.target.place for change in changes)
         if leaving and (reason := branch.kind.why_immovable(branch.obj)):
             raise branch.blame(LeafError(reason))
-        keys, children = branch.parts.keys, branch.parts.children
-        for position, (key, value) in enumerate(zip(keys, children)):
+        for position, value in enumerate(branch.parts.children):
             kind = graph.kinds[type(value)]
-            if type(kind) is not Inert or not isinstance(key, Attr):
+            if type(kind) is not Inert or not isinstance(key := branch.parts.keys[position], Attr):
                 continue
             if leaving and kind.why_immovable:
                 raise branch.blame(LeafError(kind.why_immovable))

@@ -9,7 +9,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from mldevices.adaptors.arrays import Array
 from mldevices.adaptors.walk.graph import Branch, Graph, Visit
@@ -20,8 +20,9 @@ from mldevices.devices.places import Place
 Functions = Sequence[Callable[..., object]]
 
 
-# A parameter's dtype before a cast, and its count of writes after. Two Nones clear its note.
+# A parameter's dtype before a cast, and its count of writes after.
 _Cast = tuple[object, int | None]
+_CLEARED: _Cast = None, None
 
 
 class Form(NamedTuple):
@@ -147,7 +148,7 @@ class History:
             with _notes.lock:
                 _notes.sweep()
                 for model, leaves in outermost_models(graph).items():
-                    kept = [leaf for leaf in leaves if leaf not in replaced]
+                    kept = [leaf for leaf in leaves if leaf not in replaced] if replaced else leaves
                     self._remember_model(model, kept, names_of(model) if names_of else [])
         for visit in orphans(graph):
             first = self._first(visit.obj)
@@ -168,20 +169,20 @@ class History:
         kind = cast(InPlace, model.kind)
         # Most of a model's parameters had the same note and the same cast, and so share a new note.
         made: dict[Hashable, _Note] = {}
+        visits, uncast, borrowed = self._graph.visits, self._uncast, self._borrowed
         for leaf, note in zip(leaves, notes):
-            key = id(note), self._cast_of(leaf.obj, kind)
+            x = leaf.obj
+            change: _Cast | None = None
+            first = visits.get(id(x), leaf)
+            before = uncast.get(first)
+            if before is not None and first in borrowed:  # Its optimizer has come along.
+                change = _CLEARED
+            elif before is not None and before != x.dtype:
+                change = before, kind.count_writes(x)
+            key = id(note), change
             if key not in made:
-                made[key] = _updated(note, moved, key[1])
-            _notes[id(leaf.obj)] = made[key]
-
-    def _cast_of(self, x: Any, kind: InPlace) -> _Cast | None:
-        first = self._graph.visits.get(id(x))
-        if first not in self._uncast:
-            return None
-        if first in self._borrowed:  # Its optimizer has come along.
-            return None, None
-        before = self._uncast[first]
-        return None if before is None or before == x.dtype else (before, kind.count_writes(x))
+                made[key] = _updated(note, moved, change)
+            _notes[id(x)] = made[key]
 
 
 def _updated(note: _Note | None, moved: Moved, cast: _Cast | None) -> _Note:
@@ -261,6 +262,9 @@ def models_of_orphans(
 
 def outermost_models(graph: Graph) -> dict[Branch, list[Visit]]:
     """Return each model that is in no other, with its leaves."""
+    root = graph.visits.get(id(graph.top.parts.children[0]))
+    if isinstance(root, Branch) and isinstance(root.kind, InPlace):
+        return {root: graph.leaves} if root.kind.is_model and graph.leaves else {}
     outermost: dict[Branch | None, Branch] = {}
     for branch in reversed(graph.branches):
         if branch.parent in outermost:

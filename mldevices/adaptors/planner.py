@@ -327,13 +327,10 @@ class Planner:
         dev = None if plan.visit.constraint.overridden else dev
         try:
             request = self._request(plan.visit, dev, dtype)
-            if request is None:
-                return
-            if len(visits) > 1 and cast(Dense, kind).are_there([v.obj for v in visits], request):
-                return
-            for plan.visit in visits:
-                if result := _result(plan, dev, request):
-                    plan.results[plan.visit] = result
+            if request and isinstance(kind, Array):
+                _plan_arrays(plan, kind, visits, request)
+            elif request:
+                plan.results[plan.visit] = _plan_other(plan, dev, request)
         except Exception as error:
             raise plan.visit.failure(error)
 
@@ -358,16 +355,25 @@ class Planner:
         return request
 
 
-def _result(plan: Plan, dev: Device | None, request: Request) -> Result | None:
-    visit = plan.visit
-    x, kind = visit.obj, visit.kind
-    if isinstance(kind, Array):
-        if visit.constraint.is_state:
-            check_state(kind, x, request.dtype, visit.constraint.eps)
-        refined = kind.refine(x, visit.owned or request.loaded)
+def _plan_arrays(plan: Plan, kind: Array, visits: list[Visit], request: Request) -> None:
+    if len(visits) > 1 and cast(Dense, kind).are_there([v.obj for v in visits], request):
+        return
+    own, is_owned = plan.visit.constraint, request.owned or request.loaded
+    if own.is_state:
+        check_state(kind, plan.visit.obj, request.dtype, own.eps)
+    for visit in visits:
+        plan.visit, x = visit, visit.obj
+        refined = kind.refine(x, is_owned)
         if isinstance(refined, Array):
-            return refined.plan(x, request, plan)
-        return plan.add_dense(mover_for("numpy"), x, request) if request.copy else None
+            result = refined.plan(x, request, plan)
+        else:  # It is an array of Python's objects, which is only ever copied.
+            result = plan.add_dense(mover_for("numpy"), x, request) if request.copy else None
+        if result:
+            plan.results[visit] = result
+
+
+def _plan_other(plan: Plan, dev: Device | None, request: Request) -> Result:
+    x, kind = plan.visit.obj, plan.visit.kind
     if isinstance(kind, Custom):
         return partial(kind.move, x, dev)
     if isinstance(kind, Abstract):

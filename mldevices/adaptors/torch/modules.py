@@ -16,7 +16,8 @@ from mldevices.adaptors.overrides import Overridable, OverrideRun
 from mldevices.adaptors.torch import overrides, pretrained, private
 from mldevices.adaptors.torch.overrides import Converter, own_tensors
 from mldevices.adaptors.torch.tensors import MOVER
-from mldevices.adaptors.walk.kinds import Attr, Parts, Steps, Store
+from mldevices.adaptors.walk.containers import DEVICE_ATTRIBUTES
+from mldevices.adaptors.walk.kinds import ATOMS, Attr, Parts, Steps, Store
 from mldevices.adaptors.walk.registry import verdict_on
 from mldevices.devices.places import Place, Target
 
@@ -73,12 +74,13 @@ REGISTERS = (private.PARAMETERS, private.BUFFERS, private.MODULES)
 
 
 @lru_cache(maxsize=256)  # Layers repeat their names.
-def _keys(
-    registered: tuple[str, ...], attributes: tuple[str, ...], not_entered: frozenset[str]
-) -> tuple[tuple[Attr, ...], list[str]]:
-    """Return the keys of all a module's children, and the names of those that are attributes."""
-    names = [name for name in attributes if name not in not_entered]
-    return tuple(map(Attr, (*registered, *names))), names
+def _attribute_names(names: tuple[str, ...], not_entered: frozenset[str]) -> list[str]:
+    return [name for name in names if name not in not_entered]
+
+
+@lru_cache(maxsize=256)
+def _attrs(*names: str) -> tuple[Attr, ...]:
+    return tuple(map(Attr, names))
 
 
 class ModuleNode(Overridable):
@@ -91,9 +93,14 @@ class ModuleNode(Overridable):
         parameters = state.get(private.PARAMETERS, _EMPTY)
         buffers = state.get(private.BUFFERS, _EMPTY)
         modules = state.get(private.MODULES, _EMPTY)
-        keys, names = _keys((*parameters, *buffers, *modules), tuple(state), self.not_entered)
-        held = [*parameters.values(), *buffers.values(), *modules.values(), *map(state.get, names)]
-        return Parts(keys, held)
+        keys = [*parameters, *buffers, *modules]
+        children = [*parameters.values(), *buffers.values(), *modules.values()]
+        for name in _attribute_names(tuple(state), self.not_entered):
+            value = state[name]
+            if type(value) not in ATOMS or name in DEVICE_ATTRIBUTES:  # The rest are its settings.
+                keys.append(name)
+                children.append(value)
+        return Parts(_attrs(*keys), children)
 
     def slot(self, obj: Module, parts: Parts, position: int) -> tuple[Store, Hashable]:
         state, name = obj.__dict__, str(parts.keys[position])
@@ -140,8 +147,7 @@ class ModuleNode(Overridable):
     def holds(self, obj: Module, array: Tensor) -> bool:
         return any(x is array for x in chain(obj.parameters(), obj.buffers()))
 
-    def count_writes(self, array: Tensor) -> int | None:
-        return private.count_writes(array)
+    count_writes = staticmethod(private.count_writes)
 
     def has_own_to(self, cls: type) -> bool:
         return overrides.overrides_moves(cls)

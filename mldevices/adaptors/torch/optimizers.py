@@ -5,7 +5,6 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from mldevices.adaptors.torch import private
 from mldevices.adaptors.walk.kinds import (
@@ -31,8 +30,7 @@ _ON_HOST = "the optimizer needs it on the host"
 class _InPlace(InPlace):
     library = "torch"
 
-    def count_writes(self, array: Tensor) -> int | None:
-        return private.count_writes(array)
+    count_writes = staticmethod(private.count_writes)
 
 
 class OptimizerNode(_InPlace, OptimizerKind):

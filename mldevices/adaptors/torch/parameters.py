@@ -160,7 +160,10 @@ class _Contents(Edit):
         data = self._data()
         if self._keeps_strides:
             data = _with_strides(data, _source(self._data, self._old_data))
-        return _restore(give(self._x, data), self._settings, self._grad and self._grad())
+        x = give(self._x, data)  # It has no gradient now.
+        if self._grad or self._settings:
+            _restore(x, self._settings, self._grad and self._grad())
+        return x
 
     def undo(self) -> None:
         data, grad = _source(self._data, self._old_data), _source(self._grad, self._old_grad)
@@ -269,7 +272,7 @@ class Tagged(_Special):
 
 def _with_strides(new: Tensor, old: Tensor) -> Tensor:
     """Restore the gaps between elements, which `Tensor.to` closes."""
-    if old.layout != torch.strided or new.stride() == old.stride():
+    if old.layout is not torch.strided or new.stride() == old.stride():
         return new
     reach = 1
     for stride, size in sorted(zip(old.stride(), old.shape, strict=True)):
@@ -290,11 +293,12 @@ def _new_like(x: Tensor, data: Tensor) -> Tensor:
 
 
 def _assign(x: Tensor, data: Tensor) -> Tensor:
-    x.grad = None
+    if x.grad is not None:
+        x.grad = None
     replicas.leave(x)
     if type(data) is not Tensor:  # A wrapper subclass keeps its state in attributes.
         torch.utils.swap_tensors(x, Parameter(data, x.requires_grad))
-    elif x.layout != torch.strided or not _set_data(x, data):
+    elif x.layout is not torch.strided or not _set_data(x, data):
         private.swap(x, data.detach().requires_grad_(x.requires_grad))
     replicas.come_home(x)
     return x

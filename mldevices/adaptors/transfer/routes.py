@@ -1,7 +1,7 @@
 """How arrays of one library, dtype and place get to where they are wanted."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -97,22 +97,18 @@ class Route:
     changes_layout: bool = False
     source: Place = NOWHERE
 
-    @cached_property
-    def cast(self) -> str | None:
-        return None if self.result == self.dtype else self.result
+    # The rest follows from those.
+    cast: str | None = field(init=False)
+    idle: bool = field(init=False)
+    # Whether the device forces a cast that nobody asked for.
+    narrows_floats: bool = field(init=False)
 
-    @cached_property
-    def idle(self) -> bool:
-        return (
-            self.src is self.dst
-            and self.result == self.dtype
-            and not (self.leaving or self.copy or self.changes_layout)
-        )
-
-    @cached_property
-    def narrows_floats(self) -> bool:
-        """Whether the device forces a cast that nobody asked for."""
-        return self.result != self.wanted and (is_float(self.dtype) or is_complex(self.dtype))
+    def __post_init__(self) -> None:
+        self.cast = None if self.result == self.dtype else self.result
+        changes = self.leaving or self.copy or self.changes_layout or self.result != self.dtype
+        self.idle = self.src is self.dst and not changes
+        is_forced = self.result != self.wanted
+        self.narrows_floats = is_forced and (is_float(self.dtype) or is_complex(self.dtype))
 
     @cached_property
     def narrows_integers(self) -> bool:

@@ -293,7 +293,7 @@ class InPlace(Node):
         """Return False if `array` is known to be none of its own."""
         return True
 
-    def count_writes(self, array: Any) -> int | None:
+    def count_writes(self, x: Any, /) -> int | None:
         """Return a number that changes when training changes one of its arrays, if there is one."""
         return None
 
