@@ -66,7 +66,7 @@ def main() -> int:
     found = subprocess.run(command, cwd=ROOT, env=_ENV, capture_output=True, text=True, check=False)
     if found.returncode:
         reason = found.stderr.rpartition("DeviceError: ")[2]
-        print(f"gpu-check needs a GPU. {reason}", file=sys.stderr)
+        print(f"gpu-check needs a GPU, and could not get one. {reason}", file=sys.stderr)
         return 2
 
     steps = {"Devices": ["mldevices"]}

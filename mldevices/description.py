@@ -13,11 +13,11 @@ from mldevices.adaptors.transfer import views
 from mldevices.adaptors.transfer.routes import Route
 from mldevices.adaptors.walk.graph import LONG, Graph, Visit
 from mldevices.adaptors.walk.kinds import ATOMS, GENERATOR, LOADER, NUMBER, RUNTIME, Custom, Inert
+from mldevices.adaptors.walk.registry import may_be_loader
 from mldevices.devices.places import HOST, Place
 from mldevices.devices.selection import as_device
 from mldevices.devices.values import Device
 from mldevices.errors import DeviceError, format_bytes, format_table, printable, quote
-from mldevices.loaders.recognise import may_be_loader
 
 
 class Step(NamedTuple):

@@ -6,9 +6,10 @@ from typing import Any
 
 from mldevices.adaptors.move import move
 from mldevices.adaptors.walk.containers import BUILT_IN
+from mldevices.adaptors.walk.registry import may_be_loader
 from mldevices.devices.options import Adaptor
 from mldevices.devices.values import Device, UnknownDevice
-from mldevices.loaders.recognise import is_loader, may_be_loader
+from mldevices.loaders.recognise import is_loader
 
 
 def compiler() -> ModuleType | None:

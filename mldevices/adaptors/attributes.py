@@ -1,6 +1,5 @@
 """Updating attributes such as `self.device` and `self.dtype` when an object's arrays change."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from mldevices.adaptors.walk.containers import BUILT_IN, DEVICE_ATTRIBUTES, Stru
 from mldevices.adaptors.walk.graph import Branch, Graph, Visit, is_numpy
 from mldevices.adaptors.walk.kinds import A_DEVICE, NO_FIELDS, Attr, Inert, InPlace, Kind
 from mldevices.devices import detection
-from mldevices.devices.drivers import driver_for
+from mldevices.devices.drivers import driver_for, words
 from mldevices.devices.dtypes import FLOATS, spell
 from mldevices.devices.named import parse_target
 from mldevices.devices.options import options_of
@@ -25,7 +24,6 @@ from mldevices.errors import DeviceError, LeafError, warn
 # A device with one of these words in its name, such as `storage_device`, is not where the object's
 # arrays are meant to be.
 _ELSEWHERE = {"cpu", "host", "offload", "offloaded", "offloading", "storage", "store", "storing"}
-_WORD = re.compile("[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
 class Change(NamedTuple):
@@ -162,7 +160,7 @@ def is_updated(name: str, kind: Kind) -> bool:
     """Return whether an attribute records its object's place or dtype."""
     if name in DEVICE_ATTRIBUTES:
         return True
-    return kind is A_DEVICE and _ELSEWHERE.isdisjoint(map(str.lower, _WORD.findall(name)))
+    return kind is A_DEVICE and _ELSEWHERE.isdisjoint(words(name))
 
 
 def _updates(

@@ -1,6 +1,8 @@
 """Settings: reading them from the environment and the config files, and storing one."""
 
 import contextlib
+import io
+import json
 import os
 import re
 import shutil
@@ -42,8 +44,14 @@ def user_file() -> str:
 
 def read_text(path: str) -> Text:
     try:
-        with open(path, encoding="utf-8-sig", errors=_OTHER_BYTES) as file:
+        with open(path, "rb") as raw:
+            encoding = json.detect_encoding(raw.peek(4))  # Stored files may be in UTF-16.
+            file = io.TextIOWrapper(raw, encoding, _OTHER_BYTES)
             text, newlines = file.read(MAX_BYTES + 1), file.newlines
+    except UnicodeError as error:
+        raise DeviceError(
+            f"{printable(path)} is not whole {encoding}. Save it as UTF-8."
+        ) from error
     except OSError as error:
         raise DeviceError(f"{printable(path)} cannot be read: {error.strerror}.") from error
     if len(text) > MAX_BYTES:
@@ -68,9 +76,7 @@ def parse_toml(path: str, text: str) -> dict[str, Any]:
 
 
 def _fault(text: str, line: str, error: ValueError) -> str:
-    """Say why a text is not TOML. An editor shows no sign of the first three causes."""
-    if "\0" in text:
-        return "has zero bytes, as a file in UTF-16 or UTF-32 does. Save it as UTF-8."
+    """Say why a text is not TOML. An editor shows no sign of the first two causes."""
     if "\N{NO-BREAK SPACE}" in line:
         cause, fix = "has a no-break space", "Replace it with a plain space."
     elif re.search("[\udc80-\udcff]", line):

@@ -7,12 +7,15 @@ import numpy as np
 
 from mldevices.adaptors.walk.containers import Structure
 from mldevices.adaptors.walk.kinds import Leaf
-from mldevices.adaptors.walk.registry import kind_of, may_be_iterated, verdict_on
+from mldevices.adaptors.walk.registry import (
+    PYDANTIC,
+    defines,
+    kind_of,
+    may_be_iterated,
+    may_be_loader,
+    verdict_on,
+)
 from mldevices.errors import DeviceError
-
-# What marks a class as one that can be indexed, a dataclass, an attrs class or a pydantic model.
-_PYDANTIC = "__pydantic_fields_set__"
-_SIGNS_OF_DATA = ("__getitem__", "__dataclass_fields__", "__attrs_attrs__", _PYDANTIC)
 
 
 def is_loader(x: object) -> bool:
@@ -28,13 +31,6 @@ def is_iterated(x: object) -> bool:
     return verdict_on(type(x)).is_loader or (may_be_loader(type(x)) and not _is_batch(x))
 
 
-def may_be_loader(cls: type) -> bool:
-    verdict = verdict_on(cls)
-    if verdict.is_loader:
-        return True
-    return may_be_iterated(cls, verdict.kind) and not _defines(cls, *_SIGNS_OF_DATA)
-
-
 def refuse_if_of_a_batch(loader: object, name: str, value: object) -> None:
     """Refuse to give arrays as they are, from a piped loader that may really be a batch."""
     cls = type(loader)
@@ -47,10 +43,6 @@ def refuse_if_of_a_batch(loader: object, name: str, value: object) -> None:
             "not moved. If it is a batch, make it a dataclass, or pipe it inside a tuple. If it is "
             f"a loader, read .{name} from the loader itself."
         )
-
-
-def _defines(cls: type, *names: str) -> bool:
-    return any(name in vars(base) for base in cls.__mro__ for name in names)
 
 
 def _is_array(x: object) -> bool:
@@ -68,7 +60,7 @@ def _is_batch(x: object) -> bool:
         return False
     attributes = [value for value in kind.split(x).children if value is not None]
     count = sum(map(_is_numeric_array, attributes))
-    if _defines(type(x), "to"):
+    if defines(type(x), "to"):
         return count > 0
     return count >= 2 and count == len(attributes)
 
@@ -76,7 +68,7 @@ def _is_batch(x: object) -> bool:
 def _refuse_if_nothing_moves(x: object) -> None:
     """An iterable that looks like data but has no arrays may be a loader that reads files."""
     cls = type(x)
-    if not may_be_iterated(cls, kind_of(cls)) or _defines(cls, "to", _PYDANTIC):
+    if not may_be_iterated(cls, kind_of(cls)) or defines(cls, "to", PYDANTIC):
         return
     if any(map(_is_array, getattr(x, "__dict__", {}).values())):  # This spares most batches a walk.
         return

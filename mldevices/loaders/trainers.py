@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from mldevices.devices.drivers import find
-from mldevices.devices.hooks import when_imported
+from mldevices.devices.hooks import when_imported, wrap_in_place
 from mldevices.errors import DeviceError
 
 # Lightning passes each loader through this private method, to add its sampler.
@@ -75,27 +75,11 @@ def _wrap_module(module: str) -> None:
     for path in _ENTRIES[module]:
         function = find(module, path)
         if isinstance(function, FunctionType):
-            _wrap_in_place(function, is_method="." in path)
+            # To set its name would come too late: `accelerator.prepare(loader | dev)` looks it up
+            # before the first loader is piped, and transformers has imported others by then.
+            wrap_in_place(function, partial(_wrapped, is_method="." in path))
         else:
             _missing.append(f"{module}.{path}")
-
-
-def _wrap_in_place(function: FunctionType, is_method: bool) -> None:
-    """Change the function itself, since setting its name would come too late.
-
-    In ``accelerator.prepare(loader | dev)`` it is looked up before the first loader is piped, and
-    transformers has imported ``skip_first_batches`` by then.
-    """
-    code, defaults = function.__code__, function.__defaults__
-    original = FunctionType(code, function.__globals__, None, defaults, function.__closure__)
-    original.__kwdefaults__ = function.__kwdefaults__
-    function.__kwdefaults__ = {"_mldevices_call": _wrapped(original, is_method)}
-    function.__code__ = _forward.__code__.replace(co_freevars=code.co_freevars)
-    vars(function)["__wrapped__"] = original  # `inspect` reads its signature from this.
-
-
-def _forward(*args: object, _mldevices_call: Callable[..., object], **kwargs: object) -> object:
-    return _mldevices_call(*args, **kwargs)
 
 
 def _wrapped(function: Callable[..., object], is_method: bool) -> Callable[..., object]:

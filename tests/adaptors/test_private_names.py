@@ -1,4 +1,4 @@
-"""A library may rename any private name. Each is hidden from us in turn, and moves must go on."""
+"""A library may rename any private name. Each is hidden in turn: only its feature may fail."""
 
 import ast
 import contextlib

@@ -299,7 +299,6 @@ def test_xlas_library_does_not_bind_a_stronger_backend(opencl):
 @pytest.mark.parametrize(
     ("space", "encoding", "cause"),
     [
-        *((" ", e, "UTF-16 or UTF-32") for e in ["utf-16", "utf-16-le", "utf-16-be", "utf-32"]),
         ("\N{NO-BREAK SPACE}", "utf-8", "no-break space.*line 3"),
         ("\N{NO-BREAK SPACE}", "cp1252", "Latin-1.*line 3"),
     ],
@@ -311,6 +310,20 @@ def test_a_file_that_only_looks_right_gets_its_cause(name, space, encoding, caus
         md.gpu_device()
     assert cli("config", "set", "--project", "index", "0").returncode == 1
     assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_file_from_powershell_opens_and_is_written_as_utf_8(encoding, opencl):
+    path = write(user_file(), CLEAN.encode(encoding))
+    assert repr(md.gpu_device()) == "OpenCLDevice('opencl:1', dtype='float16')"
+    md.set_gpu_backend("opencl")
+    assert path.read_bytes() == CLEAN.encode()
+
+
+def test_a_file_that_is_cut_short_gets_its_cause():
+    write(user_file(), CLEAN.encode("utf-16")[:-1])
+    with pytest.raises(md.DeviceError, match=r"config\.toml is not whole utf-16.*UTF-8"):
+        md.gpu_device()
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])

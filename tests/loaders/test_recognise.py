@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from support import need
 
 import mldevices as md
 
@@ -157,3 +158,23 @@ def test_a_piped_loader_and_its_loop_are_loaders():
     piped = Slicing(size=1) | md.cpu_device()
     for again in (piped, iter(piped)) | HALF:
         assert [x.dtype for x, _ in again] == ["float16"] * 2
+
+
+def test_an_iterable_that_holds_a_loader_is_piped_beside_a_model():
+    torch = need("torch")
+
+    class Wrapper:
+        def __init__(self):
+            self.inner = torch.utils.data.DataLoader(torch.ones(4, 2), batch_size=2)
+
+        def __iter__(self):
+            return iter(self.inner)
+
+    class Vocabulary:
+        def __iter__(self):
+            return iter("ab")
+
+    words = Vocabulary()
+    piped = (torch.nn.Linear(2, 1), Wrapper(), words) | md.cpu_device(dtype="float64")
+    model, loader, same = piped
+    assert [model(x).dtype for x in loader] == [torch.float64] * 2 and same is words

@@ -122,3 +122,13 @@ def test_a_state_dict_beside_its_model_gets_memory_of_its_own(order):
     parts = {"ema": model.state_dict(), "model": model}
     out = md.cpu_device(share=False)({key: parts[key] for key in order})
     assert out["ema"]["weight"].data_ptr() != model.weight.data_ptr()
+
+
+def test_a_copy_of_a_model_has_its_own_lists_of_settings():
+    model = torch.nn.Linear(1, 1)
+    model.sizes = model.again = [1, 2]
+    model.labels = {0: "cat"}
+    new, outside = (model, {"sizes": model.sizes}) | md.cpu_device(copy=True)
+    new.sizes.append(3), new.labels.clear()
+    assert (model.sizes, model.labels) == ([1, 2], {0: "cat"})
+    assert new.again == outside["sizes"] == [1, 2, 3]

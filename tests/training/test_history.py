@@ -77,3 +77,18 @@ def test_what_is_recalled_keeps_nothing_alive_and_blocks_no_swap():
     reference = moved()
     gc.collect()
     assert reference() is None
+
+
+def test_a_models_cast_is_recalled_after_a_wrapper_around_it_has_gone():
+    model = nn.Linear(2, 2)
+
+    class Other(torch.optim.Optimizer):
+        pass
+
+    optimizer = Other(model.parameters(), {})
+    optimizer.state[model.weight]["moment"] = torch.ones(2, 2)
+    double = md.cpu_device(dtype="float64")
+    model | double
+    nn.Sequential(model) | double
+    gc.collect()
+    assert (optimizer | double).state[model.weight]["moment"].dtype == torch.float64

@@ -225,10 +225,10 @@ def test_what_an_override_assigns_is_as_it_wants_even_if_unchanged(wide, held):
 
 def test_only_whole_words_keep_a_device_attribute_where_it_is(wide):
     cpu = torch.device("cpu")
-    follow = ["history_device", "ghost_device", "restoreDevice"]
+    follow = ["history_device", "ghost_device", "restoreDevice", "story_device", "hostileDevice"]
     stay = ["storage_device", "_cpu_device", "offloading_device", "paramHostDevice"]
     out = types.SimpleNamespace(x=torch.ones(1), **dict.fromkeys(follow + stay, cpu)) | wide
-    assert [getattr(out, name) for name in follow] == [out.x.device] * 3
+    assert [getattr(out, name) for name in follow] == [out.x.device] * 5
     assert [getattr(out, name) for name in stay] == [cpu] * 4
 
 

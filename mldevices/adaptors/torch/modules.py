@@ -162,7 +162,7 @@ class ModuleNode(Overridable):
         overrides.run_all(obj, run)
 
     def has_float32_rule(self, cls: type) -> bool:
-        return hasattr(cls, "from_pretrained")
+        return hasattr(cls, "from_pretrained")  # It is much quicker to ask than `pretrained_by`.
 
     def float32_arrays(self, obj: Module, dtype: str) -> Iterable[Any] | None:
         return pretrained.float32_tensors(obj, dtype)

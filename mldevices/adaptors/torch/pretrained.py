@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from mldevices.adaptors.torch import private
 from mldevices.adaptors.torch.tensors import DTYPES, named_tensors
-from mldevices.adaptors.walk.registry import table_name
+from mldevices.adaptors.walk.registry import pretrained_by
 from mldevices.interrupts import raise_if_interrupt
 
 # By a live model's id, and then by dtype: the names that its constructor leaves in float32.
@@ -19,16 +19,14 @@ _built: dict[int, tuple[weakref.ref[Any], dict[str, set[str]]]] = {}
 
 
 def float32_tensors(model: Module, dtype: str) -> list[Any] | None:
-    if not hasattr(type(model), "from_pretrained"):
-        return None
-    bases = set(map(table_name, type(model).__mro__))
-    if "transformers.PreTrainedModel" in bases:
+    package = pretrained_by(type(model))
+    if package == "transformers":
         built = _built_in_float32(model, dtype)
         globs = [glob.replace("*", ".*") for glob in private.float32_globs(model, DTYPES[dtype])]
         wanted = re.compile("|".join(globs) or "(?!)")
         named = named_tensors(model).items() if built or globs else ()
         return [x for name, x in named if name in built or wanted.search(name)]
-    if "diffusers.ModelMixin" in bases:
+    if package == "diffusers":
         layers = set(private.float32_layers(model))
         named = named_tensors(model).items() if layers else ()
         return [x for name, x in named if not layers.isdisjoint(name.split("."))]

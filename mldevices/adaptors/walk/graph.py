@@ -27,7 +27,7 @@ from mldevices.adaptors.walk.kinds import (
     format_path,
     steps,
 )
-from mldevices.adaptors.walk.registry import Kinds
+from mldevices.adaptors.walk.registry import Kinds, may_be_loader, verdict_on
 from mldevices.errors import DeviceError, at, caused, summarize
 from mldevices.interrupts import clear_frames, raise_if_interrupt
 
@@ -273,14 +273,13 @@ class Graph:
 
     def _meet(self, obj: object, kind: Kind, parent: Branch, position: int) -> Branch | None:
         """Record one child of `parent`. Return a container that is now to be entered, if any."""
-        if not parent.in_object and type(obj) in self.kinds.loaders:
-            if self._piping and parent is not self.top:
-                loader = self.loaders.get(id(obj))
-                if loader:
-                    self._other_holders.setdefault(loader, []).append((parent, position))
-                else:
-                    self.loaders[id(obj)] = Visit(obj, LOADER, parent, position)
-                return None
+        if not parent.in_object and self._piping and self._is_piped(obj, kind, parent):
+            loader = self.loaders.get(id(obj))
+            if loader:
+                self._other_holders.setdefault(loader, []).append((parent, position))
+            else:
+                self.loaders[id(obj)] = Visit(obj, LOADER, parent, position)
+            return None
         if not isinstance(kind, Node):
             if isinstance(kind, Inert):
                 self._leave(obj, kind, parent, position)
@@ -303,6 +302,16 @@ class Graph:
         else:
             self.optimizers.append(branch)
         return None
+
+    def _is_piped(self, obj: object, kind: Kind, parent: Branch) -> bool:
+        """Return whether a child of a tuple, list or dict is a loader, or an iterable over one."""
+        if parent is self.top:
+            return False
+        if type(obj) in self.kinds.loaders:
+            return True
+        if not (isinstance(kind, Structure) and kind.is_guess and may_be_loader(type(obj))):
+            return False
+        return any(verdict_on(type(x)).is_loader for x in kind.split(obj).children)
 
     def _meet_leaf(self, obj: object, kind: Kind, parent: Branch, position: int) -> Branch | None:
         """The container that this may return is the attributes of an array."""

@@ -134,6 +134,22 @@ def may_be_iterated(cls: type, kind: Kind) -> bool:
     return is_iterable and not issubclass(cls, Mapping | Sequence | Set)
 
 
+# What marks a class as one that can be indexed, a dataclass, an attrs class or a pydantic model.
+PYDANTIC = "__pydantic_fields_set__"
+_SIGNS_OF_DATA = ("__getitem__", "__dataclass_fields__", "__attrs_attrs__", PYDANTIC)
+
+
+def defines(cls: type, *names: str) -> bool:
+    return any(name in vars(base) for base in cls.__mro__ for name in names)
+
+
+def may_be_loader(cls: type) -> bool:
+    verdict = verdict_on(cls)
+    if verdict.is_loader:
+        return True
+    return may_be_iterated(cls, verdict.kind) and not defines(cls, *_SIGNS_OF_DATA)
+
+
 def _is_surely_loader(cls: type, kind: Kind) -> bool:
     return kind is LOADER or (may_be_iterated(cls, kind) and issubclass(cls, Iterator))
 
