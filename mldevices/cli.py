@@ -302,7 +302,7 @@ def _run_sim(args: Namespace, parser: ArgumentParser) -> int:
     from mldevices.sim.cuda import MOST_GPUS, launch
 
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
-    if not command:
+    if not command or not command[0]:
         parser.error("give a command, as in: mldevices sim -- pytest")
     if not 1 <= args.gpus <= MOST_GPUS:
         parser.error(f"--gpus must be from 1 to {MOST_GPUS}")

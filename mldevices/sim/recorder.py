@@ -91,6 +91,8 @@ class _Process:
     costs: Costs | None = None
     # As `torch.cuda.set_sync_debug_mode` has set it: 1 warns of a wait, and 2 raises.
     sync_debug_mode: int = 0
+    # How often the host has waited.
+    waits: int = 0
 
 
 process = _Process()
@@ -107,12 +109,13 @@ class Allocation:
     """
 
     def __init__(self, size: int) -> None:
+        gpu = "CUDA" if CUDA_VARIABLE in os.environ else "sim:0"
         with _lock:
             for recording in recordings:
                 used = _in_use(recording)
                 if recording._capacity is not None and used + size > recording._capacity:
                     raise MemoryError(
-                        f"sim:0 is out of memory. Tried to allocate {format_bytes(size)}; it has "
+                        f"{gpu} is out of memory. Tried to allocate {format_bytes(size)}; it has "
                         f"{format_bytes(recording._capacity)}, with {format_bytes(used)} in use."
                     )
             for recording in recordings:
@@ -177,6 +180,7 @@ def note_transfer(to_device: bool, size: int) -> None:
 
 def note_wait(operation: str, is_asked_for: bool = False) -> None:
     """A wait for an event or a whole device `is_asked_for`: torch's sync debug mode allows it."""
+    process.waits += 1
     if not is_asked_for:
         note_sync()
     for recording in recordings:

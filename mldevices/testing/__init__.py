@@ -5,13 +5,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal
 
 from mldevices.devices.free import parse_size
 from mldevices.devices.selection import use_device
-from mldevices.errors import unknown
+from mldevices.errors import DeviceError, unknown
 from mldevices.sim import recorder
 
 if TYPE_CHECKING:
@@ -29,14 +30,18 @@ def simulate(
 
     Past ``memory``, such as ``"8GiB"``, the library raises its own out-of-memory error.
     ``like="metal"`` has no ``float64``. The record has ``peak_memory``, ``transfers`` and
-    ``waits``, and prints as a table with the worst line first.
+    ``waits``, and prints as a table with the worst line first. Under ``mldevices sim`` it records
+    that command's GPUs, all together.
     """
     if like not in _MODELS:
         raise unknown("GPU to be like", like, _MODELS)
+    is_cuda = recorder.CUDA_VARIABLE in os.environ
+    if is_cuda and like != "cuda":
+        raise DeviceError(f"Under `mldevices sim` the GPU is CUDA's, and can't be like {like}.")
     recording = recorder.Recording(None if memory is None else parse_size(memory, "memory"), like)
     recorder.recordings.append(recording)
     try:
-        with use_device("sim"):
+        with use_device("cuda" if is_cuda else "sim"):
             yield recording
     finally:
         recorder.close(recording)

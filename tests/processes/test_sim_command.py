@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -39,17 +40,44 @@ def test_the_users_sitecustomize_runs_and_real_gpus_are_hidden():
     os.mkdir("site"), Path("site/sitecustomize.py").write_text("MINE = 1")
     code = """
 import os, sitecustomize, mldevices
-mask = os.environ["CUDA_VISIBLE_DEVICES"]
-print(sitecustomize.MINE, repr(mask), mldevices.gpu_device(library="torch"))
+masks = os.environ.get("CUDA_VISIBLE_DEVICES"), os.popen("echo $CUDA_VISIBLE_DEVICES").read()[:4]
+print(sitecustomize.MINE, *masks, mldevices.gpu_device(library="torch"))
 """
     env = {"PYTHONPATH": f"site:{ROOT}", "CUDA_VISIBLE_DEVICES": "3"}
-    assert succeed(*SIM, *PYTHON, code, env=env) == "1 '' cuda:0\n"
+    assert succeed(*SIM, *PYTHON, code, env=env) == "1 None GPU- cuda:0\n"
 
 
-def test_a_process_may_choose_among_the_gpus():
-    code = "import torch; print(torch.cuda.device_count())"
-    command = ["env", "CUDA_VISIBLE_DEVICES=2,0,7", sys.executable, "-c", code]
-    assert succeed(*SIM, "--gpus", 3, "--", *command) == "2\n"
+@pytest.mark.parametrize(("mask", "printed"), [("2,0,7", "2 True\n"), ("", "0 False\n")])
+def test_a_process_may_choose_among_the_gpus(mask, printed):
+    code = "import torch; print(torch.cuda.device_count(), torch.cuda.is_available())"
+    command = ["env", f"CUDA_VISIBLE_DEVICES={mask}", sys.executable, "-c", code]
+    assert succeed(*SIM, "--gpus", 3, "--", *command) == printed
+
+
+def test_a_command_that_never_loads_the_simulator_fails():
+    done = run(*SIM, "--", "env", "PYTHONPATH=src", sys.executable, "-c", "import torch")
+    assert done.returncode == 3 and "PYTHONPATH was replaced" in done.stderr
+
+
+def test_a_signal_to_the_group_arrives_once():
+    code = """
+import signal, sys, time
+got = []
+signal.signal(signal.SIGINT, lambda *_: got.append(1))
+for _ in range(5):
+    print(flush=True), sys.stdin.readline()
+time.sleep(0.5), sys.exit(10 + len(got))
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([*SIM, *PYTHON, code], start_new_session=True, **pipes) as process:
+        for _ in range(5):
+            process.stdout.readline(), os.killpg(process.pid, signal.SIGINT)
+            time.sleep(0.2), process.stdin.write(b"\n")
+        assert process.wait(30) == 15
+
+
+def test_a_closed_stderr_keeps_the_commands_code():
+    assert run("sh", "-c", '"$@" 2>&-', "sh", *SIM, "--", "sh", "-c", "exit 7").returncode == 7
 
 
 def test_the_report_sums_pytests_workers():
@@ -89,7 +117,7 @@ def test_what_is_wrong_is_said_before_the_command_starts(tmp_path):
 
 def test_a_command_that_does_not_exist():
     assert "nonsense cannot be run" in run(*SIM, "--", "nonsense").stderr
-    assert "give a command" in run(*SIM).stderr
+    assert "give a command" in run(*SIM).stderr and "give a" in run(*SIM, "--", "").stderr
 
 
 def test_processes_that_start_together_compile_once(tmp_path):
@@ -99,3 +127,5 @@ def test_processes_that_start_together_compile_once(tmp_path):
     with ThreadPoolExecutor() as pool:
         printed = list(pool.map(lambda _: succeed(*SIM, *PYTHON, code, env=env), range(3)))
     assert printed == ["cuda:0\n"] * 3 and Path("compiled").read_text() == "\n"
+    next(tmp_path.glob("cache/mldevices/*.so")).write_bytes(b"")  # As after a crash.
+    assert succeed(*SIM, *PYTHON, code, env=env) == "cuda:0\n"

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from support import collectives
 from support.ranks import torchrun
 
 SCRIPT = """
@@ -39,3 +40,13 @@ def test_two_ranks_train_as_one_process_does(backend):
 def test_no_move_between_two_steps_stops_the_averaging():
     printed = torchrun("-m", "support.replicas")
     assert sorted(printed.splitlines()) == ["cuda:0 agrees", "cuda:1 agrees"]
+
+
+@pytest.fixture(scope="module")
+def passed_on_two_ranks():
+    return torchrun("-m", "support.collectives").split()
+
+
+@pytest.mark.parametrize("case", collectives.CASES)
+def test_on_two_ranks(case, passed_on_two_ranks):
+    assert passed_on_two_ranks.count(case) == 2

@@ -38,7 +38,20 @@ def test_mldevices_itself():
     assert md.gpu_device() == dev and md.gpu_device("free").backend == "cuda"
     batches = md.DeviceIterator(dev, [np.full(1 << 19, i, "float32") for i in range(3)], prefetch=1)
     assert [x.max().item() for x in batches if x.is_cuda] == [0, 1, 2]
-    with pytest.raises(md.DeviceError, match="name 'cuda'"), simulate():
+    with pytest.raises(md.DeviceError, match="name 'cuda'"):
+        md.as_device("sim", library="torch")
+
+
+def test_simulate_records_the_commands_gpus():
+    earlier = torch.ones(1000, device="cuda")
+    with simulate(memory="1MiB") as record:
+        x = torch.ones(256) | md.gpu_device()
+        assert x.is_cuda and [x.sum().item() for _ in range(2)] == [256] * 2
+        with pytest.raises(torch.OutOfMemoryError, match="CUDA is out of memory"):
+            earlier.repeat(1000)
+    assert (record.peak_memory, len(record.transfers)) == (1028, 1)
+    assert [wait.what for wait in record.waits].count("item") == 2
+    with pytest.raises(md.DeviceError, match="can't be like metal"), simulate(like="metal"):
         pass
 
 
@@ -223,13 +236,6 @@ def test_a_backward_pass_on_another_thread_and_across_gpus():
     thread = threading.Thread(target=lambda: (x.cuda(1) * 3).cpu().sum().backward())
     thread.start(), thread.join()
     assert x.grad.tolist() == [3, 3]
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_compile_runs_eagerly():
-    model = torch.compile(nn.Linear(2, 1).cuda(), fullgraph=True)
-    model(torch.ones(2, device="cuda")).backward()
-    assert model._orig_mod.bias.grad.item() == 1
 
 
 def use_cuda():

@@ -8,6 +8,7 @@ This module has what passes between the launcher and those processes: settings, 
 import json
 import os
 import tempfile
+from contextlib import suppress
 from ctypes import PyDLL
 from multiprocessing.util import Finalize
 from pathlib import Path
@@ -17,6 +18,9 @@ from mldevices.errors import format_bytes
 from mldevices.sim import recorder
 
 MOST_GPUS = 16  # As in runtime.cpp.
+# A driver sees no GPU under this mask. site/sitecustomize.py hides it from Python's code.
+NO_REAL_GPU = "GPU-00000000-mldevices"
+_LOADED = "loaded"
 
 
 class Settings(NamedTuple):
@@ -31,21 +35,35 @@ class Settings(NamedTuple):
     def variables(self) -> dict[str, str]:
         return {recorder.CUDA_VARIABLE: json.dumps(self)}
 
-    def visible_gpus(self) -> int:
-        """The launcher empties `CUDA_VISIBLE_DEVICES` to hide real GPUs, so empty means all."""
-        listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "")
-        if not listed:
-            return self.gpus
-        count = 0
-        for index in listed.split(","):
-            if not (index.isdecimal() and int(index) < self.gpus):
+    def visible_gpus(self) -> list[int]:
+        """Return the GPUs that `CUDA_VISIBLE_DEVICES` lists before any that doesn't exist."""
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES", NO_REAL_GPU)
+        if listed == NO_REAL_GPU:
+            return list(range(self.gpus))
+        found: list[int] = []
+        for index in listed.replace(" ", "").split(","):
+            if not index.isdecimal() or int(index) >= self.gpus or int(index) in found:
                 break
-            count += 1
-        return min(count, self.gpus)
+            found.append(int(index))
+        return found
 
 
 def settings() -> Settings:
     return Settings(*json.loads(os.environ[recorder.CUDA_VARIABLE]))
+
+
+def note_loaded() -> None:
+    with suppress(FileNotFoundError):  # It has outlived the command.
+        if folder := settings().results:
+            Path(folder, _LOADED).touch()
+
+
+def was_loaded(folder: str) -> bool:
+    return Path(folder, _LOADED).exists()
+
+
+def reports_in(folder: str) -> list[Path]:
+    return [path for path in Path(folder).iterdir() if path.name != _LOADED]
 
 
 def start_report(runtime: PyDLL) -> None:
@@ -57,7 +75,7 @@ def start_report(runtime: PyDLL) -> None:
 
     def write() -> None:
         costs = recorder.process.costs or recorder.Costs()
-        peaks = [runtime.highest_use(gpu) for gpu in range(given.visible_gpus())]
+        peaks = [runtime.highest_use(gpu) for gpu in range(len(given.visible_gpus()))]
         with open(descriptor, "w", encoding="utf-8") as file:
             json.dump({"peaks": peaks, "costs": list(costs.sums.items())}, file)
 
@@ -68,7 +86,7 @@ def start_report(runtime: PyDLL) -> None:
 
 def read_reports(folder: str) -> str:
     costs, peaks, killed = recorder.Costs(), dict[int, int](), 0
-    for path in Path(folder).iterdir():
+    for path in reports_in(folder):
         try:
             figures = json.loads(path.read_text(encoding="utf-8"))
         except ValueError:

@@ -5,14 +5,12 @@ This is imported while torch is, so at first only `torch._C` can be used.
 
 from __future__ import annotations
 
-import inspect
 import os
 import sys
 import time
 import uuid
 from collections.abc import Callable, Sequence
 from ctypes import PyDLL
-from functools import wraps
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -26,13 +24,14 @@ if TYPE_CHECKING:
 torch: Any = sys.modules["torch"]
 _C: Any = sys.modules["torch._C"]
 _SETTINGS = settings()
-_COUNT = _SETTINGS.visible_gpus()
+_COUNT = len(_SETTINGS.visible_gpus())
 # The process in which CUDA was started. As with the real one, a fork can't use it.
 _started_in: list[int] = []
 
 _DOING_NOTHING = """_cuda_emptyCache _cuda_ipc_collect _cuda_sleep _cuda_clearCublasWorkspaces
     _cuda_setMemoryFraction _host_emptyCache _accelerator_emptyHostCache
-    _cuda_resetPeakHostMemoryStats _cuda_resetAccumulatedHostMemoryStats"""
+    _cuda_resetPeakHostMemoryStats _cuda_resetAccumulatedHostMemoryStats
+    _set_cached_tensors_enabled"""
 # By name: what needs it.
 _LACKING = {
     "_graph_pool_handle": "CUDA graphs",
@@ -71,11 +70,23 @@ class Stream(_C.Stream):
         return int(self.stream_id)
 
     def synchronize(self) -> None:
+        super().synchronize()
         recorder.note_wait("synchronize")
 
     @staticmethod
     def priority_range() -> tuple[int, int]:
         return 0, -3
+
+
+def _plain(stream: Any) -> object:
+    """`torch.Event` takes only `torch.Stream` itself."""
+    stream = torch.cuda.current_stream() if stream is None else stream
+    return _C.Stream(stream.stream_id, stream.device_index, stream.device_type)
+
+
+def _synchronize() -> None:
+    _C._accelerator_synchronizeDevice(_C._accelerator_getDeviceIndex())
+    recorder.note_wait("synchronize", is_asked_for=True)
 
 
 class Event(_C.Event):
@@ -88,6 +99,10 @@ class Event(_C.Event):
 
     def record(self, stream: object = None) -> None:
         self._at = time.perf_counter()
+        super().record(_plain(stream))
+
+    def wait(self, stream: object = None) -> None:
+        super().wait(_plain(stream))
 
     def elapsed_time(self, end: Event) -> float:
         """torch's own takes no subclass."""
@@ -100,6 +115,7 @@ class Event(_C.Event):
         return int(self.event_id)
 
     def synchronize(self) -> None:
+        super().synchronize()
         recorder.note_wait("synchronize", is_asked_for=True)
 
 
@@ -118,6 +134,14 @@ class Properties(SimpleNamespace):
             regs_per_multiprocessor=65536,
             shared_memory_per_block=48 << 10,
             shared_memory_per_multiprocessor=164 << 10,
+            shared_memory_per_block_optin=163 << 10,
+            max_threads_per_block=1024,
+            clock_rate=1_410_000,
+            memory_clock_rate=1_593_000,
+            memory_bus_width=5120,
+            pci_bus_id=gpu,
+            pci_device_id=0,
+            pci_domain_id=0,
             warp_size=32,
             L2_cache_size=40 << 20,
             is_integrated=0,
@@ -219,13 +243,16 @@ def install(runtime: PyDLL) -> None:
         "_cuda_getDefaultStream": lambda gpu: (0, *_current_stream(gpu)[1:]),
         "_cuda_setStream": _set_stream,
         "_cuda_isCurrentStreamCapturing": lambda: False,
-        "_cuda_synchronize": lambda: recorder.note_wait("synchronize", is_asked_for=True),
+        "_cuda_synchronize": _synchronize,
         "_cuda_set_sync_debug_mode": _set_sync_debug_mode,
         "_cuda_get_sync_debug_mode": lambda: recorder.process.sync_debug_mode,
         "_cuda_memoryStats": _memory_stats,
         "_cuda_resetPeakMemoryStats": lambda gpu: _C._accelerator_resetPeakStats(gpu),
         "_cuda_resetAccumulatedMemoryStats": lambda gpu: _C._accelerator_resetAccumulatedStats(gpu),
         "_cuda_hostMemoryStats": dict,
+        "_nccl_version": lambda: (2 << 32) + (28 << 16) + 9,
+        "_nccl_version_suffix": lambda: b"",
+        "_cuda_CUDAAllocator_AllocatorState": type("AllocatorState", (), {}),
         "_cuda_getAllocatorBackend": lambda: "native",
         "_cudart": SimpleNamespace(
             cudaMemGetInfo=lambda gpu: _C._accelerator_getMemoryInfo(gpu),
@@ -254,9 +281,7 @@ def patch_python() -> None:
     torch.cuda._device_count_nvml = lambda: -1  # It means that NVML doesn't know.
     torch.cuda.nccl.is_available = lambda tensors: False
     torch.UntypedStorage._share_cuda_ = lacking("sharing of tensors between processes")
-    if torch.distributed.is_available():
-        _use_gloo(torch.distributed.distributed_c10d)
-    when_imported("torch._dynamo", lambda: torch.compiler.set_stance("force_eager"))
+    when_imported("torch._inductor.compile_fx", _replace_inductor)
     when_imported("torch.utils.cpp_extension", _refuse_extensions)
     when_imported("triton.runtime.jit", _refuse_triton)
 
@@ -277,20 +302,18 @@ class _OldType(type):
         return isinstance(x, torch.Tensor) and x.type() == cls.__name__
 
 
-def _use_gloo(c10d: Any) -> None:
-    """Every process group is gloo's, also one that asks for NCCL."""
-    make = c10d._new_process_group_helper
+def _replace_inductor() -> None:
+    """Dynamo and AOTAutograd trace as they always do. The graphs that they give run eagerly."""
+    from torch._dynamo.backends.debugging import aot_eager
+    from torch._inductor.virtualized import V
 
-    @wraps(make)
-    def make_on_gloo(*args: object, **kwargs: object) -> object:
-        call = inspect.signature(make).bind(*args, **kwargs)
-        if "nccl" in call.arguments["backend"] or call.arguments["backend"] == "undefined":
-            call.arguments.update(
-                backend=c10d.Backend("gloo"), backend_options=None, device_id=None
-            )
-        return make(*call.args, **call.kwargs)
+    def compile_fx(graph: object, inputs: object, *args: object, **options: object) -> object:
+        if V.aot_compilation is True:
+            lacking("AOTInductor")()
+        return aot_eager(graph, inputs)
 
-    c10d._new_process_group_helper = make_on_gloo
+    inductor: Any = sys.modules["torch._inductor.compile_fx"]
+    inductor.compile_fx = compile_fx
 
 
 def _refuse_extensions() -> None:

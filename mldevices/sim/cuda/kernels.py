@@ -8,10 +8,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from mldevices.adaptors.transfer.host import is_dense
+from mldevices.sim import recorder
 from mldevices.sim.cuda import bindings, start_report
 from mldevices.sim.torch import (
     Gpu,
     as_kernel,
+    counted,
     kernels,
     on_kernel_of,
     operator,
@@ -60,7 +63,29 @@ class Cuda(Gpu):
             return _assemble(host, [self.adopt(part, device) for part in _parts(host)])
         host, x = without_flags(host), torch.empty(0, dtype=host.dtype)
         _check(self._runtime.adopt(x._cdata, host._cdata, device.index))
+        if recorder.recordings:
+            storage = x.untyped_storage()
+            storage.allocation = counted(storage.nbytes())
         return x
+
+    def wait(self, device: torch.device) -> None:
+        self._runtime.wait_for_current_stream(device.index)
+
+    def before_using(self, host: Tensor) -> None:
+        if host.layout == torch.strided and host.numel() and host.is_pinned():
+            self._runtime.deliver_to(host._cdata)
+
+    def arriving(self, host: Tensor, device: torch.device, is_new: bool) -> Tensor:
+        """torch pins a new target. The driver waits for a copy to memory that is not pinned."""
+        if host.layout != torch.strided or not host.numel():
+            return host
+        if is_new:
+            host = torch.empty_like(host, pin_memory=True).copy_(host)
+        if host.is_pinned() and is_dense(host.shape, host.stride(), 1):
+            _check(self._runtime.hold_back(host._cdata, device.index))
+        else:
+            self.wait(device)
+        return host
 
     def expose(self, x: Tensor) -> Tensor:
         if not self._is_used:
@@ -214,6 +239,11 @@ def install(runtime: PyDLL) -> None:
         for key in ("QuantizedCUDA", "NestedTensorCUDA"):
             for name in with_kernel(key):
                 implement(name, on_the_cpu(gpu, name), key)
+
+        if torch.distributed.is_available():
+            from mldevices.sim.cuda import nccl
+
+            nccl.install(gpu)
 
     load_library, resize = torch.ops.load_library, torch.UntypedStorage.resize_
 

@@ -6,15 +6,26 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
 from mldevices.errors import DeviceError, printable
-from mldevices.sim.cuda import Settings, read_reports, start
+from mldevices.sim.cuda import NO_REAL_GPU, Settings, read_reports, reports_in, start, was_loaded
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_MASKS = {
+    "CUDA_VISIBLE_DEVICES": NO_REAL_GPU,
+    "HIP_VISIBLE_DEVICES": "",
+    "ROCR_VISIBLE_DEVICES": "",
+}
+_NOT_LOADED = (
+    "mldevices: no process of this command loaded the simulator, so it has tested nothing on a "
+    "GPU. Either none imported torch, or PYTHONPATH was replaced or ignored, as by "
+    "`env PYTHONPATH=src`, `python -I` or tox. Set PYTHONPATH before `mldevices sim`, and pass "
+    "it and _MLDEVICES_SIM on."
+)
 _SELF_TEST = """
 import torch
 layer = torch.nn.Linear(2, 1).cuda()
@@ -34,17 +45,25 @@ def run(command: list[str], gpus: int, memory: int, wants_report: bool) -> int:
         code = _wait_for(
             command, _environment(Settings(gpus, memory, wants_report, cache, results))
         )
-        if not os.listdir(results):
-            print("mldevices: nothing was put on a simulated GPU in this run.", file=sys.stderr)
+        if code == 0 and not was_loaded(results):
+            _say(_NOT_LOADED)
+            return 3
+        if not reports_in(results):
+            _say("mldevices: nothing was put on a simulated GPU in this run.")
         elif wants_report:
-            print(read_reports(results), file=sys.stderr)
+            _say(read_reports(results))
     return code
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):  # A closed stderr must not change the command's exit code.
+        os.write(2, f"{text}\n".encode(errors="replace"))
 
 
 def _environment(settings: Settings) -> dict[str, str]:
     paths = [str(Path(__file__).with_name("site")), *filter(None, [os.environ.get("PYTHONPATH")])]
     own = {"PYTHONPATH": os.pathsep.join(paths), **settings.variables()}
-    return {**os.environ, **dict.fromkeys(_MASKS, ""), **own}
+    return {**os.environ, **_MASKS, **own}
 
 
 def _prepare(cache: str) -> None:
@@ -69,9 +88,37 @@ def _prepare(cache: str) -> None:
     passed.touch()
 
 
+class _Witness:
+    """A process in our group. A signal that it gets too has reached the command as well.
+
+    It inherits the signals that are blocked, so that each stays pending until it is asked about.
+    """
+
+    _CODE = (
+        "import os, signal\n"
+        "while number := os.read(0, 1):\n"
+        "    os.write(1, b'y' if signal.sigtimedwait(list(number), 0.05) else b'n')"
+    )
+
+    def __init__(self) -> None:
+        command, pipe = [sys.executable, "-I", "-S", "-c", self._CODE], subprocess.PIPE
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0)
+
+    def has_got(self, number: int) -> bool:
+        assert self._process.stdin and self._process.stdout
+        with suppress(OSError):
+            self._process.stdin.write(bytes([number]))
+            return self._process.stdout.read(1) == b"y"
+        return False
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
 def _wait_for(command: list[str], environment: dict[str, str]) -> int:
     watched = {signal.SIGCHLD, *(getattr(signal, name) for name in _PASSED_ON)}
     before = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+    witness = _Witness()
     try:
         try:
             # Python ignores these two, and the command must not inherit that.
@@ -88,10 +135,12 @@ def _wait_for(command: list[str], environment: dict[str, str]) -> int:
             if ended:
                 return os.waitstatus_to_exitcode(status)
             got = signal.sigtimedwait(watched, 1)
-            # A terminal's signal has no sender, and has reached the command too.
-            if got and got.si_signo != signal.SIGCHLD and got.si_pid:
-                os.kill(child, got.si_signo)
+            if got and got.si_signo != signal.SIGCHLD:
+                went_to_the_group = witness.has_got(got.si_signo)
+                if not (went_to_the_group and os.getpgid(child) == os.getpgrp()):
+                    os.kill(child, got.si_signo)
     finally:
+        witness.close()
         while signal.sigtimedwait(watched, 0):
             pass
         signal.pthread_sigmask(signal.SIG_SETMASK, before)

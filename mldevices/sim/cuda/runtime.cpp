@@ -1,8 +1,8 @@
 // What torch takes only from C++ before a tensor can be on "cuda": a device guard, allocators,
-// generators and the CUDA hooks. build.py compiles it against the installed headers.
+// generators and the CUDA hooks. start.py compiles it against the installed headers.
 //
-// A GPU's memory is a CPU storage that is counted. Work is done when it is queued, so streams and
-// events only have identities and times.
+// A GPU's memory is a CPU storage that is counted. Work is done when it is queued. Only a copy to
+// the host that nobody waits for is held back, until a wait covers it.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
@@ -12,11 +12,15 @@
 #include <c10/core/impl/alloc_cpu.h>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <chrono>
 #include <cstring>
 #include <map>
+#include <memory>
+#include <set>
+#include <vector>
 #include <mutex>
 
 namespace {
@@ -34,6 +38,42 @@ DeviceIndex checked(DeviceIndex gpu) {
               "; mldevices sim --gpus N sets how many there are.");
   return gpu < 0 ? current_gpu : gpu;
 }
+
+// Copies to the host that are on their way. Their targets hold bytes of 0xFF, which is NaN or -1.
+
+struct Copy {
+  char* target;  // It is in pinned memory, which ends its copies before it is freed.
+  std::vector<char> values;
+
+  void deliver() {
+    std::copy(values.begin(), values.end(), target);
+    values = std::vector<char>();
+  }
+};
+using Copies = std::set<std::shared_ptr<Copy>>;
+// For each GPU and stream: the copies that are done once all its work so far is.
+auto& behind = *new std::map<std::pair<DeviceIndex, StreamId>, Copies>;
+auto& copies_lock = *new std::mutex;
+
+Copies& copies_of(const Stream& stream) { return behind[{stream.device_index(), stream.id()}]; }
+
+void deliver(Copies& copies) {
+  for (const auto& copy : std::exchange(copies, {})) copy->deliver();
+}
+
+void deliver_within(const char* begin, const char* end) {
+  Lock lock(copies_lock);
+  for (auto& [stream, copies] : behind)
+    std::erase_if(copies, [&](const auto& copy) {
+      if (copy->target < end && begin < copy->target + copy->values.size()) copy->deliver();
+      return copy->values.empty();
+    });
+}
+
+struct EventState {
+  double at;
+  Copies copies;
+};
 
 // Devices, streams and events.
 
@@ -72,23 +112,45 @@ struct Guard final : impl::DeviceGuardImplInterface {
     auto& id = current_streams[checked(next.device_index())];
     return stream(next.device(), std::exchange(id, next.id()));
   }
-  bool queryStream(const Stream&) const override { return true; }
-  void synchronizeStream(const Stream&) const override {}
-  void synchronizeDevice(const DeviceIndex) const override {}
+  // Whatever is asked about is done at once, so a query counts as a wait.
+  bool queryStream(const Stream& stream) const override {
+    synchronizeStream(stream);
+    return true;
+  }
+  void synchronizeStream(const Stream& stream) const override {
+    Lock lock(copies_lock);
+    deliver(copies_of(stream));
+  }
+  void synchronizeDevice(const DeviceIndex gpu) const override {
+    Lock lock(copies_lock);
+    for (auto& [stream, copies] : behind)
+      if (stream.first == checked(gpu)) deliver(copies);
+  }
 
-  void record(void** event, const Stream&, const DeviceIndex, const EventFlag) const override {
-    if (!*event) *event = new double;
-    *static_cast<double*>(*event) = milliseconds();
+  void record(void** event, const Stream& stream, const DeviceIndex, const EventFlag) const override {
+    Lock lock(copies_lock);
+    if (!*event) *event = new EventState;
+    *static_cast<EventState*>(*event) = {milliseconds(), copies_of(stream)};
   }
   void destroyEvent(void* event, const DeviceIndex) const noexcept override {
-    delete static_cast<double*>(event);
+    delete static_cast<EventState*>(event);
   }
   double elapsedTime(void* start, void* end, const DeviceIndex) const override {
-    return *static_cast<double*>(end) - *static_cast<double*>(start);
+    return static_cast<EventState*>(end)->at - static_cast<EventState*>(start)->at;
   }
-  void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
-  void synchronizeEvent(void*) const override {}
+  void block(void* event, const Stream& stream) const override {
+    Lock lock(copies_lock);
+    if (auto* state = static_cast<EventState*>(event))
+      copies_of(stream).insert(state->copies.begin(), state->copies.end());
+  }
+  bool queryEvent(void* event) const override {
+    synchronizeEvent(event);
+    return true;
+  }
+  void synchronizeEvent(void* event) const override {
+    Lock lock(copies_lock);
+    if (event) deliver(static_cast<EventState*>(event)->copies);
+  }
 };
 
 // Memory. The globals are never destroyed, since tensors may outlive them at exit.
@@ -174,7 +236,8 @@ auto& pinned_lock = *new std::mutex;
 struct PinnedAllocator final : Allocator {
   static void free(void* start) {
     Lock lock(pinned_lock);
-    pinned_sizes.erase(static_cast<char*>(start));
+    if (auto block = pinned_sizes.extract(static_cast<char*>(start)))
+      deliver_within(block.key(), block.key() + block.mapped());
     free_cpu(start);
   }
   DataPtr allocate(size_t size) override {
@@ -190,7 +253,7 @@ struct PinnedAllocator final : Allocator {
 auto& pinned_allocator = *new PinnedAllocator;
 
 // Random numbers. The state is a CPU generator's and then `MARK` zeros, so that neither takes the
-// other's, as on CUDA. sim/torch/generators.py relies on that form.
+// other's, as on CUDA. sim/torch/__init__.py relies on that form.
 
 constexpr int64_t MARK = 8;
 
@@ -241,7 +304,7 @@ struct Hooks final : at::CUDAHooksInterface {
   int getNumGPUs() const override { return gpu_count; }
   DeviceIndex getCurrentDevice() const override { return current_gpu; }
   DeviceIndex current_device() const override { return current_gpu; }
-  void deviceSynchronize(DeviceIndex) const override {}
+  void deviceSynchronize(DeviceIndex gpu) const override { Guard().synchronizeDevice(gpu); }
   std::string showConfig() const override { return "  - CUDA is simulated by mldevices\n"; }
   Allocator* getCUDADeviceAllocator() const override { return &gpu_allocator; }
   Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
@@ -306,6 +369,30 @@ void install(int gpus, int64_t bytes_each) {
 
 void set_default_generator(int gpu, GeneratorImpl* generator) {
   default_generators[gpu] = at::Generator(intrusive_ptr<GeneratorImpl>::reclaim_copy(generator));
+}
+
+// Take the values out of a dense, pinned tensor, until a wait covers the current stream of `gpu`.
+const char* hold_back(TensorImpl* host, int gpu) {
+  return reporting([&] {
+    size_t size = host->numel() * host->itemsize();
+    char* data = static_cast<char*>(host->mutable_data());
+    auto copy = std::make_shared<Copy>(Copy{data, {data, data + size}});
+    std::memset(data, 0xFF, size);
+    Lock lock(copies_lock);
+    copies_of(Guard().getStream(Device(kCUDA, gpu))).insert(std::move(copy));
+  });
+}
+
+// The GPU is to read or write `host`, which it does after the copies to it that were queued before.
+void deliver_to(TensorImpl* host) {
+  auto* begin = static_cast<const char*>(host->data());
+  int64_t reach = 1;
+  for (int64_t i = 0; i < host->dim(); i++) reach += (host->size(i) - 1) * host->stride(i);
+  deliver_within(begin, begin + reach * host->itemsize());
+}
+
+void wait_for_current_stream(int gpu) {
+  Guard().synchronizeStream(Guard().getStream(Device(kCUDA, gpu)));
 }
 
 int64_t highest_use(int gpu) { return usage[gpu].highest; }

@@ -12,7 +12,7 @@ from pathlib import Path
 from mldevices.devices.drivers.torch import DRIVER
 from mldevices.devices.hooks import when_imported
 from mldevices.errors import DeviceError, printable
-from mldevices.sim.cuda import settings
+from mldevices.sim.cuda import note_loaded, settings
 
 _SOURCE = Path(__file__).with_name("runtime.cpp")
 
@@ -26,12 +26,12 @@ def library_for(torch_folder: str, cache: str) -> Path:
         os.fsencode(torch) + _SOURCE.read_bytes() + (torch / "version.py").read_bytes()
     )
     library = Path(cache, f"{key.hexdigest()[:24]}.so")
-    if not library.exists():
+    if not _is_whole(library):
         try:
             library.parent.mkdir(parents=True, exist_ok=True)
             with library.with_suffix(".lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                if not library.exists():
+                if not _is_whole(library):
                     _compile(torch, library.with_suffix(".draft"))
                     library.with_suffix(".draft").replace(library)
         except OSError as error:
@@ -40,6 +40,11 @@ def library_for(torch_folder: str, cache: str) -> Path:
                 "XDG_CACHE_HOME chooses another folder."
             ) from error
     return library
+
+
+def _is_whole(library: Path) -> bool:
+    """A crash or a full disk can leave an empty file."""
+    return library.exists() and library.stat().st_size > 0
 
 
 def _compile(torch: Path, output: Path) -> None:
@@ -113,9 +118,13 @@ def load_runtime(torch_folder: str) -> None:
         ("highest_use", [number], size),
         ("adopt", [pointer, pointer, number], ctypes.c_char_p),
         ("expose", [pointer, pointer], ctypes.c_char_p),
+        ("hold_back", [pointer, number], ctypes.c_char_p),
+        ("deliver_to", [pointer], None),
+        ("wait_for_current_stream", [number], None),
         ("follow", [pointer, pointer], ctypes.c_char_p),
     ):
         function = getattr(runtime, name)
         function.argtypes, function.restype = arguments, result
-    runtime.install(given.visible_gpus(), given.memory)
+    runtime.install(len(given.visible_gpus()), given.memory)
+    note_loaded()
     _loaded.append(runtime)

@@ -50,9 +50,29 @@ class Gpu:
         """
         raise NotImplementedError
 
+    # A GPU whose copies are complete on return needs none of the next three.
+
+    def wait(self, device: torch.device) -> None:
+        """Have the host wait for the current stream of `device`."""
+
+    def before_using(self, host: Tensor) -> None:
+        """Finish the copies to a host tensor that the GPU is about to read or write."""
+
+    def arriving(self, host: Tensor, device: torch.device, is_new: bool) -> Tensor:
+        """Return the target of a copy from `device` that nothing has waited for."""
+        return host
+
     def face(self, x: Any) -> Any:
         is_here = isinstance(x, torch.Tensor) and not (x.is_cpu or x.is_meta)
         return self.expose(x) if is_here else x
+
+
+def counted(size: int) -> recorder.Allocation:
+    """Return what counts against the open blocks of `simulate`, for as long as it is kept."""
+    try:
+        return recorder.Allocation(size)
+    except MemoryError as error:
+        raise torch.OutOfMemoryError(*error.args) from None
 
 
 def with_flags_of(x: Tensor, host: Tensor) -> Tensor:

@@ -91,8 +91,13 @@ def run(gpu: Gpu, op: OpOverload, /, *args: object, **kwargs: object) -> Any:
         call.device = gpu.place(torch.device(gpu.type))
     for argument, value in call.on_host:
         rules.check_host_tensor(name, argument, value, call.device)
+        if value.dim():  # Unlike a scalar, it is uploaded, and the host waits for that.
+            gpu.wait(call.device)
     if name in rules.CHECKS:
+        waits = recorder.process.waits
         rules.check(name, dict(zip(named, args)) | kwargs, call.device)
+        if recorder.process.waits != waits:
+            gpu.wait(call.device)
 
     try:
         if generator:
@@ -175,14 +180,26 @@ def _note_copy(to_device: bool, x: Tensor, non_blocking: bool) -> None:
     recorder.note_transfer(to_device, x.numel() * x.itemsize)
 
 
-def _copy(gpu: Gpu, target: Tensor, source: Tensor | float, non_blocking: bool = False) -> Tensor:
-    if isinstance(source, torch.Tensor) and target.is_cpu != source.is_cpu and not target.is_meta:
-        _note_copy(source.is_cpu, target, non_blocking)
+def _copy(gpu: Gpu, target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+    crosses = isinstance(source, Tensor) and target.is_cpu != source.is_cpu and not target.is_meta
+    host, there = (target, source) if target.is_cpu else (source, target)
+    if crosses:
+        _before_copy(gpu, host, there.device, non_blocking)
+        _note_copy(host is source, target, non_blocking)
     face = gpu.face(target)
     face.copy_(gpu.face(source))
     if face is not target and target.layout != torch.strided:
         gpu.follow(target, face)
+    if crosses and non_blocking and target.is_cpu:
+        gpu.arriving(target, there.device, is_new=False)
     return target
+
+
+def _before_copy(gpu: Gpu, host: Tensor, device: torch.device, non_blocking: bool) -> None:
+    if device.type == gpu.type:
+        gpu.before_using(host)
+        if not non_blocking:
+            gpu.wait(device)
 
 
 def _to_copy(
@@ -194,8 +211,14 @@ def _to_copy(
     **options: object,
 ) -> Tensor:
     device = device or x.device
+    if x.is_cpu and device.type == gpu.type:
+        _before_copy(gpu, x, gpu.place(device), non_blocking)
     if device.type != gpu.type:
         result = aten._to_copy.default(gpu.face(x), device=device, **options)
+        if result.is_cpu and non_blocking:
+            result = gpu.arriving(result, x.device, is_new=True)
+        elif result.is_cpu:
+            gpu.wait(x.device)
     else:
         result = gpu.adopt(
             aten._to_copy.default(gpu.face(x), device=HOST, **options), gpu.place(device)

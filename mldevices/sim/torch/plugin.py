@@ -23,6 +23,7 @@ from mldevices.sim.torch import (
     MARK,
     Gpu,
     as_kernel,
+    counted,
     kernels,
     marked,
     on_kernel_of,
@@ -159,10 +160,7 @@ def _storage_over(memory: torch.UntypedStorage) -> torch.UntypedStorage:
     storage = _storage_at(memory.data_ptr(), torch.device("sim", 0), size)
     storage.memory = memory
     if recorder.recordings:
-        try:
-            storage.allocation = recorder.Allocation(size)
-        except MemoryError as error:
-            raise torch.OutOfMemoryError(*error.args) from None
+        storage.allocation = counted(size)
     return storage
 
 

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_NO_REAL_GPU = "GPU-00000000-mldevices"  # As in the package above.
 
 
 def _run(spec: Any) -> None:
@@ -48,6 +49,10 @@ class _Finder:
 if __name__ == "sitecustomize":
     if "_MLDEVICES_SIM" in os.environ:
         sys.meta_path.insert(0, _Finder())
+        # The driver gets a mask that hides real GPUs, and Python's code sees none, as is usual.
+        if os.environ.setdefault("CUDA_VISIBLE_DEVICES", _NO_REAL_GPU) == _NO_REAL_GPU:
+            del os.environ["CUDA_VISIBLE_DEVICES"]
+            os.putenv("CUDA_VISIBLE_DEVICES", _NO_REAL_GPU)
     _others = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
     _hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", _others)
     if _hidden:
