@@ -11,9 +11,11 @@ PYTEST := pytest -q -n 2 --dist worksteal
 on-simulated-cuda = $(1)/bin/mldevices sim --gpus 2 --memory 1GiB -- $(1)/bin/$(PYTEST) tests/sim_cuda tests/sim
 # The laws run with all their seeds in .venv. Other versions of a library get a sample.
 FEW_SEEDS := TEST_SEEDS=$(or $(TEST_SEEDS),8)
+# The table of dtypes is derived from the torch in .venv, and is held against that one.
+NO_SWEEP := --ignore tests/sim_cuda/test_dtypes.py
 # torch's samples of its modules test the simulator's kernels, which all simulated GPUs share.
 # One loss has half of the samples, so it runs only once.
-NO_MODULES := --ignore tests/sim/test_modules.py
+NO_MODULES := --ignore tests/sim/test_modules.py $(NO_SWEEP)
 QUICK_MODULES := -k "not LinearCrossEntropyLoss"
 
 .PHONY: demo test test-slow test-cuda test-ecosystem test-versions standin lint docs bench bench-standin gpu-check
@@ -53,7 +55,7 @@ test-versions: export TEST_REQUIRE = $(NEWER) pyopencl@opencl:0
 test-versions: $(NEWEST)/ready .venv-oldest/ready
 	$(FEW_SEEDS) $(NEWEST)/bin/$(PYTEST) --few-pairs="$(NEWER)" -m "not slow" $(CORE) $(ARGS)
 	TEST_SECOND_TORCH=1 $(NEWEST)/bin/$(PYTEST) tests/sim $(NO_MODULES) $(ARGS)
-	$(FEW_SEEDS) $(call on-simulated-cuda,$(NEWEST)) $(QUICK_MODULES)
+	$(FEW_SEEDS) $(call on-simulated-cuda,$(NEWEST)) $(QUICK_MODULES) $(NO_SWEEP)
 	$(FEW_SEEDS) .venv-oldest/bin/$(PYTEST) --few-pairs="$(OLDER)" -m "not slow" $(CORE) $(ARGS)
 
 lint: .venv/ready

@@ -59,7 +59,9 @@ def races(gpu: str = "sim") -> Iterator[Race]:
         gpu, "a step of ResNet-18", 0.91, _stepper, hf.ResNetForImageClassification(resnet), images
     )
     try:
-        gpt = hf.AutoModelForCausalLM.from_pretrained(GPT)
+        # With dropout the results would differ, as a GPU draws other numbers than the CPU.
+        no_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+        gpt = hf.AutoModelForCausalLM.from_pretrained(GPT, **no_dropout)
     except OSError:
         print(f"Skipping {GPT}, which could not be downloaded.", file=sys.stderr)
         return

@@ -1,5 +1,6 @@
 """The simulator's rules, beside torch's own tables and its real CUDA build."""
 
+import itertools
 import json
 import re
 import sys
@@ -42,7 +43,7 @@ def test_each_name_is_an_operator_and_only_unchecked_ones_take_host_tensors():
 
     known = operators()
     allowing = {*rules.HOST_SCALARS, *rules.ON_HOST}
-    assert {*rules.CHECKS, *allowing, *rules.IN_16_BITS_ONLY_ON_CUDA} <= known.keys()
+    assert {*rules.CHECKS, *allowing, *rules.ONLY_ON_CUDA} <= known.keys()
     # Unless the table says otherwise, torch checks all of a CUDA kernel's tensors.
     checked = [
         name
@@ -50,4 +51,12 @@ def test_each_name_is_an_operator_and_only_unchecked_ones_take_host_tensors():
         if all("device_check: NoCheck" not in text and "CUDA" in text for text in known[name])
     ]
     assert checked == []
-    assert not any("CUDA" in text for name in rules.NOT_ON_CUDA for text in known[name])
+
+
+def test_attention_gets_the_kernels_that_real_torch_would_choose():
+    script = (sys.executable, "-W", "ignore", ROOT / "tests" / "support" / "attention.py")
+    simulated = (sys.executable, "-m", "mldevices", "sim", "--", *script)
+    real = json.loads(succeed(*script))
+    ours = json.loads(succeed(*simulated, env={"LD_PRELOAD": "", "LD_LIBRARY_PATH": ""}))
+    assert {tuple(answers) for answers in real.values()} == {*itertools.product([0, 1], repeat=2)}
+    assert {case: real[case] for case in real if ours[case] != real[case]} == {}

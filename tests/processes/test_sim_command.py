@@ -129,3 +129,8 @@ def test_processes_that_start_together_compile_once(tmp_path):
     assert printed == ["cuda:0\n"] * 3 and Path("compiled").read_text() == "\n"
     next(tmp_path.glob("cache/mldevices/*.so")).write_bytes(b"")  # As after a crash.
     assert succeed(*SIM, *PYTHON, code, env=env) == "cuda:0\n"
+
+
+def test_memory_that_is_never_touched_is_not_taken_from_the_host():
+    code = "import torch; x = torch.empty(1 << 38, device='cuda'); print(x[-1].fill_(7).item())"
+    assert succeed(*SIM, "--memory", "2TiB", *PYTHON, code) == "7.0\n"

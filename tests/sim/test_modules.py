@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -18,7 +19,11 @@ def results(info, device):
         made = sample.constructor_input
         module = info.module_cls(*made.args, **made.kwargs).to(device, torch.float64)
         args, kwargs = device((given.args, given.kwargs))
-        torch.manual_seed(0)  # A lazy layer draws its weights on the device.
+        if isinstance(module, LazyModuleMixin):  # It draws its weights from the device's generator.
+            module(*args, **kwargs)
+            torch.manual_seed(0)
+            for weight in module.parameters():
+                weight.detach().copy_(torch.rand(weight.shape))
         outputs = [x for x in tree_leaves(module(*args, **kwargs)) if torch.is_tensor(x)]
         inputs = [*tree_leaves((args, kwargs)), *module.parameters()]
         inputs = [x for x in inputs if torch.is_tensor(x) and x.requires_grad]

@@ -49,3 +49,13 @@ def test_a_users_backend_sees_each_recompile():
 def test_a_mix_of_devices_is_still_refused():
     with pytest.raises(Exception, match=r"(?i)same device|different devices"):
         torch.compile(torch.add)(torch.ones(2, device="cuda"), torch.ones(2))
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("decompose", [torch.linalg.svd, torch.linalg.eig])
+def test_a_view_of_a_result_that_cuda_lays_out_otherwise(backend, decompose):
+    def flat(x):
+        return decompose(x)[-1].flatten().abs()
+
+    x = torch.rand(2, 3, 3, device="cuda")
+    torch.testing.assert_close(torch.compile(flat, fullgraph=True, backend=backend)(x), flat(x))

@@ -140,6 +140,18 @@ def fsdp2_trains_to_the_cpus_numbers(rank):
 
 
 @case
+def fsdp2_starts_from_the_meta_device(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    with torch.device("meta"):
+        layer = nn.Linear(4, 8)
+    torch.manual_seed(0)
+    fully_shard(layer).to_empty(device="cuda").reset_parameters()
+    first, second = layer.weight.full_tensor().chunk(2)
+    assert first.abs().max() <= 0.5 and not first.equal(second)
+
+
+@case
 def tensor_parallelism_trains_to_the_cpus_numbers(rank):
     from torch.distributed.tensor import parallel
 

@@ -11,6 +11,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from ctypes import PyDLL
+from functools import wraps
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -29,7 +30,7 @@ _COUNT = len(_SETTINGS.visible_gpus())
 _started_in: list[int] = []
 
 _DOING_NOTHING = """_cuda_emptyCache _cuda_ipc_collect _cuda_sleep _cuda_clearCublasWorkspaces
-    _cuda_setMemoryFraction _host_emptyCache _accelerator_emptyHostCache
+    _cuda_set_cudnn_benchmark_limit _host_emptyCache _accelerator_emptyHostCache
     _cuda_resetPeakHostMemoryStats _cuda_resetAccumulatedHostMemoryStats
     _set_cached_tensors_enabled"""
 # By name: what needs it.
@@ -41,6 +42,10 @@ _LACKING = {
     "_cuda_getCurrentBlasHandle": "cuBLAS",
     "_cuda_getStreamFromExternal": "streams of other libraries",
     "_cuda_cudaCachingAllocator_raw_alloc": "raw allocations",
+    "_cuda_getCurrentSolverHandle": "cuSOLVER",
+    "_cuda_cudaCachingAllocator_enable": "allocator without a cache",
+    "_cuda_changeCurrentAllocator": "pluggable allocators",
+    "_cuda_cudaCachingAllocator_raw_delete": "raw allocations",
     "_cuda_customAllocator": "pluggable allocators",
     "_cuda_jiterator_compile_and_launch_kernel": "kernels that are written in CUDA",
 }
@@ -223,7 +228,16 @@ def install(runtime: PyDLL) -> None:
     marks = ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
     names = {
         "_has_cuda": True,
-        "_has_cudnn": False,
+        "_has_cudnn": True,
+        "_cudnn": SimpleNamespace(
+            is_cuda=True,
+            getVersionInt=lambda: 91500,
+            getRuntimeVersion=lambda: (9, 15, 0),
+            getCompileVersion=lambda: (9, 15, 0),
+        ),
+        "_cuda_get_cudnn_benchmark_limit": lambda: 10,
+        "_cuda_setMemoryFraction": lambda fraction, gpu: runtime.set_fraction(gpu, fraction),
+        "_cuda_getMemoryFraction": lambda gpu: runtime.get_fraction(gpu),
         "_cuda_init": start,
         "_cuda_isInBadFork": is_in_bad_fork,
         "_cuda_getDeviceCount": lambda: _COUNT,
@@ -258,7 +272,9 @@ def install(runtime: PyDLL) -> None:
             cudaMemGetInfo=lambda gpu: _C._accelerator_getMemoryInfo(gpu),
             cudaProfilerStart=lambda: 0,
             cudaProfilerStop=lambda: 0,
-            cudaError=SimpleNamespace(success=0),
+            cudaError=type("cudaError", (int,), {"success": 0}),
+            cudaGetErrorString=lambda code: f"CUDA error {code}",
+            cudaHostRegister=lacking("pinning of memory in place"),
         ),
         "_nvtx": SimpleNamespace(**{name: lambda *args: 0 for name in marks}),
         "_CUDAGraph": type("_CUDAGraph", (), {"__new__": lacking("CUDA graphs")}),
@@ -278,12 +294,49 @@ def patch_python() -> None:
         torch.version.cuda = "13.0"  # Code parses it once CUDA is available.
         for name in "Float Double Half BFloat16 Byte Char Short Int Long Bool".split():  # noqa: SIM905
             setattr(torch.cuda, f"{name}Tensor", _OldType.like(f"{name}Tensor"))
+    torch.set_default_tensor_type = _with_cudas_types(torch.set_default_tensor_type)
+    _profile_only_the_host(torch.autograd.profiler.profile)
     torch.cuda._device_count_nvml = lambda: -1  # It means that NVML doesn't know.
+    torch.cuda._get_pynvml_handler = lacking("sensors, and no other figures of NVML")
+    torch.cuda.list_gpu_processes = torch.cuda.memory.list_gpu_processes = lacking("NVML")
+    for name in {"MemPool", "GreenContext", "LocalizedAllocator"} & set(vars(torch.cuda)):
+        getattr(torch.cuda, name).__new__ = lacking(name)
     torch.cuda.nccl.is_available = lambda tensors: False
     torch.UntypedStorage._share_cuda_ = lacking("sharing of tensors between processes")
     when_imported("torch._inductor.compile_fx", _replace_inductor)
     when_imported("torch.utils.cpp_extension", _refuse_extensions)
     when_imported("triton.runtime.jit", _refuse_triton)
+
+
+def _profile_only_the_host(profile: Any) -> None:
+    """There are no kernels to time, and torch would complain of that at each operator."""
+    start = profile.__init__
+
+    @wraps(start)
+    def start_on_host(self: Any, *args: object, **kwargs: object) -> None:
+        start(self, *args, **{**kwargs, "use_cpu": True})
+        activities = torch.profiler.ProfilerActivity
+        if getattr(self, "use_device", None) == "cuda":
+            self.profiler_kind = torch.autograd.ProfilerState.KINETO
+            self.kineto_activities = self.kineto_activities - {activities.CUDA}
+
+    profile.__init__ = start_on_host
+
+
+def _with_cudas_types(set_type: Callable[[object], None]) -> Callable[[object], None]:
+    is_on_cuda = False
+
+    @wraps(set_type)
+    def set_default_tensor_type(cls: Any) -> None:
+        nonlocal is_on_cuda
+        name = cls if isinstance(cls, str) else cls.__name__
+        is_cudas = name.startswith("torch.cuda.") or getattr(cls, "is_cuda", False) is True
+        set_type(f"torch.{name.rpartition('.')[2]}" if is_cudas else cls)
+        if is_cudas or is_on_cuda:
+            torch.set_default_device("cuda" if is_cudas else None)
+        is_on_cuda = is_cudas
+
+    return set_default_tensor_type
 
 
 class _OldType(type):
@@ -304,13 +357,22 @@ class _OldType(type):
 
 def _replace_inductor() -> None:
     """Dynamo and AOTAutograd trace as they always do. The graphs that they give run eagerly."""
-    from torch._dynamo.backends.debugging import aot_eager
+    from torch._dynamo.backends.debugging import aot_eager, boxed_nop
     from torch._inductor.virtualized import V
+
+    def as_it_is(graph: Any, inputs: object) -> object:
+        # The trace has CUDA's strides, and the CPU's kernels may give others.
+        aten = torch.ops.aten
+        for node in graph.graph.nodes:
+            if node.target in (aten.view.default, aten._unsafe_view.default):
+                node.target = aten.reshape.default
+        graph.recompile()
+        return boxed_nop(graph, inputs)
 
     def compile_fx(graph: object, inputs: object, *args: object, **options: object) -> object:
         if V.aot_compilation is True:
             lacking("AOTInductor")()
-        return aot_eager(graph, inputs)
+        return aot_eager(graph, inputs, fw_compiler=as_it_is, bw_compiler=as_it_is)
 
     inductor: Any = sys.modules["torch._inductor.compile_fx"]
     inductor.compile_fx = compile_fx

@@ -1,16 +1,22 @@
 """Tensors on CUDA's own dispatch keys, over the CPU's memory, and their kernels."""
 
+import hashlib
+import math
 import os
+import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from ctypes import PyDLL
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from mldevices.adaptors.transfer.host import is_dense
 from mldevices.sim import recorder
-from mldevices.sim.cuda import bindings, start_report
+from mldevices.sim.cuda import bindings, libraries, start_report
 from mldevices.sim.torch import (
     Gpu,
     as_kernel,
@@ -27,6 +33,8 @@ from mldevices.sim.torch.kernels import has_kernel
 from mldevices.sim.torch.registration import implement, on_the_cpu, with_kernel
 
 aten = torch.ops.aten
+_LAZY = 1 << 30
+_drawing = threading.Lock()
 _BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 
 
@@ -111,6 +119,24 @@ class Cuda(Gpu):
     def generator(self, given: torch.Generator | None, device: torch.device) -> torch.Generator:
         return given or torch.cuda.default_generators[device.index]
 
+    def drawing(self, generator: torch.Generator) -> AbstractContextManager[torch.Generator]:
+        """Each draw has a stream of its own, so one seed gives other numbers than on the CPU."""
+        with _drawing:
+            offset = generator.get_offset()
+            generator.set_offset(offset + 4)
+        digest = hashlib.blake2b(f"{generator.initial_seed()} {offset}".encode(), digest_size=4)
+        return nullcontext(torch._C.Generator().manual_seed(int.from_bytes(digest.digest())))
+
+    def empty(self, size: list[int], *args: object, **options: Any) -> Tensor:
+        """A GPU may have more memory than the host, and a program may take it and not touch it."""
+        dtype = options.get("dtype") or torch.get_default_dtype()
+        nbytes = math.prod(size) * dtype.itemsize
+        if nbytes < _LAZY or options.get("memory_format") not in (None, torch.contiguous_format):
+            return kernels.run(self, aten.empty.memory_format, size, *args, **options)
+        host = torch.empty(0, dtype=dtype, device="cpu")
+        _check(self._runtime.reserve(host._cdata, nbytes))
+        return self.adopt(host.resize_(size), self.place(options["device"]))
+
 
 def _parts(x: Tensor) -> list[Tensor]:
     if x.is_sparse:
@@ -129,6 +155,31 @@ def _assemble(like: Tensor, parts: list[Tensor]) -> Tensor:
         )
     with torch.cuda.device_of(parts[0]):
         return aten._sparse_compressed_tensor_unsafe(*parts, like.shape, **options)
+
+
+def _nansum(x: Tensor, *args: object, **options: object) -> Tensor:
+    """The CPU's takes no complex numbers."""
+    return aten.sum.dim_IntList(x.masked_fill(x.isnan(), 0), *args or [None], **options)
+
+
+def _with_vectors_by_rows(gpu: Cuda, op: OpOverload, *args: object, **options: object) -> object:
+    """cuSOLVER lays the last result out by rows, and a compiled graph takes views of it."""
+    *others, vectors = kernels.run(gpu, op, *args, **options)
+    return (*others, vectors.contiguous())
+
+
+def _product(name: str, *args: Any, out: Tensor | None = None, **factors: object) -> Tensor:
+    """A matrix product with `out_dtype`, which only CUDA has."""
+    *tensors, dtype = args
+    first, second = (x.dtype for x in tensors[-2:])
+    is_widened = dtype == torch.float32 and first in (torch.float16, torch.bfloat16)
+    if first != second or not (dtype == first or is_widened):
+        raise RuntimeError(
+            f"{name}: the matrices must have one dtype, and out_dtype must be the same, or float32 "
+            "for float16 and bfloat16."
+        )
+    result: Tensor = getattr(torch, name)(*(x.to(dtype) for x in tensors), **factors)
+    return result if out is None else out.resize_(result.shape).copy_(result)
 
 
 # The kernels of `SyncBatchNorm`, which only CUDA has. Channels are on the second axis.
@@ -234,6 +285,15 @@ def install(runtime: PyDLL) -> None:
         for layout in ("Sparse", "SparseCsr"):
             _register_sparse(gpu, layout)
         _replace_the_rest(gpu, set(with_kernel("CUDA")) - done)
+        implement("aten::empty.memory_format", partial(as_kernel, gpu.empty), "CUDA")
+        implement("aten::nansum", partial(as_kernel, _nansum), "CUDA")
+        for op in (aten._linalg_svd.default, aten.linalg_eig.default):
+            implement(op.name(), partial(as_kernel, _with_vectors_by_rows, gpu, op), "CUDA")
+        for name in ("mm", "bmm", "addmm", "baddbmm"):
+            for overload in {"dtype", "dtype_out"} & set(getattr(aten, name).overloads()):
+                product = partial(as_kernel, partial(_product, name))
+                implement(f"aten::{name}.{overload}", product, "CUDA")
+        libraries.install(gpu)
         for name, kernel in _BATCH_NORM.items():
             implement(name, partial(as_kernel, kernel), "CUDA")
         for key in ("QuantizedCUDA", "NestedTensorCUDA"):

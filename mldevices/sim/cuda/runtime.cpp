@@ -10,6 +10,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <sys/mman.h>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include <algorithm>
@@ -157,6 +158,7 @@ struct Guard final : impl::DeviceGuardImplInterface {
 
 struct Usage {
   CachingDeviceAllocator::DeviceStats stats;
+  double fraction = 1;  // Of the capacity, this process may use so much.
   int64_t highest = 0;  // Unlike the peak in `stats`, this is never reset.
 
   auto figures() {
@@ -178,7 +180,7 @@ struct Block {
       : host(std::move(memory)), gpu(index), size((host.nbytes() + 511) / 512 * 512) {
     Lock lock(usage_lock);
     Usage& now = usage[gpu];
-    if (now.used() + size - freed > capacity) {
+    if (now.used() + size - freed > capacity * now.fraction) {
       now.stats.num_ooms++;
       TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ",
                        CachingAllocator::format_size(size), ". GPU ", int(gpu),
@@ -252,43 +254,41 @@ struct PinnedAllocator final : Allocator {
 };
 auto& pinned_allocator = *new PinnedAllocator;
 
-// Random numbers. The state is a CPU generator's and then `MARK` zeros, so that neither takes the
-// other's, as on CUDA. sim/torch/__init__.py relies on that form.
-
-constexpr int64_t MARK = 8;
-
-at::TensorBase bytes_from(const TensorImpl& source, int64_t size) {
-  at::TensorBase bytes = at::detail::empty_cpu({size}, kByte);
-  std::memset(bytes.mutable_data_ptr(), 0, size);
-  std::memcpy(bytes.mutable_data_ptr(), source.data(), std::min(size, source.numel()));
-  return bytes;
-}
-
+// Random numbers. As on CUDA, the state is a seed and an offset. kernels.py draws from them.
 struct GpuGenerator final : GeneratorImpl {
-  at::CPUGeneratorImpl host;
-  uint64_t offset = 0;
+  struct {
+    uint64_t seed = default_rng_seed_val, offset = 0;
+  } state;
 
   // With the CPU's key, a call on the host reaches the CPU's kernel, which refuses this device.
   explicit GpuGenerator(DeviceIndex gpu)
       : GeneratorImpl(Device(kCUDA, gpu), DispatchKeySet(DispatchKey::CPU)) {}
-  void set_current_seed(uint64_t seed) override { host.set_current_seed(seed); }
-  uint64_t current_seed() const override { return host.current_seed(); }
-  uint64_t seed() override { return host.seed(); }
-  void set_offset(uint64_t next) override { offset = next; }
-  uint64_t get_offset() const override { return offset; }
-  intrusive_ptr<TensorImpl> get_state() const override {
-    auto state = host.get_state();
-    return bytes_from(*state, state->numel() + MARK).getIntrusivePtr();
+  void set_current_seed(uint64_t seed) override { state = {seed, 0}; }
+  uint64_t current_seed() const override { return state.seed; }
+  uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom(true));
+    return state.seed;
   }
-  void set_state(const TensorImpl& state) override {
-    at::detail::check_rng_state(state);
-    static const int64_t size = host.get_state()->numel();
-    TORCH_CHECK(state.numel() == size + MARK, "RNG state is wrong size for a generator on cuda");
-    host.set_state(*bytes_from(state, size).unsafeGetTensorImpl());
+  void set_offset(uint64_t next) override {
+    TORCH_CHECK(next % 4 == 0, "offset must be a multiple of 4");
+    state.offset = next;
+  }
+  uint64_t get_offset() const override { return state.offset; }
+
+  intrusive_ptr<TensorImpl> get_state() const override {
+    at::TensorBase bytes = at::detail::empty_cpu({sizeof state}, kByte);
+    std::memcpy(bytes.mutable_data_ptr(), &state, sizeof state);
+    return bytes.getIntrusivePtr();
+  }
+  void set_state(const TensorImpl& bytes) override {
+    at::detail::check_rng_state(bytes);
+    TORCH_CHECK(bytes.numel() == 16 || bytes.numel() == 8, "RNG state is wrong size");
+    state.offset = 0;
+    std::memcpy(&state, bytes.data(), bytes.numel());
   }
   GeneratorImpl* clone_impl() const override {
     auto* twin = new GpuGenerator(device_.index());
-    twin->set_state(*get_state());
+    twin->state = state;
     return twin;
   }
 };
@@ -393,6 +393,23 @@ void deliver_to(TensorImpl* host) {
 
 void wait_for_current_stream(int gpu) {
   Guard().synchronizeStream(Guard().getStream(Device(kCUDA, gpu)));
+}
+
+void set_fraction(int gpu, double fraction) { usage[gpu].fraction = fraction; }
+
+double get_fraction(int gpu) { return usage[gpu].fraction; }
+
+// Give a new, empty CPU tensor `size` bytes that the host provides only as they are touched.
+const char* reserve(TensorImpl* blank, int64_t size) {
+  return reporting([&] {
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+    TORCH_CHECK(start != MAP_FAILED, "CUDA out of memory. The host can't map ", size, " bytes.");
+    auto unmap = [size](void* start) { munmap(start, size); };
+    DataPtr data = InefficientStdFunctionContext::makeDataPtr(start, unmap, kCPU);
+    blank->set_storage_keep_dtype(Storage(Storage::use_byte_size_t(), size, std::move(data),
+                                          GetCPUAllocator(), /*resizable=*/true));
+  });
 }
 
 int64_t highest_use(int gpu) { return usage[gpu].highest; }

@@ -5,7 +5,7 @@ This module has what the kernels ask of each kind of GPU, and how a kernel is ca
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -61,6 +61,10 @@ class Gpu:
     def arriving(self, host: Tensor, device: torch.device, is_new: bool) -> Tensor:
         """Return the target of a copy from `device` that nothing has waited for."""
         return host
+
+    def drawing(self, generator: torch.Generator) -> AbstractContextManager[torch.Generator]:
+        """Give a CPU generator that draws for the GPU's, as the CPU's kernels take no other."""
+        return drawing_on_host(generator)
 
     def face(self, x: Any) -> Any:
         is_here = isinstance(x, torch.Tensor) and not (x.is_cpu or x.is_meta)
@@ -118,7 +122,8 @@ def on_kernel_of(key: str, op: OpOverload, /, *args: object, **kwargs: object) -
     return op._handle.redispatch_boxed(keys, *args, **kwargs)
 
 
-# A GPU generator's state is a CPU generator's and this many bytes, so the two can't be mixed up.
+# The state of the `sim` device's generator is a CPU generator's and this many bytes, so the two
+# can't be mixed up.
 MARK = 8
 _drawing = threading.RLock()
 
@@ -129,7 +134,6 @@ def marked(state: Tensor) -> Tensor:
 
 @contextmanager
 def drawing_on_host(generator: torch.Generator) -> Iterator[torch.Generator]:
-    """Give a CPU generator that draws for a GPU's, as the CPU's kernels take no other."""
     host = torch._C.Generator()
     with _drawing:
         host.set_state(generator.get_state()[:-MARK])

@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mldevices.sim import recorder
-from mldevices.sim.torch import HOST, Gpu, drawing_on_host, on_kernel_of, rules
+from mldevices.sim.torch import HOST, Gpu, on_kernel_of, rules
 
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.chalf: torch.cfloat}
@@ -117,7 +117,7 @@ def _draw(
     given = args[position] if position < len(args) else kwargs.get(name)
     generator = call.gpu.generator(given, call.device)
     rules.check_generator(call.name, generator, call.device)
-    with nullcontext() if generator is None else drawing_on_host(generator) as host:
+    with nullcontext() if generator is None else call.gpu.drawing(generator) as host:
         if position < len(args):
             args[position] = host
         else:
@@ -126,11 +126,12 @@ def _draw(
 
 
 def _compute(call: _Call, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> object:
-    if call.name in rules.IN_16_BITS_ONLY_ON_CUDA and getattr(args[0], "dtype", None) in _WIDER:
-        return _in_32_bits(op, args, kwargs)
     try:
         return op._op(*args, **kwargs)
     except RuntimeError as error:
+        first = next((x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)), None)
+        if first is not None and first.dtype in rules.ONLY_ON_CUDA.get(call.name, ()):
+            return _in_wider_types(op, args, kwargs)
         if "Expected a value of type 'Tensor'" in str(error):  # torch has unwrapped a number.
             return op.overloadpacket(*args, **kwargs)
         if "Error code 12 (" in str(error):
@@ -156,16 +157,29 @@ def widened(x: Tensor) -> Tensor:
     return x.to(_WIDER.get(x.dtype, x.dtype))
 
 
-def _in_32_bits(op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> object:
-    wide_args, wide_kwargs = tree_map_only(Tensor, widened, (args, kwargs))
-    pairs = zip(tree_leaves((wide_args, wide_kwargs)), tree_leaves((args, kwargs)))
-    originals = {id(wide): x for wide, x in pairs if isinstance(x, Tensor)}
+def _in_wider_types(op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> object:
+    """Compute what the CPU lacks in the dtype of the first tensor, and narrow the result."""
+    dtype = next(x.dtype for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor))
+    is_exact = not (dtype.is_floating_point or dtype.is_complex)
+    wider = {dtype: torch.uint8 if dtype == torch.bool else torch.float64} if is_exact else _WIDER
+    # By the id of each wide tensor: that, and the tensor that it was made from.
+    originals: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def widen(x: Any) -> object:
+        if isinstance(x, torch.dtype):
+            return wider.get(x, x)
+        wide = x.to(wider.get(x.dtype, x.dtype))
+        originals[id(wide)] = wide, x
+        return wide
 
     def back(result: Tensor) -> Tensor:
         if id(result) in originals:  # It was written to.
-            return originals[id(result)].resize_(result.shape).copy_(result)
-        return narrowed(args[0].dtype, result)
+            return originals[id(result)][1].resize_(result.shape).copy_(result)
+        if is_exact:
+            return result.to(dtype) if result.dtype == wider[dtype] else result
+        return narrowed(dtype, result)
 
+    wide_args, wide_kwargs = tree_map_only((Tensor, torch.dtype), widen, (args, kwargs))
     return tree_map_only(Tensor, back, op._op(*wide_args, **wide_kwargs))
 
 
@@ -324,7 +338,7 @@ def _gru(
     return (state - new) * torch.sigmoid(own[1] + hidden[1]) + new, new
 
 
-def _attention(
+def attention(
     gpu: Gpu,
     query: Tensor,
     key: Tensor,
@@ -350,6 +364,7 @@ def _attention(
     # CUDA has no fused kernel for float64, and so can differentiate that twice.
     if (
         is_plain
+        and torch.backends.cuda.math_sdp_enabled()  # Without it, the CPU's choice may raise.
         and query.dtype != torch.float64
         and not torch._C._are_functorch_transforms_active()
     ):
@@ -366,5 +381,5 @@ def _attention(
 FUSED: dict[str, Callable[..., object]] = {
     "aten::_thnn_fused_lstm_cell": _lstm,
     "aten::_thnn_fused_gru_cell": _gru,
-    "aten::scaled_dot_product_attention": _attention,
+    "aten::scaled_dot_product_attention": attention,
 }

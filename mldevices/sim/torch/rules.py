@@ -4,8 +4,10 @@ In the tables, an operator's name has no overload and no final "_". `make test-c
 against torch's own tables, and against its real CUDA build.
 """
 
+import json
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -49,22 +51,20 @@ HOST_SCALARS = _arguments("""
 """)
 # The inputs that may be on the host, whatever their shape.
 ON_HOST = _arguments("p: bernoulli")
-# Operators with a CPU kernel, and none for CUDA.
-NOT_ON_CUDA = _names(
-    "histogram _histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors"
+# The dtypes for which CUDA and the CPU differ. tests/support/dtypes.py derives them from torch.
+DTYPES = Path(__file__).with_name("dtypes.json")
+LACKING, ONLY_ON_CUDA = (
+    {name: {getattr(torch, dtype) for dtype in text.split()} for name, text in table.items()}
+    for table in json.loads(DTYPES.read_text(encoding="utf-8")).values()
 )
-MATRIX_PRODUCTS = _names("mm addmm bmm baddbmm addbmm addmv dot vdot")
-# Other operators that take integers on the CPU, and not on CUDA.
-ONLY_FLOATS = _names(
-    "avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices convolution"
-)
-# Operators that the CPU lacks in 16 bits. They are computed in 32.
-IN_16_BITS_ONLY_ON_CUDA = _names("""
-    avg_pool3d avg_pool3d_backward _fft_r2c _fft_c2r _fft_c2c _upsample_bilinear2d_aa
-    _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward
-    multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward
-    multilabel_margin_loss_backward
-""")
+for _dtypes in LACKING.values():
+    if torch.int64 in _dtypes:  # For some operators, torch lists only this one of the CPU's.
+        _dtypes |= {torch.int32, torch.int16, torch.int8, torch.uint8}
+# torch's samples never get as far as these.
+for _name in ("_histogramdd_from_bin_cts", "_histogramdd_from_bin_tensors"):
+    LACKING[_name] = LACKING["histogram"]
+for _name in ("_upsample_bicubic2d_aa", "_upsample_bicubic2d_aa_backward"):
+    ONLY_ON_CUDA[_name] = {torch.float16, torch.bfloat16}
 # Operators that `torch.use_deterministic_algorithms(True)` bars on CUDA alone.
 NONDETERMINISTIC = _names("""
     avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
@@ -150,19 +150,29 @@ def _waits_for_a_mask(name: str, given: Given, device: torch.device) -> None:
             recorder.note_wait("indexing by a mask")
 
 
-def _is_lacking(name: str, given: Given, device: torch.device) -> None:
-    raise NotImplementedError(
-        f"{name} is not implemented on {device}, as on CUDA, though it is on cpu. "
-        "Call .cpu() first."
-    )
-
-
-def _needs_floats(name: str, given: Given, device: torch.device) -> None:
-    x = next(iter(given.values()))
-    if not (x.is_floating_point() or x.is_complex()):
+def _needs_another_dtype(name: str, given: Given, device: torch.device) -> None:
+    dtype = next((x.dtype for x in given.values() if isinstance(x, torch.Tensor)), None)
+    if dtype in LACKING.get(name, ()):
         raise NotImplementedError(
-            f"{name} is not implemented for {x.dtype} on {device}, as on CUDA, though it is on "
-            "cpu. Cast to a float type."
+            f"{name} is not implemented for {dtype} on {device}, as on CUDA, though it is on "
+            "cpu. Cast to another dtype, or call .cpu() first."
+        )
+
+
+def _reduces_no_booleans(name: str, given: Given, device: torch.device) -> None:
+    if given["self"].dtype == torch.bool and given["reduce"] in ("prod", "amin", "amax"):
+        raise NotImplementedError(f"{name} is not implemented for bool on {device}, as on CUDA.")
+
+
+def _needs_a_newer_gpu(name: str, given: Given, device: torch.device) -> None:
+    raise RuntimeError(f"{name} needs a compute capability of 8.9 or more, and {device} has 8.0.")
+
+
+def _has_one_driver(name: str, given: Given, device: torch.device) -> None:
+    if given.get("driver") not in (None, "gels"):
+        raise RuntimeError(
+            f"torch.linalg.lstsq: `driver` other than `gels` is not supported on {device}, as on "
+            "CUDA."
         )
 
 
@@ -212,8 +222,10 @@ def _is_nondeterministic(name: str, given: Given, device: torch.device) -> None:
 _WAITING = (_waits, _waits_for_its_size, _waits_for_a_mask)
 CHECKS: dict[str, list[Callable[[str, Given, torch.device], None]]] = {}
 for _rule, _operators in (
-    (_is_lacking, NOT_ON_CUDA),
-    (_needs_floats, MATRIX_PRODUCTS | ONLY_FLOATS),
+    (_needs_another_dtype, LACKING),
+    (_reduces_no_booleans, ("scatter_reduce",)),
+    (_needs_a_newer_gpu, ("_scaled_mm", "_scaled_mm_v2")),
+    (_has_one_driver, ("linalg_lstsq",)),
     (_needs_one_dtype, ("native_layer_norm", "native_group_norm")),
     (_needs_powers_of_two, ("_fft_r2c", "_fft_c2r", "_fft_c2c")),
     (_is_nondeterministic, (*NONDETERMINISTIC, *_NONDETERMINISTIC_IF)),
