@@ -7,6 +7,7 @@ import platform
 from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
+from textwrap import fill
 from typing import Any
 
 from benchmarks.harness import Row
@@ -79,8 +80,8 @@ def chart(races: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = races[::-1]
-    labels = [f"{row['work']} vs {row['peer']}" for row in rows]
-    figure = Figure(figsize=(10, 0.25 * len(rows) + 1), layout="constrained")
+    labels = [fill(f"{row['work']} vs {row['peer']}", 64) for row in rows]
+    figure = Figure(figsize=(10, 0.35 * len(rows) + 1), layout="constrained")
     axes = figure.subplots()
     colours = ["#2a7ab0" if row["ratio"] >= 1 else "#d98032" for row in rows]
     axes.barh(labels, [row["ratio"] - 1 for row in rows], left=1, color=colours)
