@@ -4,7 +4,6 @@ import hashlib
 import math
 import os
 import threading
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from ctypes import PyDLL
 from functools import partial
@@ -12,11 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from mldevices.adaptors.transfer.host import is_dense
 from mldevices.sim import recorder
-from mldevices.sim.cuda import bindings, libraries, start_report
+from mldevices.sim.cuda import bindings, cuda_only, libraries, start_report
 from mldevices.sim.torch import (
     Gpu,
     as_kernel,
@@ -157,113 +155,6 @@ def _assemble(like: Tensor, parts: list[Tensor]) -> Tensor:
         return aten._sparse_compressed_tensor_unsafe(*parts, like.shape, **options)
 
 
-def _nansum(x: Tensor, *args: object, **options: object) -> Tensor:
-    """The CPU's takes no complex numbers."""
-    return aten.sum.dim_IntList(x.masked_fill(x.isnan(), 0), *args or [None], **options)
-
-
-def _with_vectors_by_rows(gpu: Cuda, op: OpOverload, *args: object, **options: object) -> object:
-    """cuSOLVER lays the last result out by rows, and a compiled graph takes views of it."""
-    *others, vectors = kernels.run(gpu, op, *args, **options)
-    return (*others, vectors.contiguous())
-
-
-def _product(name: str, *args: Any, out: Tensor | None = None, **factors: object) -> Tensor:
-    """A matrix product with `out_dtype`, which only CUDA has."""
-    *tensors, dtype = args
-    first, second = (x.dtype for x in tensors[-2:])
-    is_widened = dtype == torch.float32 and first in (torch.float16, torch.bfloat16)
-    if first != second or not (dtype == first or is_widened):
-        raise RuntimeError(
-            f"{name}: the matrices must have one dtype, and out_dtype must be the same, or float32 "
-            "for float16 and bfloat16."
-        )
-    result: Tensor = getattr(torch, name)(*(x.to(dtype) for x in tensors), **factors)
-    return result if out is None else out.resize_(result.shape).copy_(result)
-
-
-# The kernels of `SyncBatchNorm`, which only CUDA has. Channels are on the second axis.
-
-
-def _other_axes(x: Tensor) -> list[int]:
-    return [0, *range(2, x.dim())]
-
-
-def _along(x: Tensor, by_channel: Tensor) -> Tensor:
-    return by_channel.view(-1, *[1] * (x.dim() - 2))
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x if x.dtype == torch.float64 else x.float()
-
-
-def _stats(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    variance, mean = torch.var_mean(_wide(x), _other_axes(x), correction=0)
-    return mean, (variance + eps).rsqrt()
-
-
-def _gather(
-    x: Tensor,
-    means: Tensor,
-    scales: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    momentum: float,
-    eps: float,
-    counts: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """Join the figures of all ranks. A scale is one over the standard deviation."""
-    total = _wide(counts).sum()
-    shares = (counts / total)[:, None]
-    mean = (shares * means).sum(0)
-    variance = (shares * (scales**-2 - eps + (means - mean) ** 2)).sum(0)
-    for running, now in ((running_mean, mean), (running_var, variance * total / (total - 1))):
-        if running is not None:
-            running.lerp_(now.to(running.dtype), momentum)
-    return mean, (variance + eps).rsqrt()
-
-
-def _normalize(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, scale: Tensor, eps: float
-) -> Tensor:
-    y = (x - _along(x, mean)) * _along(x, scale if weight is None else scale * weight)
-    return (y if bias is None else y + _along(x, bias)).to(x.dtype)
-
-
-def _reduce(
-    grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor | None, *wanted: bool
-) -> tuple[Tensor, ...]:
-    total = _wide(grad).sum(_other_axes(x))
-    centered = (grad * (x - _along(x, mean))).sum(_other_axes(x))
-    dtype = total.dtype if weight is None else weight.dtype
-    return total, centered, (centered * scale).to(dtype), total.to(dtype, copy=True)
-
-
-def _backward(
-    grad: Tensor,
-    x: Tensor,
-    mean: Tensor,
-    scale: Tensor,
-    weight: Tensor | None,
-    total: Tensor,
-    centered: Tensor,
-    counts: Tensor,
-) -> Tensor:
-    count = counts.sum()
-    spread = (x - _along(x, mean)) * _along(x, scale**2 * centered / count)
-    factor = _along(x, scale if weight is None else scale * weight)
-    return ((grad - _along(x, total / count) - spread) * factor).to(x.dtype)
-
-
-_BATCH_NORM: dict[str, Callable[..., object]] = {
-    "aten::batch_norm_stats": _stats,
-    "aten::batch_norm_gather_stats_with_counts": _gather,
-    "aten::batch_norm_elemt": _normalize,
-    "aten::batch_norm_backward_reduce": _reduce,
-    "aten::batch_norm_backward_elemt": _backward,
-}
-
-
 # These only put a sparse tensor together or take it apart, so the CPU's serve any device.
 _STRUCTURAL = frozenset(
     f"aten::{name}"
@@ -286,16 +177,8 @@ def install(runtime: PyDLL) -> None:
             _register_sparse(gpu, layout)
         _replace_the_rest(gpu, set(with_kernel("CUDA")) - done)
         implement("aten::empty.memory_format", partial(as_kernel, gpu.empty), "CUDA")
-        implement("aten::nansum", partial(as_kernel, _nansum), "CUDA")
-        for op in (aten._linalg_svd.default, aten.linalg_eig.default):
-            implement(op.name(), partial(as_kernel, _with_vectors_by_rows, gpu, op), "CUDA")
-        for name in ("mm", "bmm", "addmm", "baddbmm"):
-            for overload in {"dtype", "dtype_out"} & set(getattr(aten, name).overloads()):
-                product = partial(as_kernel, partial(_product, name))
-                implement(f"aten::{name}.{overload}", product, "CUDA")
+        cuda_only.install(gpu)
         libraries.install(gpu)
-        for name, kernel in _BATCH_NORM.items():
-            implement(name, partial(as_kernel, kernel), "CUDA")
         for key in ("QuantizedCUDA", "NestedTensorCUDA"):
             for name in with_kernel(key):
                 implement(name, on_the_cpu(gpu, name), key)
