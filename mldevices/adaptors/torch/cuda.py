@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
 from mldevices.adaptors.torch import private
 from mldevices.adaptors.transfer import gpu as staging
@@ -406,7 +405,7 @@ def _send_special(
     return Link.run(device.index, upload, may_overtake=_parts(x) is not None)
 
 
-def _parts(root: Module) -> list[Tensor] | None:
+def _parts(root: Tensor) -> list[Tensor] | None:
     """Return plain tensors that hold all the memory of `root`, or None if they aren't known."""
     tensors, parts = [root], []
     for x in tensors:
