@@ -13,6 +13,16 @@ nn = torch.nn
 SEEDS = sorted({*range(int(os.environ.get("TEST_SEEDS", "40"))), 129, 446, 691})
 
 
+def trained():
+    model = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))
+    for p in model.parameters():
+        p.data.fill_(0.5)
+        p.grad = torch.ones_like(p)
+    optimizer = torch.optim.Adam(model.parameters())
+    optimizer.step()
+    return model, optimizer
+
+
 class Layer(nn.Module):
     def __init__(self, rng, children):
         super().__init__()

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import need
+from support.models import trained
 
 import mldevices as md
 from mldevices.adaptors import fast
@@ -33,16 +34,6 @@ def measured(unit=None):
     if unit:
         x.unit = unit
     return x
-
-
-def trained():
-    model = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))
-    for p in model.parameters():
-        p.data.fill_(0.5)
-        p.grad = torch.ones_like(p)
-    optimizer = torch.optim.Adam(model.parameters())
-    optimizer.step()
-    return model, optimizer
 
 
 def cached():

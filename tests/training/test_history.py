@@ -6,22 +6,13 @@ import weakref
 import numpy as np
 import pytest
 from support import need
+from support.models import trained
 
 import mldevices as md
 
 torch = need("torch")
 nn = torch.nn
 HALF = md.cpu_device(dtype="float16")
-
-
-def trained():
-    model = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))
-    for p in model.parameters():
-        p.data.fill_(0.5)
-        p.grad = torch.ones_like(p)
-    optimizer = torch.optim.Adam(model.parameters())
-    optimizer.step()
-    return model, optimizer
 
 
 def keep_norms(path, leaf):
