@@ -28,6 +28,7 @@ from mldevices.devices.options import options_of
 from mldevices.devices.places import Place
 from mldevices.devices.selection import as_device
 from mldevices.errors import DeviceError, format_bytes, format_table, printable, summarize
+from mldevices.sim.profiles import MOST_GPUS, PROFILES
 
 
 def _parser() -> ArgumentParser:
@@ -68,11 +69,14 @@ def _parser() -> ArgumentParser:
     speed.add_argument("--mib", type=int, default=64, help="the largest size (default: 64)")
     speed.add_argument("--repeats", type=int, default=5, help="timings for each size (default: 5)")
 
-    simulated = commands.add_parser("sim", help="run a command on simulated CUDA GPUs")
+    simulated = commands.add_parser("sim", help="run a command on simulated GPUs")
     simulated.set_defaults(run=partial(_run_sim, parser=simulated))
+    simulated.add_argument(
+        "--like", choices=PROFILES, default="cuda", help="which GPU (default: cuda, an A100)"
+    )
     simulated.add_argument("--gpus", type=int, default=1, metavar="N", help="how many (default: 1)")
     simulated.add_argument(
-        "--memory", default="80GiB", metavar="SIZE", help="the memory of each (default: 80GiB)"
+        "--memory", metavar="SIZE", help="the memory of each (default: that GPU's own)"
     )
     simulated.add_argument(
         "--report", action="store_true", help="print peak memory, copies and waits at the end"
@@ -299,15 +303,18 @@ def _render_bench(found: dict[str, Any]) -> str:
 
 
 def _run_sim(args: Namespace, parser: ArgumentParser) -> int:
-    from mldevices.sim.cuda import MOST_GPUS, launch
+    from mldevices.sim import launch
 
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command or not command[0]:
         parser.error("give a command, as in: mldevices sim -- pytest")
+    profile = PROFILES[args.like]
+    if profile.backend == "metal" and args.gpus != 1:
+        parser.error("a Mac has one GPU, so with --like metal, --gpus must be 1")
     if not 1 <= args.gpus <= MOST_GPUS:
         parser.error(f"--gpus must be from 1 to {MOST_GPUS}")
-    memory = min(parse_size(args.memory, "--memory"), 1 << 62)
-    code = launch.run(command, args.gpus, memory, args.report)
+    memory = profile.memory if args.memory is None else parse_size(args.memory, "--memory")
+    code = launch.run(command, args.like, args.gpus, min(memory, 1 << 62), args.report)
     if code < 0:  # End as the command did, so that a shell sees the signal.
         if -code != signal.SIGKILL:
             signal.signal(-code, signal.SIG_DFL)

@@ -20,6 +20,7 @@ from mldevices.devices import detection
 from mldevices.devices.drivers import MemoryInfo, claimed
 from mldevices.devices.named import device_beside
 from mldevices.devices.options import options_of
+from mldevices.devices.places import MASKS
 from mldevices.devices.values import Device
 from mldevices.errors import DeviceError, format_bytes, quote, summarize, warn
 
@@ -95,13 +96,6 @@ def take(path: str) -> bool:
     return True
 
 
-# The variables that give a device another index in each process. Of each group the first that is
-# set counts, and its numbers are indices into the next group's.
-_MASKS: dict[str, list[tuple[str, ...]]] = {
-    "cuda": [("CUDA_VISIBLE_DEVICES",)],
-    "rocm": [("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), ("ROCR_VISIBLE_DEVICES",)],
-    "oneapi": [("ZE_AFFINITY_MASK",)],
-}
 _lock = threading.Lock()
 # For the first device of a backend: the index that was chosen, and the bytes that it had to have.
 _chosen: dict[Device, tuple[int, int]] = {}
@@ -137,7 +131,7 @@ def survey(devices: Sequence[Device]) -> list[Candidate]:
 
 def _key(dev: Device) -> str:
     name = str(dev.index)
-    for variables in _MASKS.get(dev.backend, ()):
+    for variables in MASKS.get(dev.backend, ()):
         listed = next(filter(None, map(os.environ.get, variables)), "").split(",")
         if name.isdecimal() and int(name) < len(listed):
             name = listed[int(name)].strip() or name

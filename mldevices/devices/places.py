@@ -44,6 +44,13 @@ HOST = Place("cpu")
 NOWHERE = Place("unknown")
 # torch's names for backends. Its ROCm build also calls its GPUs "cuda".
 TORCH_TYPES = {"cpu": "cpu", "cuda": "cuda", "rocm": "cuda", "metal": "mps", "oneapi": "xpu"}
+# The variables that give a device another index in each process. Of each group the first that is
+# set counts, and its numbers are indices into the next group's.
+MASKS: dict[str, list[tuple[str, ...]]] = {
+    "cuda": [("CUDA_VISIBLE_DEVICES",)],
+    "rocm": [("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), ("ROCR_VISIBLE_DEVICES",)],
+    "oneapi": [("ZE_AFFINITY_MASK",)],
+}
 
 
 class Placement(NamedTuple):

@@ -14,6 +14,7 @@ from mldevices.extensions import SharedBackend
 from mldevices.plugins import ArrayLibrary
 from mldevices.sim import recorder
 from mldevices.sim.numpy import LIBRARY, Array, upload
+from mldevices.sim.settings import is_under_the_command, settings
 
 
 class Sim(ArrayLibrary, SharedBackend):
@@ -81,8 +82,12 @@ def _start_in_jax() -> str | None:
 
 def _start_in_torch() -> str | None:
     torch = driver_for("torch").lib
-    if recorder.CUDA_VARIABLE in os.environ:
-        return "under `mldevices sim` it has simulated CUDA instead; name 'cuda'"
+    if is_under_the_command():
+        profile = settings().profile
+        return (
+            f"under `mldevices sim` it has simulated {profile.title} instead; "
+            f"name {profile.backend!r}"
+        )
     holder = torch.device("privateuseone").type
     if holder not in ("sim", "privateuseone"):
         return f"it has one key for a plug-in device, and {holder!r} holds that"

@@ -16,8 +16,6 @@ from mldevices.devices.places import Place
 from mldevices.errors import PACKAGE, format_bytes, format_table
 
 PLACE = Place("plugin", 0, "sim")
-# `mldevices sim` sets this for the processes that it starts.
-CUDA_VARIABLE = "_MLDEVICES_SIM"
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -108,14 +106,13 @@ class Allocation:
     No Python runs when it dies, as a Ctrl-C there would be lost.
     """
 
-    def __init__(self, size: int) -> None:
-        gpu = "CUDA" if CUDA_VARIABLE in os.environ else "sim:0"
+    def __init__(self, size: int, gpu: str = "sim:0") -> None:
         with _lock:
             for recording in recordings:
                 used = _in_use(recording)
                 if recording._capacity is not None and used + size > recording._capacity:
                     raise MemoryError(
-                        f"{gpu} is out of memory. Tried to allocate {format_bytes(size)}; it has "
+                        f"{gpu} out of memory. Tried to allocate {format_bytes(size)}; it has "
                         f"{format_bytes(recording._capacity)}, with {format_bytes(used)} in use."
                     )
             for recording in recordings:

@@ -5,15 +5,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal
 
 from mldevices.devices.free import parse_size
+from mldevices.devices.places import TORCH_TYPES
 from mldevices.devices.selection import use_device
 from mldevices.errors import DeviceError, unknown
 from mldevices.sim import recorder
+from mldevices.sim.settings import is_under_the_command, settings
 
 if TYPE_CHECKING:
     import pytest
@@ -24,7 +25,7 @@ _MODELS = ("cuda", "metal")
 
 @contextmanager
 def simulate(
-    memory: int | str | None = None, like: Literal["cuda", "metal"] = "cuda"
+    memory: int | str | None = None, like: Literal["cuda", "metal"] | None = None
 ) -> Iterator[recorder.Recording]:
     """Make the simulated GPU what `gpu_device` gives inside a block, and record its use.
 
@@ -33,15 +34,22 @@ def simulate(
     ``waits``, and prints as a table with the worst line first. Under ``mldevices sim`` it records
     that command's GPUs, all together.
     """
-    if like not in _MODELS:
+    if like is not None and like not in _MODELS:
         raise unknown("GPU to be like", like, _MODELS)
-    is_cuda = recorder.CUDA_VARIABLE in os.environ
-    if is_cuda and like != "cuda":
-        raise DeviceError(f"Under `mldevices sim` the GPU is CUDA's, and can't be like {like}.")
-    recording = recorder.Recording(None if memory is None else parse_size(memory, "memory"), like)
+    spec = "sim"
+    if is_under_the_command():
+        profile = settings().profile
+        if like and TORCH_TYPES[like] != profile.type:
+            raise DeviceError(
+                f"Under `mldevices sim` the GPU is {profile.title}'s, and can't be like {like}. "
+                f"Start it with --like {like}."
+            )
+        spec = profile.backend
+    capacity = None if memory is None else parse_size(memory, "memory")
+    recording = recorder.Recording(capacity, like or "cuda")
     recorder.recordings.append(recording)
     try:
-        with use_device("cuda" if is_cuda else "sim"):
+        with use_device(spec):
             yield recording
     finally:
         recorder.close(recording)

@@ -1,6 +1,5 @@
 """The pytest fixture ``device``."""
 
-import os
 from collections.abc import Iterator
 from contextlib import nullcontext
 
@@ -10,7 +9,8 @@ from mldevices.devices import detection
 from mldevices.devices.inventory import available_devices
 from mldevices.devices.selection import use_device
 from mldevices.devices.values import Device
-from mldevices.sim.recorder import CUDA_VARIABLE, PLACE
+from mldevices.sim.recorder import PLACE
+from mldevices.sim.settings import is_under_the_command
 from mldevices.testing import simulate
 
 
@@ -35,5 +35,5 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             if dev._place != PLACE and not any(detection.why_not(n, dev._place) for n in users)
         ]
         # With this scope, real GPUs are done with before the simulated one starts.
-        specs += [] if CUDA_VARIABLE in os.environ else [str(PLACE)]
+        specs += [] if is_under_the_command() else [str(PLACE)]
         metafunc.parametrize("_mldevices_spec", specs, scope="session")

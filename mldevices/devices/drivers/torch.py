@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 
 
 class TorchDriver(Driver):
-    # A package that gives torch a CUDA of its own clears this. torch's version label and the
+    # A package that gives torch a GPU of its own clears this. torch's version label and the
     # system's driver then say nothing of what works.
-    uses_system_cuda = True
+    uses_system_gpus = True
 
     def obstacle(self, backend: str) -> str | None:
-        if backend == "cpu" or "torch" in sys.modules or not self.uses_system_cuda:
+        if backend == "cpu" or "torch" in sys.modules or not self.uses_system_gpus:
             return None
         # Importing torch takes seconds; its version label often gives the answer.
         from importlib import metadata
@@ -50,7 +50,7 @@ class TorchDriver(Driver):
         built = torch.version.hip or torch.version.cuda
         # Unlike `is_available`, this asks NVML, which leaves CUDA usable after a fork.
         count = torch.cuda.device_count()
-        needs_driver = torch.version.cuda and self.uses_system_cuda
+        needs_driver = torch.version.cuda and self.uses_system_gpus
         if count and needs_driver and (old := _why_driver_is_too_old(torch.version.cuda)):
             return Probe(reason=old)
         return counted(count, "no GPU or no driver found" if built else "this is a CPU-only build")

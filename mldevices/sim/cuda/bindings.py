@@ -1,6 +1,6 @@
-"""What lies under `torch.cuda`: a CUDA build's names in `torch._C`, and a few changes to Python.
+"""What lies under `torch.cuda`: a CUDA or ROCm build's names in `torch._C`.
 
-This is imported while torch is, so at first only `torch._C` can be used.
+This is imported while torch is, so only `torch._C` can be used.
 """
 
 from __future__ import annotations
@@ -11,13 +11,11 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from ctypes import PyDLL
-from functools import wraps
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from mldevices.devices.hooks import when_imported
 from mldevices.sim import recorder
-from mldevices.sim.cuda import settings
+from mldevices.sim.settings import lacking, settings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,6 +23,8 @@ if TYPE_CHECKING:
 torch: Any = sys.modules["torch"]
 _C: Any = sys.modules["torch._C"]
 _SETTINGS = settings()
+_PROFILE = _SETTINGS.profile
+_IS_ROCM = _PROFILE.backend == "rocm"
 _COUNT = len(_SETTINGS.visible_gpus())
 # The process in which CUDA was started. As with the real one, a fork can't use it.
 _started_in: list[int] = []
@@ -49,13 +49,6 @@ _LACKING = {
     "_cuda_customAllocator": "pluggable allocators",
     "_cuda_jiterator_compile_and_launch_kernel": "kernels that are written in CUDA",
 }
-
-
-def lacking(what: str) -> Callable[..., NoReturn]:
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise NotImplementedError(f"Simulated CUDA has no {what}.")
-
-    return refuse
 
 
 def is_in_bad_fork() -> bool:
@@ -125,30 +118,18 @@ class Event(_C.Event):
 
 
 class Properties(SimpleNamespace):
-    """Those of an A100."""
-
     def __init__(self, gpu: int) -> None:
+        assert _PROFILE.chip
         super().__init__(
-            name="Simulated GPU",
-            gcnArchName="Simulated GPU",
-            major=8,
-            minor=0,
+            name=_PROFILE.name,
+            gcnArchName=f"{_PROFILE.architecture}:sramecc+:xnack-" if _IS_ROCM else _PROFILE.name,
             total_memory=_SETTINGS.memory,
-            multi_processor_count=108,
-            max_threads_per_multi_processor=2048,
+            **_PROFILE.chip._asdict(),
             regs_per_multiprocessor=65536,
-            shared_memory_per_block=48 << 10,
-            shared_memory_per_multiprocessor=164 << 10,
-            shared_memory_per_block_optin=163 << 10,
             max_threads_per_block=1024,
-            clock_rate=1_410_000,
-            memory_clock_rate=1_593_000,
-            memory_bus_width=5120,
             pci_bus_id=gpu,
             pci_device_id=0,
             pci_domain_id=0,
-            warp_size=32,
-            L2_cache_size=40 << 20,
             is_integrated=0,
             is_multi_gpu_board=0,
             uuid=uuid.UUID(int=gpu),
@@ -212,7 +193,7 @@ def _gather(xs: list[Tensor], dim: int, gpu: int | None) -> Tensor:
 def install(runtime: PyDLL) -> None:
     def start() -> None:
         if not _COUNT:
-            raise RuntimeError("No CUDA GPUs are available")
+            raise RuntimeError(f"No {_PROFILE.runtime} GPUs are available")
         _started_in.append(os.getpid())
         # torch asks again whether CUDA has started while it makes a generator.
         torch.cuda._tls.is_initializing = True
@@ -225,15 +206,16 @@ def install(runtime: PyDLL) -> None:
     def nothing() -> Callable[..., None]:
         return lambda *args, **kwargs: None  # torch.compile can't take one function by two names.
 
+    dnn = (3, 5, 1) if _IS_ROCM else (9, 15, 0)  # The version of MIOpen, or of cuDNN.
     marks = ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
     names = {
         "_has_cuda": True,
         "_has_cudnn": True,
         "_cudnn": SimpleNamespace(
-            is_cuda=True,
-            getVersionInt=lambda: 91500,
-            getRuntimeVersion=lambda: (9, 15, 0),
-            getCompileVersion=lambda: (9, 15, 0),
+            is_cuda=not _IS_ROCM,
+            getVersionInt=lambda: 3_005_001 if _IS_ROCM else 91500,
+            getRuntimeVersion=lambda: dnn,
+            getCompileVersion=lambda: dnn,
         ),
         "_cuda_get_cudnn_benchmark_limit": lambda: 10,
         "_cuda_setMemoryFraction": lambda fraction, gpu: runtime.set_fraction(gpu, fraction),
@@ -247,8 +229,8 @@ def install(runtime: PyDLL) -> None:
         "_cuda_maybeExchangeDevice": lambda gpu: _exchange_device(gpu),
         "_cuda_hasPrimaryContext": lambda gpu: bool(_started_in),
         "_cuda_canDeviceAccessPeer": lambda gpu, other: gpu != other,
-        "_cuda_getArchFlags": lambda: "sm_80",
-        "_cuda_getCompiledVersion": lambda: 13000,
+        "_cuda_getArchFlags": lambda: _PROFILE.architecture,
+        "_cuda_getCompiledVersion": lambda: 702 if _IS_ROCM else 13000,
         "_CudaDeviceProperties": Properties,
         "_CudaStreamBase": Stream,
         "_CudaEventBase": Event,
@@ -273,7 +255,7 @@ def install(runtime: PyDLL) -> None:
             cudaProfilerStart=lambda: 0,
             cudaProfilerStop=lambda: 0,
             cudaError=type("cudaError", (int,), {"success": 0}),
-            cudaGetErrorString=lambda code: f"CUDA error {code}",
+            cudaGetErrorString=lambda code: f"{_PROFILE.runtime} error {code}",
             cudaHostRegister=lacking("pinning of memory in place"),
         ),
         "_nvtx": SimpleNamespace(**{name: lambda *args: 0 for name in marks}),
@@ -286,102 +268,3 @@ def install(runtime: PyDLL) -> None:
         **{name: lacking(what) for name, what in _LACKING.items()},
     }
     vars(_C).update(names)
-
-
-def patch_python() -> None:
-    """Change what is needed in torch's Python, and in Triton's, once torch is imported."""
-    if not torch.version.cuda:
-        torch.version.cuda = "13.0"  # Code parses it once CUDA is available.
-        for name in "Float Double Half BFloat16 Byte Char Short Int Long Bool".split():  # noqa: SIM905
-            setattr(torch.cuda, f"{name}Tensor", _OldType.like(f"{name}Tensor"))
-    torch.set_default_tensor_type = _with_cudas_types(torch.set_default_tensor_type)
-    _profile_only_the_host(torch.autograd.profiler.profile)
-    torch.cuda._device_count_nvml = lambda: -1  # It means that NVML doesn't know.
-    torch.cuda._get_pynvml_handler = lacking("sensors, and no other figures of NVML")
-    torch.cuda.list_gpu_processes = torch.cuda.memory.list_gpu_processes = lacking("NVML")
-    for name in {"MemPool", "GreenContext", "LocalizedAllocator"} & set(vars(torch.cuda)):
-        getattr(torch.cuda, name).__new__ = lacking(name)
-    torch.cuda.nccl.is_available = lambda tensors: False
-    torch.UntypedStorage._share_cuda_ = lacking("sharing of tensors between processes")
-    when_imported("torch._inductor.compile_fx", _replace_inductor)
-    when_imported("torch.utils.cpp_extension", _refuse_extensions)
-    when_imported("triton.runtime.jit", _refuse_triton)
-
-
-def _profile_only_the_host(profile: Any) -> None:
-    """There are no kernels to time, and torch would complain of that at each operator."""
-    start = profile.__init__
-
-    @wraps(start)
-    def start_on_host(self: Any, *args: object, **kwargs: object) -> None:
-        start(self, *args, **{**kwargs, "use_cpu": True})
-        activities = torch.profiler.ProfilerActivity
-        if getattr(self, "use_device", None) == "cuda":
-            self.profiler_kind = torch.autograd.ProfilerState.KINETO
-            self.kineto_activities = self.kineto_activities - {activities.CUDA}
-
-    profile.__init__ = start_on_host
-
-
-def _with_cudas_types(set_type: Callable[[object], None]) -> Callable[[object], None]:
-    is_on_cuda = False
-
-    @wraps(set_type)
-    def set_default_tensor_type(cls: Any) -> None:
-        nonlocal is_on_cuda
-        name = cls if isinstance(cls, str) else cls.__name__
-        is_cudas = name.startswith("torch.cuda.") or getattr(cls, "is_cuda", False) is True
-        set_type(f"torch.{name.rpartition('.')[2]}" if is_cudas else cls)
-        if is_cudas or is_on_cuda:
-            torch.set_default_device("cuda" if is_cudas else None)
-        is_on_cuda = is_cudas
-
-    return set_default_tensor_type
-
-
-class _OldType(type):
-    """`torch.cuda.FloatTensor` and its like, which a CPU build refuses to call."""
-
-    @classmethod
-    def like(cls, name: str) -> type:
-        on_host = getattr(torch, name)
-        facts = {"on_host": on_host, "dtype": on_host.dtype, "is_cuda": True}
-        return cls(f"torch.cuda.{name}", (), facts)  # `Tensor.type` goes by this name.
-
-    def __call__(cls: Any, *args: object, device: object = None) -> Tensor:
-        return cls.on_host(*args).cuda(device)
-
-    def __instancecheck__(cls, x: Any) -> bool:
-        return isinstance(x, torch.Tensor) and x.type() == cls.__name__
-
-
-def _replace_inductor() -> None:
-    """Dynamo and AOTAutograd trace as they always do. The graphs that they give run eagerly."""
-    from torch._dynamo.backends.debugging import aot_eager, boxed_nop
-    from torch._inductor.virtualized import V
-
-    def as_it_is(graph: Any, inputs: object) -> object:
-        # The trace has CUDA's strides, and the CPU's kernels may give others.
-        aten = torch.ops.aten
-        for node in graph.graph.nodes:
-            if node.target in (aten.view.default, aten._unsafe_view.default):
-                node.target = aten.reshape.default
-        graph.recompile()
-        return boxed_nop(graph, inputs)
-
-    def compile_fx(graph: object, inputs: object, *args: object, **options: object) -> object:
-        if V.aot_compilation is True:
-            lacking("AOTInductor")()
-        return aot_eager(graph, inputs, fw_compiler=as_it_is, bw_compiler=as_it_is)
-
-    inductor: Any = sys.modules["torch._inductor.compile_fx"]
-    inductor.compile_fx = compile_fx
-
-
-def _refuse_extensions() -> None:
-    extensions: Any = sys.modules["torch.utils.cpp_extension"]
-    extensions._join_cuda_home = lacking("CUDA extensions")
-
-
-def _refuse_triton() -> None:
-    sys.modules["triton.runtime.jit"].JITFunction.run = lacking("Triton kernels")

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import _create_work_from_future
 from torch.utils._pytree import tree_leaves
 
-from mldevices.sim.cuda import bindings, settings
+from mldevices.sim.settings import lacking, settings
 from mldevices.sim.torch import Gpu, as_kernel, kernels, operator, registration
 
 Op = dist.ReduceOp.RedOpType
@@ -144,7 +144,7 @@ class _Group:
     def _op(self, reduce_op: torch.ScriptObject, x: Tensor) -> Any:
         op = Op(reduce_op.op())
         if op not in _COMBINE:
-            bindings.lacking(f"ReduceOp.{op.name}")()
+            lacking(f"ReduceOp.{op.name}")()
         if self._is_nccl and op in (Op.BAND, Op.BOR, Op.BXOR):
             raise ValueError(f"Cannot use ReduceOp.{op.name} with NCCL")
         if op == Op.AVG and x.dtype == torch.bool:

@@ -1,4 +1,4 @@
-"""What the `sim` device and simulated CUDA share in torch.
+"""What all simulated GPUs share in torch.
 
 This module has what the kernels ask of each kind of GPU, and how a kernel is called.
 """
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from mldevices.sim import recorder
+from mldevices.sim.torch.rules import Rules
 
 HOST = torch.device("cpu")
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
@@ -24,6 +25,10 @@ class Gpu:
     # Its type of device, and its dispatch key.
     type: str
     key: str
+    # Its name in our messages.
+    title: str
+    rules: Rules
+    memory_error: Callable[[str], Exception] = torch.OutOfMemoryError
 
     def place(self, device: torch.device) -> torch.device:
         """Return a device of this type with its index, or raise if there is no such GPU."""
@@ -70,13 +75,12 @@ class Gpu:
         is_here = isinstance(x, torch.Tensor) and not (x.is_cpu or x.is_meta)
         return self.expose(x) if is_here else x
 
-
-def counted(size: int) -> recorder.Allocation:
-    """Return what counts against the open blocks of `simulate`, for as long as it is kept."""
-    try:
-        return recorder.Allocation(size)
-    except MemoryError as error:
-        raise torch.OutOfMemoryError(*error.args) from None
+    def counted(self, size: int, name: str) -> recorder.Allocation:
+        """Return what counts against the open blocks of `simulate`, for as long as it is kept."""
+        try:
+            return recorder.Allocation(size, name)
+        except MemoryError as error:
+            raise self.memory_error(str(error)) from None
 
 
 def with_flags_of(x: Tensor, host: Tensor) -> Tensor:

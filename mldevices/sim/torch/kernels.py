@@ -1,4 +1,4 @@
-"""A GPU's operators. Most check their arguments by CUDA's rules, and run the CPU's kernel."""
+"""A GPU's operators. Most check their arguments by its rules, and run the CPU's kernel."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -62,7 +62,7 @@ class _Call:
             if self.device is None:
                 self.device = device
             elif device != self.device:
-                raise rules.mixed(self.name, argument, device, self.device)
+                raise self.gpu.rules.mixed(self.name, argument, value, self.device)
             host = self.gpu.expose(value)
             self.exposed[id(host)] = host, value
             if argument.is_written:
@@ -90,12 +90,12 @@ def run(gpu: Gpu, op: OpOverload, /, *args: object, **kwargs: object) -> Any:
     if call.device is None:
         call.device = gpu.place(torch.device(gpu.type))
     for argument, value in call.on_host:
-        rules.check_host_tensor(name, argument, value, call.device)
+        gpu.rules.check_host_tensor(name, argument, value, call.device)
         if value.dim():  # Unlike a scalar, it is uploaded, and the host waits for that.
             gpu.wait(call.device)
-    if name in rules.CHECKS:
+    if name in gpu.rules.checks:
         waits = recorder.process.waits
-        rules.check(name, dict(zip(named, args)) | kwargs, call.device)
+        gpu.rules.check(name, dict(zip(named, args)) | kwargs, call.device)
         if recorder.process.waits != waits:
             gpu.wait(call.device)
 
@@ -116,7 +116,8 @@ def _draw(
     position, name = at
     given = args[position] if position < len(args) else kwargs.get(name)
     generator = call.gpu.generator(given, call.device)
-    rules.check_generator(call.name, generator, call.device)
+    if generator is not None and generator.device.type != call.gpu.type:
+        raise call.gpu.rules.wrong_generator(call.name, generator, call.device)
     with nullcontext() if generator is None else call.gpu.drawing(generator) as host:
         if position < len(args):
             args[position] = host
@@ -130,21 +131,20 @@ def _compute(call: _Call, op: OpOverload, args: list[Any], kwargs: dict[str, Any
         return op._op(*args, **kwargs)
     except RuntimeError as error:
         first = next((x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)), None)
-        if first is not None and first.dtype in rules.ONLY_ON_CUDA.get(call.name, ()):
+        if first is not None and first.dtype in call.gpu.rules.wider.get(call.name, ()):
             return _in_wider_types(op, args, kwargs)
         if "Expected a value of type 'Tensor'" in str(error):  # torch has unwrapped a number.
             return op.overloadpacket(*args, **kwargs)
         if "Error code 12 (" in str(error):
             problem = f"{call.device} is out of memory, as the host is: {error}"
-            raise torch.OutOfMemoryError(problem) from None
+            raise call.gpu.memory_error(problem) from None
         if isinstance(error, NotImplementedError) and "Could not run" in str(error):
             raise lacking(call.gpu, op) from None
         raise
 
 
 def lacking(gpu: Gpu, op: OpOverload) -> Exception:
-    who = "sim" if gpu.type == "sim" else "Simulated CUDA"
-    return NotImplementedError(f"{who} lacks {op.name()}, which has no CPU kernel.")
+    return NotImplementedError(f"{gpu.title} lacks {op.name()}, which has no CPU kernel.")
 
 
 def narrowed(dtype: torch.dtype, x: Tensor) -> Tensor:

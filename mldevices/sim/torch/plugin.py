@@ -18,12 +18,12 @@ from torch.utils import backend_registration
 
 from mldevices.devices.drivers import driver_for
 from mldevices.sim import recorder
+from mldevices.sim.profiles import PROFILES
 from mldevices.sim.torch import (
     HOST,
     MARK,
     Gpu,
     as_kernel,
-    counted,
     kernels,
     marked,
     on_kernel_of,
@@ -34,6 +34,7 @@ from mldevices.sim.torch import (
     without_flags,
 )
 from mldevices.sim.torch.registration import implement, library, with_kernel
+from mldevices.sim.torch.rules import WAITING, Argument, Given, Rules
 
 # Generators. Only C++ can add real ones, so the device's are the CPU's in disguise.
 
@@ -112,10 +113,23 @@ _set = torch.ops.aten.set_.source_Storage_storage_offset
 _storage_at = torch._C._construct_storage_from_data_pointer
 
 
+class _Rules(Rules):
+    """Under ``simulate(like="metal")``, those that are only CUDA's are dropped."""
+
+    def check(self, name: str, given: Given, device: torch.device) -> None:
+        for rule in self.checks[name]:
+            if rule in WAITING or not recorder.is_like_metal():
+                rule(name, given, device)
+
+    def takes_scalar(self, name: str, argument: Argument) -> bool:
+        return recorder.is_like_metal() or super().takes_scalar(name, argument)
+
+
 class Plugin(Gpu):
     """The device's memory: storages that point into those of the CPU."""
 
-    type, key = "sim", "PrivateUse1"
+    type, key, title = "sim", "PrivateUse1", "sim"
+    rules = _Rules(PROFILES["cuda"])
 
     def place(self, device: torch.device) -> torch.device:
         if device.index:
@@ -130,7 +144,7 @@ class Plugin(Gpu):
             raise TypeError(f"sim:0 is like Metal, which has no {name}. Use float32.")
         host = without_flags(host)
         blank = torch._C._acc.create_empty_tensor((0,), host.dtype)
-        return _point(blank, _storage_over(host.untyped_storage()), host)
+        return _point(blank, self._storage_over(host.untyped_storage()), host)
 
     def expose(self, x: Tensor) -> Tensor:
         storage = x.untyped_storage()
@@ -143,7 +157,7 @@ class Plugin(Gpu):
     def follow(self, x: Tensor, host: Tensor) -> None:
         storage, memory = x.untyped_storage(), host.untyped_storage()
         if storage.data_ptr() != memory.data_ptr() or storage.nbytes() != memory.nbytes():
-            _point(x, _storage_over(memory), host)
+            _point(x, self._storage_over(memory), host)
         elif x.shape != host.shape or x.stride() != host.stride():
             _point(x, storage, host)
 
@@ -153,15 +167,14 @@ class Plugin(Gpu):
         # By default it draws from the CPU's generator, so a seeded run gives the CPU's numbers.
         return given and GENERATORS.get(given._cdata, given)
 
-
-def _storage_over(memory: torch.UntypedStorage) -> torch.UntypedStorage:
-    """Return a storage on the device that owns a CPU storage."""
-    size = memory.nbytes()
-    storage = _storage_at(memory.data_ptr(), torch.device("sim", 0), size)
-    storage.memory = memory
-    if recorder.recordings:
-        storage.allocation = counted(size)
-    return storage
+    def _storage_over(self, memory: torch.UntypedStorage) -> torch.UntypedStorage:
+        """Return a storage on the device that owns a CPU storage."""
+        size = memory.nbytes()
+        storage = _storage_at(memory.data_ptr(), torch.device("sim", 0), size)
+        storage.memory = memory
+        if recorder.recordings:
+            storage.allocation = self.counted(size, "sim:0")
+        return storage
 
 
 def _point(x: Tensor, storage: torch.UntypedStorage, like: Tensor) -> Tensor:

@@ -67,6 +67,12 @@ def register(gpu: Gpu) -> set[str]:
     for name, parts in kernels.FUSED.items():
         implement(name, partial(untraced(parts), gpu), f"Autograd{gpu.key}", gpu.key)
     library("_").fallback(partial(as_kernel, kernels.run, gpu), gpu.key)
+    adapt_torch(gpu)
+    return {*chosen, *kernels.FUSED}
+
+
+def adapt_torch(gpu: Gpu) -> None:
+    """Change what torch does for a device without asking the dispatcher."""
 
     def new_storage(cls: type, *args: object, **kwargs: Any) -> torch.UntypedStorage:
         device = kwargs.get("device")
@@ -84,10 +90,8 @@ def register(gpu: Gpu) -> set[str]:
             raise
 
     torch.Tensor.__array__ = as_array
-    # torch would crash or refuse, as it doesn't ask the dispatcher for these.
     torch.UntypedStorage.__new__ = staticmethod(new_storage)
     torch.UntypedStorage.new = lambda storage: torch.UntypedStorage(device=storage.device)
     # Autograd's own threads have no line of the user's to report. And it starts them only once, so
     # this device would have none if a backward pass had come before it.
     torch.autograd.set_multithreading_enabled(False)
-    return {*chosen, *kernels.FUSED}

@@ -6,13 +6,15 @@ against torch's own tables, and against its real CUDA build.
 
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from mldevices.sim import recorder
+from mldevices.sim.profiles import Profile
 
 
 def _names(text: str) -> frozenset[str]:
@@ -84,50 +86,12 @@ WAITS = {
 _INDEXING = frozenset(("index", "index_put", "_index_put_impl", "_unsafe_index"))
 # A call's arguments, by name. Those at their defaults may be missing.
 Given = dict[str, Any]
+Rule = Callable[[str, Given, torch.device], None]
 
 
 class Argument(NamedTuple):
     name: str
     is_written: bool
-
-
-def mixed(name: str, argument: Argument, here: torch.device, there: torch.device) -> Exception:
-    return RuntimeError(
-        f"{name}: Expected all tensors to be on the same device, but its argument "
-        f"{argument.name} is on {here} and others are on {there}."
-    )
-
-
-def check_host_tensor(name: str, argument: Argument, x: torch.Tensor, device: torch.device) -> None:
-    """Refuse a CPU tensor in an operation on `device`, unless CUDA takes it there."""
-    if name in _INDEXING and argument.name == "indices":
-        if x.dtype != torch.bool:  # torch sends the positions of a mask without waiting.
-            recorder.note_wait("a host index")
-        return recorder.note_transfer(True, x.nbytes)
-    if name in _INDEXING and argument.name == "self":
-        raise RuntimeError(
-            f"{name}: a tensor on cpu can't be indexed by, or filled from, one on {device}. Move "
-            "them to one device."
-        )
-    # Metal's own rule is not known here, so any scalar is let through.
-    may_be_scalar = argument.name in HOST_SCALARS.get(name, ()) or recorder.is_like_metal()
-    is_allowed = argument.name in ON_HOST.get(name, ()) or (may_be_scalar and not x.dim())
-    if argument.is_written or not is_allowed:
-        raise mixed(name, argument, x.device, device)
-
-
-def check_generator(name: str, generator: torch.Generator | None, device: torch.device) -> None:
-    if generator is not None and generator.device.type != device.type:
-        raise RuntimeError(
-            f"{name}: Expected a generator on {device}, but found one on {generator.device}. Make "
-            "it with torch.Generator(tensor.device)."
-        )
-
-
-def check(name: str, given: Given, device: torch.device) -> None:
-    for rule in CHECKS[name]:
-        if rule in _WAITING or not recorder.is_like_metal():
-            rule(name, given, device)
 
 
 def _waits(name: str, given: Given, device: torch.device) -> None:
@@ -162,10 +126,6 @@ def _needs_another_dtype(name: str, given: Given, device: torch.device) -> None:
 def _reduces_no_booleans(name: str, given: Given, device: torch.device) -> None:
     if given["self"].dtype == torch.bool and given["reduce"] in ("prod", "amin", "amax"):
         raise NotImplementedError(f"{name} is not implemented for bool on {device}, as on CUDA.")
-
-
-def _needs_a_newer_gpu(name: str, given: Given, device: torch.device) -> None:
-    raise RuntimeError(f"{name} needs a compute capability of 8.9 or more, and {device} has 8.0.")
 
 
 def _has_one_driver(name: str, given: Given, device: torch.device) -> None:
@@ -219,19 +179,90 @@ def _is_nondeterministic(name: str, given: Given, device: torch.device) -> None:
         warnings.warn(problem, stacklevel=1)
 
 
-_WAITING = (_waits, _waits_for_its_size, _waits_for_a_mask)
-CHECKS: dict[str, list[Callable[[str, Given, torch.device], None]]] = {}
-for _rule, _operators in (
-    (_needs_another_dtype, LACKING),
-    (_reduces_no_booleans, ("scatter_reduce",)),
-    (_needs_a_newer_gpu, ("_scaled_mm", "_scaled_mm_v2")),
-    (_has_one_driver, ("linalg_lstsq",)),
-    (_needs_one_dtype, ("native_layer_norm", "native_group_norm")),
-    (_needs_powers_of_two, ("_fft_r2c", "_fft_c2r", "_fft_c2c")),
-    (_is_nondeterministic, (*NONDETERMINISTIC, *_NONDETERMINISTIC_IF)),
-    (_waits, WAITS),
-    (_waits_for_its_size, ("repeat_interleave",)),
-    (_waits_for_a_mask, _INDEXING),
-):
-    for _name in _operators:
-        CHECKS.setdefault(_name, []).append(_rule)
+def _needs_float8(profile: Profile, name: str, given: Given, device: torch.device) -> None:
+    if not profile.float8:
+        major, minor = profile.capability
+        raise RuntimeError(
+            f"{name} needs a compute capability of 8.9 or more, and {device} has {major}.{minor}."
+        )
+    for x in (given["self"], given["mat2"]):
+        if str(x.dtype).removeprefix("torch.") not in profile.float8:
+            kinds = " and ".join(profile.float8)
+            raise RuntimeError(f"{name} takes only {kinds} on the {profile.name}, not {x.dtype}.")
+
+
+def by_operator(*pairs: tuple[Rule, Iterable[str]]) -> dict[str, list[Rule]]:
+    table: dict[str, list[Rule]] = {}
+    for rule, names in pairs:
+        for name in names:
+            table.setdefault(name, []).append(rule)
+    return table
+
+
+WAITING: dict[Rule, Iterable[str]] = {
+    _waits: WAITS,
+    _waits_for_its_size: ("repeat_interleave",),
+    _waits_for_a_mask: _INDEXING,
+}
+
+
+class Rules:
+    """Those of CUDA, which ROCm shares. Metal's replace some."""
+
+    # By operator: the dtypes that the CPU's kernel lacks, and that are computed in wider ones.
+    wider = ONLY_ON_CUDA
+
+    def __init__(self, profile: Profile) -> None:
+        self.checks = by_operator(
+            (_needs_another_dtype, LACKING),
+            (_reduces_no_booleans, ("scatter_reduce",)),
+            (partial(_needs_float8, profile), ("_scaled_mm", "_scaled_mm_v2")),
+            (_has_one_driver, ("linalg_lstsq",)),
+            (_needs_one_dtype, ("native_layer_norm", "native_group_norm")),
+            (_needs_powers_of_two, ("_fft_r2c", "_fft_c2r", "_fft_c2c")),
+            (_is_nondeterministic, (*NONDETERMINISTIC, *_NONDETERMINISTIC_IF)),
+            *WAITING.items(),
+        )
+
+    def check(self, name: str, given: Given, device: torch.device) -> None:
+        for rule in self.checks[name]:
+            rule(name, given, device)
+
+    def check_host_tensor(
+        self, name: str, argument: Argument, x: torch.Tensor, device: torch.device
+    ) -> None:
+        """Refuse a CPU tensor in an operation on `device`, unless the GPU takes it there."""
+        if name in _INDEXING and argument.name == "indices":
+            if x.dtype != torch.bool:  # torch sends the positions of a mask without waiting.
+                recorder.note_wait("a host index")
+            return recorder.note_transfer(True, x.nbytes)
+        if name in _INDEXING and argument.name == "self":
+            raise self.indexed_from(name, device)
+        is_scalar = not x.dim() and self.takes_scalar(name, argument)
+        if argument.is_written or not (is_scalar or argument.name in ON_HOST.get(name, ())):
+            raise self.mixed(name, argument, x, device)
+
+    def takes_scalar(self, name: str, argument: Argument) -> bool:
+        return argument.name in HOST_SCALARS.get(name, ())
+
+    def mixed(
+        self, name: str, argument: Argument, x: torch.Tensor, device: torch.device
+    ) -> Exception:
+        return RuntimeError(
+            f"{name}: Expected all tensors to be on the same device, but its argument "
+            f"{argument.name} is on {x.device} and others are on {device}."
+        )
+
+    def indexed_from(self, name: str, device: torch.device) -> Exception:
+        return RuntimeError(
+            f"{name}: a tensor on cpu can't be indexed by, or filled from, one on {device}. Move "
+            "them to one device."
+        )
+
+    def wrong_generator(
+        self, name: str, generator: torch.Generator, device: torch.device
+    ) -> Exception:
+        return RuntimeError(
+            f"{name}: Expected a generator on {device}, but found one on {generator.device}. Make "
+            "it with torch.Generator(tensor.device)."
+        )

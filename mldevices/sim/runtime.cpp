@@ -1,11 +1,12 @@
-// What torch takes only from C++ before a tensor can be on "cuda": a device guard, allocators,
-// generators and the CUDA hooks. start.py compiles it against the installed headers.
+// What torch takes only from C++ before a tensor can be on "cuda" or "mps": a device guard,
+// allocators, generators and hooks. start.py compiles it against the installed headers.
 //
 // A GPU's memory is a CPU storage that is counted. Work is done when it is queued. Only a copy to
 // the host that nobody waits for is held back, until a wait covers it.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/detail/MPSHooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -29,14 +30,18 @@ using namespace c10;
 using Lock = std::lock_guard<std::mutex>;
 
 constexpr int MOST_GPUS = 16;
+DeviceType kind = kCUDA;
+// "CUDA", "HIP" or "MPS backend", with which its errors start.
+auto& runtime = *new std::string;
 DeviceIndex gpu_count = 0;
 int64_t capacity = 0;
 thread_local DeviceIndex current_gpu = 0;
 thread_local std::array<StreamId, MOST_GPUS> current_streams{};
 
 DeviceIndex checked(DeviceIndex gpu) {
-  TORCH_CHECK(gpu < gpu_count, "CUDA error: invalid device ordinal. There is no cuda:", int(gpu),
-              "; mldevices sim --gpus N sets how many there are.");
+  if (kind == kMPS) return 0;  // It ignores an index.
+  TORCH_CHECK(gpu < gpu_count, runtime, " error: invalid device ordinal. There is no cuda:",
+              int(gpu), "; mldevices sim --gpus N sets how many there are.");
   return gpu < 0 ? current_gpu : gpu;
 }
 
@@ -84,19 +89,19 @@ double milliseconds() {
 }
 
 struct Guard final : impl::DeviceGuardImplInterface {
-  DeviceType type() const override { return kCUDA; }
+  DeviceType type() const override { return kind; }
   DeviceIndex deviceCount() const noexcept override { return gpu_count; }
-  Device getDevice() const override { return {kCUDA, current_gpu}; }
+  Device getDevice() const override { return {kind, current_gpu}; }
   void setDevice(Device device) const override { current_gpu = checked(device.index()); }
   void uncheckedSetDevice(Device device) const noexcept override {
     if (device.has_index() && device.index() < gpu_count) current_gpu = device.index();
   }
   Device exchangeDevice(Device device) const override {
-    return {kCUDA, std::exchange(current_gpu, checked(device.index()))};
+    return {kind, std::exchange(current_gpu, checked(device.index()))};
   }
 
   static Stream stream(Device device, StreamId id) {
-    return Stream(Stream::UNSAFE, Device(kCUDA, checked(device.index())), id);
+    return Stream(Stream::UNSAFE, Device(kind, checked(device.index())), id);
   }
   Stream getStream(Device device) const override {
     return stream(device, current_streams[checked(device.index())]);
@@ -104,7 +109,7 @@ struct Guard final : impl::DeviceGuardImplInterface {
   Stream getDefaultStream(Device device) const override { return stream(device, 0); }
   Stream getNewStream(Device device, int) const override {
     static std::atomic<StreamId> last = 0;
-    return stream(device, ++last);
+    return stream(device, kind == kMPS ? 0 : ++last);
   }
   Stream getStreamFromGlobalPool(Device device, bool) const override {
     return getNewStream(device, 0);
@@ -169,6 +174,24 @@ struct Usage {
 auto& usage = *new std::array<Usage, MOST_GPUS>;
 auto& usage_lock = *new std::mutex;
 
+// Metal refuses a larger one, whatever is free.
+int64_t largest_buffer() { return std::max(capacity, int64_t(16) << 30); }
+
+[[noreturn]] void refuse(int64_t size, DeviceIndex gpu) {
+  using CachingAllocator::format_size;
+  Usage& now = usage[gpu];
+  now.stats.num_ooms++;
+  TORCH_CHECK(kind != kMPS, "MPS backend out of memory (MPS allocated: ", format_size(now.used()),
+              ", other allocations: ", format_size(0), ", max allowed: ",
+              format_size(capacity * now.fraction), "). Tried to allocate ", format_size(size),
+              " on private pool. Use PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 to disable upper limit "
+              "for memory allocations (may cause system failure).");
+  C10_THROW_ERROR(OutOfMemoryError,
+                  str(runtime, " out of memory. Tried to allocate ", format_size(size), ". GPU ",
+                      int(gpu), " has a total capacity of ", format_size(capacity), " of which ",
+                      format_size(capacity - now.used()), " is free."));
+}
+
 // What a GPU's storage points to.
 struct Block {
   Storage host;
@@ -180,14 +203,10 @@ struct Block {
       : host(std::move(memory)), gpu(index), size((host.nbytes() + 511) / 512 * 512) {
     Lock lock(usage_lock);
     Usage& now = usage[gpu];
-    if (now.used() + size - freed > capacity * now.fraction) {
-      now.stats.num_ooms++;
-      TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ",
-                       CachingAllocator::format_size(size), ". GPU ", int(gpu),
-                       " has a total capacity of ", CachingAllocator::format_size(capacity),
-                       " of which ", CachingAllocator::format_size(capacity - now.used()),
-                       " is free.");
-    }
+    TORCH_CHECK(kind != kMPS || size <= largest_buffer(), "Invalid buffer size: ",
+                CachingAllocator::format_size(size));
+    bool is_limited = kind != kMPS || now.fraction != 0;
+    if (is_limited && now.used() + size - freed > capacity * now.fraction) refuse(size, gpu);
     for (auto* figure : now.figures()) figure->increase(size);
     if (size) now.stats.allocation[0].increase(1);
     now.highest = std::max(now.highest, now.used());
@@ -199,7 +218,7 @@ struct Block {
   }
   static void free(void* block) { delete static_cast<Block*>(block); }
   static Block* of(const Storage& storage) { return storage.data_ptr().cast_context<Block>(free); }
-  DataPtr pointer() { return {host.mutable_data(), this, free, Device(kCUDA, gpu)}; }
+  DataPtr pointer() { return {host.mutable_data(), this, free, Device(kind, gpu)}; }
 };
 
 struct GpuAllocator final : DeviceAllocator {
@@ -254,7 +273,7 @@ struct PinnedAllocator final : Allocator {
 };
 auto& pinned_allocator = *new PinnedAllocator;
 
-// Random numbers. As on CUDA, the state is a seed and an offset. kernels.py draws from them.
+// Random numbers. As on a real GPU, the state is a seed and an offset. native.py draws from them.
 struct GpuGenerator final : GeneratorImpl {
   struct {
     uint64_t seed = default_rng_seed_val, offset = 0;
@@ -262,7 +281,7 @@ struct GpuGenerator final : GeneratorImpl {
 
   // With the CPU's key, a call on the host reaches the CPU's kernel, which refuses this device.
   explicit GpuGenerator(DeviceIndex gpu)
-      : GeneratorImpl(Device(kCUDA, gpu), DispatchKeySet(DispatchKey::CPU)) {}
+      : GeneratorImpl(Device(kind, gpu), DispatchKeySet(DispatchKey::CPU)) {}
   void set_current_seed(uint64_t seed) override { state = {seed, 0}; }
   uint64_t current_seed() const override { return state.seed; }
   uint64_t seed() override {
@@ -270,21 +289,26 @@ struct GpuGenerator final : GeneratorImpl {
     return state.seed;
   }
   void set_offset(uint64_t next) override {
-    TORCH_CHECK(next % 4 == 0, "offset must be a multiple of 4");
+    TORCH_CHECK(kind == kMPS || next % 4 == 0, "offset must be a multiple of 4");
     state.offset = next;
   }
   uint64_t get_offset() const override { return state.offset; }
 
+  // Metal's state starts with seven counters.
+  static int64_t lead() { return kind == kMPS ? 28 : 0; }
   intrusive_ptr<TensorImpl> get_state() const override {
-    at::TensorBase bytes = at::detail::empty_cpu({sizeof state}, kByte);
-    std::memcpy(bytes.mutable_data_ptr(), &state, sizeof state);
+    at::TensorBase bytes = at::detail::empty_cpu({lead() + 16}, kByte);
+    auto* data = static_cast<char*>(bytes.mutable_data_ptr());
+    std::memset(data, 0, lead());
+    std::memcpy(data + lead(), &state, sizeof state);
     return bytes.getIntrusivePtr();
   }
   void set_state(const TensorImpl& bytes) override {
     at::detail::check_rng_state(bytes);
-    TORCH_CHECK(bytes.numel() == 16 || bytes.numel() == 8, "RNG state is wrong size");
+    int64_t size = bytes.numel() - lead();
+    TORCH_CHECK(size == 16 || (size == 8 && kind == kCUDA), "RNG state is wrong size");
     state.offset = 0;
-    std::memcpy(&state, bytes.data(), bytes.numel());
+    std::memcpy(&state, static_cast<const char*>(bytes.data()) + lead(), size);
   }
   GeneratorImpl* clone_impl() const override {
     auto* twin = new GpuGenerator(device_.index());
@@ -294,19 +318,14 @@ struct GpuGenerator final : GeneratorImpl {
 };
 auto& default_generators = *new std::array<at::Generator, MOST_GPUS>;
 
-struct Hooks final : at::CUDAHooksInterface {
+template <class Interface>
+struct Hooks : Interface {
   void init() const override {}
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return gpu_count > 0; }
-  bool hasCUDA() const override { return gpu_count > 0; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   DeviceIndex deviceCount() const override { return gpu_count; }
-  int getNumGPUs() const override { return gpu_count; }
   DeviceIndex getCurrentDevice() const override { return current_gpu; }
-  DeviceIndex current_device() const override { return current_gpu; }
-  void deviceSynchronize(DeviceIndex gpu) const override { Guard().synchronizeDevice(gpu); }
-  std::string showConfig() const override { return "  - CUDA is simulated by mldevices\n"; }
-  Allocator* getCUDADeviceAllocator() const override { return &gpu_allocator; }
   Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
   bool isPinnedPtr(const void* data) const override {
     Lock lock(pinned_lock);
@@ -317,9 +336,41 @@ struct Hooks final : at::CUDAHooksInterface {
     return default_generators[checked(gpu)];
   }
   at::Generator getNewGenerator(DeviceIndex gpu) const override {
-    return at::make_generator<GpuGenerator>(gpu);
+    return at::make_generator<GpuGenerator>(kind == kMPS ? 0 : gpu);
   }
 };
+
+struct CudaHooks final : Hooks<at::CUDAHooksInterface> {
+  bool hasCUDA() const override { return gpu_count > 0; }
+  int getNumGPUs() const override { return gpu_count; }
+  DeviceIndex current_device() const override { return current_gpu; }
+  void deviceSynchronize(DeviceIndex gpu) const override { Guard().synchronizeDevice(gpu); }
+  std::string showConfig() const override { return "  - CUDA is simulated by mldevices\n"; }
+  Allocator* getCUDADeviceAllocator() const override { return &gpu_allocator; }
+};
+
+struct MetalHooks final : Hooks<at::MPSHooksInterface> {
+  bool hasMPS() const override { return true; }
+  bool isOnMacOSorNewer(unsigned major, unsigned minor) const override {
+    return std::pair(major, minor) <= std::pair(15u, 6u);
+  }
+  void deviceSynchronize() const override { Guard().synchronizeDevice(0); }
+  void emptyCache() const override {}
+  size_t getCurrentAllocatedMemory() const override { return usage[0].used(); }
+  size_t getDriverAllocatedMemory() const override { return usage[0].used(); }
+  size_t getRecommendedMaxMemory() const override { return capacity; }
+  size_t getMaxBufferLength() const override { return largest_buffer(); }
+  void setMemoryFraction(double fraction) const override { usage[0].fraction = fraction; }
+  void profilerStartTrace(const std::string&, bool) const override {}
+  void profilerStopTrace() const override {}
+  Allocator* getMPSDeviceAllocator() const override { return &gpu_allocator; }
+};
+
+// A registry's functions take an argument in some versions of torch, and none in others.
+template <class Made, class Registry, class Key>
+void replace(Registry* registry, Key key) {
+  registry->Register(key, [](auto...) { return std::make_unique<Made>(); }, REGISTRY_PREFERRED);
+}
 
 // DistributedDataParallel needs a timer for its logs, and a CUDA build's uses real events.
 struct NoTimer final : c10d::Timer {
@@ -356,15 +407,22 @@ const char* reporting(Work work) {
 extern "C" {
 
 // This must run before torch's Python module starts, which caches the hooks.
-void install(int gpus, int64_t bytes_each) {
+void install(const char* name, int gpus, int64_t bytes_each) {
+  runtime = name;
+  kind = runtime.starts_with("MPS") ? kMPS : kCUDA;
   gpu_count = std::min(gpus, MOST_GPUS);
   capacity = bytes_each;
-  impl::registerDeviceGuard(kCUDA, new Guard);
-  SetAllocator(kCUDA, &gpu_allocator, /*priority=*/1);
-  at::CUDAHooksRegistry()->Register(
-      "CUDAHooks", [](at::CUDAHooksArgs) { return std::make_unique<Hooks>(); }, REGISTRY_PREFERRED);
-  c10d::TimerRegistry()->Register(
-      kCUDA, [](Device) { return std::make_unique<NoTimer>(); }, REGISTRY_PREFERRED);
+  impl::registerDeviceGuard(kind, new Guard);
+  SetAllocator(kind, &gpu_allocator, /*priority=*/1);
+  if (kind == kCUDA) {
+    replace<CudaHooks>(at::CUDAHooksRegistry(), "CUDAHooks");
+    replace<NoTimer>(c10d::TimerRegistry(), kCUDA);
+  } else {
+    replace<MetalHooks>(at::MPSHooksRegistry(), "MPSHooks");
+    replace<at::CUDAHooksInterface>(at::CUDAHooksRegistry(), "CUDAHooks");  // These say "no CUDA".
+    default_generators[0] = at::make_generator<GpuGenerator>(0);
+    default_generators[0].seed();
+  }
 }
 
 void set_default_generator(int gpu, GeneratorImpl* generator) {
@@ -379,7 +437,7 @@ const char* hold_back(TensorImpl* host, int gpu) {
     auto copy = std::make_shared<Copy>(Copy{data, {data, data + size}});
     std::memset(data, 0xFF, size);
     Lock lock(copies_lock);
-    copies_of(Guard().getStream(Device(kCUDA, gpu))).insert(std::move(copy));
+    copies_of(Guard().getStream(Device(kind, gpu))).insert(std::move(copy));
   });
 }
 
@@ -392,7 +450,7 @@ void deliver_to(TensorImpl* host) {
 }
 
 void wait_for_current_stream(int gpu) {
-  Guard().synchronizeStream(Guard().getStream(Device(kCUDA, gpu)));
+  Guard().synchronizeStream(Guard().getStream(Device(kind, gpu)));
 }
 
 void set_fraction(int gpu, double fraction) { usage[gpu].fraction = fraction; }
@@ -404,7 +462,7 @@ const char* reserve(TensorImpl* blank, int64_t size) {
   return reporting([&] {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0);
-    TORCH_CHECK(start != MAP_FAILED, "CUDA out of memory. The host can't map ", size, " bytes.");
+    TORCH_CHECK(start != MAP_FAILED, runtime, " out of memory. The host can't map ", size, " bytes.");
     auto unmap = [size](void* start) { munmap(start, size); };
     DataPtr data = InefficientStdFunctionContext::makeDataPtr(start, unmap, kCPU);
     blank->set_storage_keep_dtype(Storage(Storage::use_byte_size_t(), size, std::move(data),

@@ -14,6 +14,7 @@ from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _NO_REAL_GPU = "GPU-00000000-mldevices"  # As in the package above.
+_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 def _run(spec: Any) -> None:
@@ -24,9 +25,9 @@ def _run(spec: Any) -> None:
 def _start() -> ModuleType:
     if "mldevices" not in sys.modules and not importlib.util.find_spec("mldevices"):
         # The command has an environment of its own.
-        home = os.path.normpath(os.path.join(_HERE, *[os.pardir] * 4))
+        home = os.path.normpath(os.path.join(_HERE, *[os.pardir] * 3))
         _run(importlib.machinery.PathFinder.find_spec("mldevices", [home]))
-    return importlib.import_module("mldevices.sim.cuda.start")
+    return importlib.import_module("mldevices.sim.start")
 
 
 class _Finder:
@@ -50,9 +51,10 @@ if __name__ == "sitecustomize":
     if "_MLDEVICES_SIM" in os.environ:
         sys.meta_path.insert(0, _Finder())
         # The driver gets a mask that hides real GPUs, and Python's code sees none, as is usual.
-        if os.environ.setdefault("CUDA_VISIBLE_DEVICES", _NO_REAL_GPU) == _NO_REAL_GPU:
-            del os.environ["CUDA_VISIBLE_DEVICES"]
-            os.putenv("CUDA_VISIBLE_DEVICES", _NO_REAL_GPU)
+        for _mask in _MASKS:
+            if os.environ.setdefault(_mask, _NO_REAL_GPU) == _NO_REAL_GPU:
+                del os.environ[_mask]
+                os.putenv(_mask, _NO_REAL_GPU)
     _others = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
     _hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", _others)
     if _hidden:

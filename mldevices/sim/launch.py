@@ -1,6 +1,7 @@
-"""``mldevices sim -- COMMAND``: checking that CUDA can be simulated, and running the command."""
+"""``mldevices sim -- COMMAND``: checking that the GPU can be simulated, and running the command."""
 
 import importlib.util
+import json
 import os
 import signal
 import subprocess
@@ -12,14 +13,19 @@ from pathlib import Path
 import platformdirs
 
 from mldevices.errors import DeviceError, printable
-from mldevices.sim.cuda import NO_REAL_GPU, Settings, read_reports, reports_in, start, was_loaded
+from mldevices.sim import start
+from mldevices.sim.settings import (
+    NO_REAL_GPU,
+    VARIABLE,
+    Settings,
+    read_reports,
+    reports_in,
+    was_loaded,
+)
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-_MASKS = {
-    "CUDA_VISIBLE_DEVICES": NO_REAL_GPU,
-    "HIP_VISIBLE_DEVICES": "",
-    "ROCR_VISIBLE_DEVICES": "",
-}
+# As in site/sitecustomize.py.
+_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _NOT_LOADED = (
     "mldevices: no process of this command loaded the simulator, so it has tested nothing on a "
     "GPU. Either none imported torch, or PYTHONPATH was replaced or ignored, as by "
@@ -28,30 +34,31 @@ _NOT_LOADED = (
 )
 _SELF_TEST = """
 import torch
-layer = torch.nn.Linear(2, 1).cuda()
-with torch.autocast("cuda"):
-    layer(torch.rand(3, 2, device="cuda")).sum().backward()
-assert layer.bias.grad.is_cuda and layer.bias.grad.item() == 3 and torch.cuda.memory_allocated()
+gpu = torch.accelerator.current_accelerator()
+layer = torch.nn.Linear(2, 1).to(gpu)
+with torch.autocast(gpu.type):
+    layer(torch.rand(3, 2, device=gpu)).sum().backward()
+grad = layer.bias.grad
+assert grad.device.type == gpu.type and grad.item() == 3 and torch.accelerator.memory_allocated()
 """
 
 
-def run(command: list[str], gpus: int, memory: int, wants_report: bool) -> int:
+def run(command: list[str], like: str, gpus: int, memory: int, wants_report: bool) -> int:
     """Return the command's exit code, or minus the number of the signal that ended it."""
     if sys.platform != "linux":
-        raise DeviceError("Simulated CUDA works only on Linux. The `sim` device works here too.")
+        raise DeviceError("`mldevices sim` works only on Linux. The `sim` device works here too.")
     cache = platformdirs.user_cache_dir("mldevices", appauthor=False)
     with tempfile.TemporaryDirectory(prefix="mldevices-", ignore_cleanup_errors=True) as results:
-        _prepare(cache)
-        code = _wait_for(
-            command, _environment(Settings(gpus, memory, wants_report, cache, results))
-        )
+        settings = Settings(like, gpus, memory, wants_report, cache, results)
+        _prepare(Settings(like, 1, 1 << 30, False, cache, ""))
+        code = _wait_for(command, _environment(settings))
         if code == 0 and not was_loaded(results):
             _say(_NOT_LOADED)
             return 3
         if not reports_in(results):
             _say("mldevices: nothing was put on a simulated GPU in this run.")
         elif wants_report:
-            _say(read_reports(results))
+            _say(read_reports(settings))
     return code
 
 
@@ -62,19 +69,20 @@ def _say(text: str) -> None:
 
 def _environment(settings: Settings) -> dict[str, str]:
     paths = [str(Path(__file__).with_name("site")), *filter(None, [os.environ.get("PYTHONPATH")])]
-    own = {"PYTHONPATH": os.pathsep.join(paths), **settings.variables()}
-    return {**os.environ, **_MASKS, **own}
+    own = {"PYTHONPATH": os.pathsep.join(paths), VARIABLE: json.dumps(settings)}
+    return {**os.environ, **dict.fromkeys(_MASKS, NO_REAL_GPU), **own}
 
 
-def _prepare(cache: str) -> None:
+def _prepare(settings: Settings) -> None:
     """Compile for this environment's torch and try it, unless that has been done."""
-    spec = importlib.util.find_spec("torch")
+    spec, title = importlib.util.find_spec("torch"), settings.profile.title
     if spec is None or spec.origin is None:
-        raise DeviceError("Simulated CUDA is torch's, and torch is not installed here.")
-    passed = start.library_for(os.path.dirname(spec.origin), cache).with_suffix(".passed")
+        raise DeviceError(f"Simulated {title} is torch's, and torch is not installed here.")
+    library = start.library_for(os.path.dirname(spec.origin), settings.cache)
+    passed = library.with_suffix(f".{settings.profile.backend}-passed")
     if passed.exists():
         return
-    environment = _environment(Settings(1, 1 << 30, False, cache, ""))
+    environment = _environment(settings)
     command = [sys.executable, "-P", "-c", _SELF_TEST]
     done = subprocess.run(
         command, env=environment, capture_output=True, text=True, errors="replace", check=False
@@ -82,7 +90,7 @@ def _prepare(cache: str) -> None:
     if done.returncode:
         reason = (done.stderr.splitlines() or [f"it ended with the code {done.returncode}"])[-1]
         raise DeviceError(
-            f"Simulated CUDA fails its self-test with this torch: {printable(reason[:400])}. "
+            f"Simulated {title} fails its self-test with this torch: {printable(reason[:400])}. "
             "The manual's page on support lists the versions that work."
         )
     passed.touch()

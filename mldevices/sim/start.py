@@ -1,4 +1,4 @@
-"""Compiling simulated CUDA's runtime, and starting it in step with a process's import of torch."""
+"""Compiling the simulator's runtime, and starting it in step with a process's import of torch."""
 
 import ctypes
 import hashlib
@@ -12,7 +12,7 @@ from pathlib import Path
 from mldevices.devices.drivers.torch import DRIVER
 from mldevices.devices.hooks import when_imported
 from mldevices.errors import DeviceError, printable
-from mldevices.sim.cuda import note_loaded, settings
+from mldevices.sim.settings import note_loaded, settings
 
 _SOURCE = Path(__file__).with_name("runtime.cpp")
 
@@ -36,7 +36,7 @@ def library_for(torch_folder: str, cache: str) -> Path:
                     library.with_suffix(".draft").replace(library)
         except OSError as error:
             raise DeviceError(
-                f"Simulated CUDA can't be compiled into {printable(cache)}: {error.strerror}. "
+                f"The simulator can't be compiled into {printable(cache)}: {error.strerror}. "
                 "XDG_CACHE_HOME chooses another folder."
             ) from error
     return library
@@ -51,7 +51,7 @@ def _compile(torch: Path, output: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     if not shutil.which(compiler[0]):
         raise DeviceError(
-            f"Simulated CUDA needs a C++ compiler once, and there is no {printable(compiler[0])}. "
+            f"The simulator needs a C++ compiler once, and there is no {printable(compiler[0])}. "
             "Install g++ or clang, or name one in CXX."
         )
     libraries = torch / "lib"
@@ -79,7 +79,7 @@ def _compile(torch: Path, output: Path) -> None:
         lines = done.stderr.splitlines() or ["it printed nothing"]
         reason = next((line for line in lines if "error" in line), lines[-1])
         raise DeviceError(
-            f"Simulated CUDA does not compile for the torch in {printable(str(torch))}. It needs a "
+            f"The simulator does not compile for the torch in {printable(str(torch))}. It needs a "
             f"recent torch and a compiler for C++20, which said: {printable(reason[:400])}"
         )
 
@@ -88,23 +88,32 @@ _loaded: list[ctypes.PyDLL] = []
 
 
 def follow_the_import() -> None:
-    DRIVER.uses_system_cuda = False
+    DRIVER.uses_system_gpus = False
     when_imported("torch._C", _after_the_core)
     when_imported("torch", _after_torch)
 
 
 def _after_the_core() -> None:
     """torch.cuda is written on `torch._C`, and reads some of its names as it is imported."""
-    from mldevices.sim.cuda import bindings
-
-    bindings.install(_loaded[0])
+    if settings().profile.backend == "metal":
+        from mldevices.sim.metal.bindings import install
+    else:
+        from mldevices.sim.cuda.bindings import install
+    install(_loaded[0])
 
 
 def _after_torch() -> None:
-    from mldevices.sim.cuda import bindings, kernels
+    from mldevices.sim.torch import compile
 
-    kernels.install(_loaded[0])
-    bindings.patch_python()
+    if settings().profile.backend == "metal":
+        from mldevices.sim.metal.kernels import install
+        from mldevices.sim.metal.patches import patch
+    else:
+        from mldevices.sim.cuda.kernels import install
+        from mldevices.sim.cuda.patches import patch
+    install(_loaded[0])
+    patch()
+    when_imported("torch._inductor.compile_fx", compile.replace_inductor)
 
 
 @cache
@@ -113,7 +122,7 @@ def load_runtime(torch_folder: str) -> None:
     runtime = ctypes.PyDLL(str(library_for(torch_folder, given.cache)))
     pointer, number, size = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
     for name, arguments, result in (
-        ("install", [number, size], None),
+        ("install", [ctypes.c_char_p, number, size], None),
         ("set_default_generator", [number, pointer], None),
         ("highest_use", [number], size),
         ("adopt", [pointer, pointer, number], ctypes.c_char_p),
@@ -128,6 +137,6 @@ def load_runtime(torch_folder: str) -> None:
     ):
         function = getattr(runtime, name)
         function.argtypes, function.restype = arguments, result
-    runtime.install(len(given.visible_gpus()), given.memory)
+    runtime.install(given.profile.runtime.encode(), len(given.visible_gpus()), given.memory)
     note_loaded()
     _loaded.append(runtime)

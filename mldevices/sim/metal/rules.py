@@ -1,0 +1,124 @@
+"""What Metal refuses of an operator that it has a kernel for."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from mldevices.sim.metal import texts
+from mldevices.sim.profiles import Profile
+from mldevices.sim.torch.rules import ONLY_ON_CUDA, WAITING, Argument, Given, Rules, by_operator
+
+_HALVES = {torch.float16, torch.bfloat16, torch.chalf}
+CONVOLUTIONS = ("convolution", "_convolution")
+
+
+def _pools_evenly(name: str, given: Given, device: torch.device) -> None:
+    sizes = list(zip(given["self"].shape[-2:], given["output_size"]))
+    if not all(old and new for old, new in sizes):
+        return
+    is_down = all(old >= new for old, new in sizes)
+    if not is_down and any(old > new for old, new in sizes):
+        raise RuntimeError(texts.POOL_OF_TWO_MINDS)
+    if name != "adaptive_max_pool2d" and any(max(pair) % min(pair) for pair in sizes):
+        raise RuntimeError(texts.POOL_DOWN if is_down else texts.POOL_UP)
+
+
+def _convolves(name: str, given: Given, device: torch.device) -> None:
+    x = given["input"]
+    if not (x.is_floating_point() or x.is_complex()):
+        raise RuntimeError(texts.CONVOLUTION_OF_INTEGERS)
+    if given["transposed"] and x.dim() == 5 and x.dtype in _HALVES:
+        raise RuntimeError(texts.CONVOLUTION_OF_HALVES)
+
+
+def _keeps_halves(name: str, given: Given, device: torch.device) -> None:
+    if given["half_to_float"]:
+        raise RuntimeError(texts.SOFTMAX_TO_FLOAT)
+
+
+def _transforms_few_axes(name: str, given: Given, device: torch.device) -> None:
+    if len(given["dim"]) > 4:
+        raise RuntimeError(texts.FFT_DIMENSIONS.format(len(given["dim"])))
+
+
+def _is_real(text: str, name: str, given: Given, device: torch.device) -> None:
+    if next(iter(given.values())).is_complex():
+        raise RuntimeError(text)
+
+
+# These three judge operators that are made of others here, and have a kernel on a Mac.
+
+
+def check_linear(given: Given) -> None:
+    if not (given["input"].is_floating_point() or given["input"].is_complex()):
+        raise RuntimeError(texts.LINEAR_OF_INTEGERS)
+    for name in ("input", "weight", "bias"):
+        if given.get(name) is not None and given[name].is_cpu:
+            raise RuntimeError(texts.HOST_IN_LINEAR.format(name, "cpu"))
+
+
+def check_lstm(given: Given) -> None:
+    hidden, cell = given["hx"]
+    if hidden.size(2) != cell.size(2):
+        raise RuntimeError(texts.LSTM_WITH_PROJECTIONS)
+
+
+def check_attention(given: Given) -> None:
+    """Where no gradient is needed, a Mac uses a kernel of its own."""
+    tensors = [given[name] for name in ("query", "key", "value")]
+    needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    if given.get("dropout_p") and not (needs_grad or any(x.is_nested for x in tensors)):
+        raise NotImplementedError(texts.ATTENTION_WITH_DROPOUT)
+
+
+def _is_elementwise(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return any(torch.Tag.pointwise in op.tags for op in overloads)
+
+
+class MetalRules(Rules):
+    # No table lists Metal's dtypes. CUDA's is the nearest, and its 16-bit floats are taken.
+    wider = {name: dtypes & _HALVES for name, dtypes in ONLY_ON_CUDA.items()}  # noqa: RUF012
+
+    def __init__(self, profile: Profile) -> None:
+        self.checks = by_operator(
+            (_pools_evenly, ("adaptive_avg_pool2d", "_adaptive_avg_pool2d", "adaptive_max_pool2d")),
+            (_convolves, CONVOLUTIONS),
+            (_keeps_halves, ("_softmax",)),
+            (_transforms_few_axes, ("_fft_r2c", "_fft_c2r", "_fft_c2c")),
+            (partial(_is_real, texts.COMPLEX_CHOLESKY_INVERSE), ("cholesky_inverse",)),
+            (partial(_is_real, texts.COMPLEX_LU), ("linalg_lu_factor_ex",)),
+            (partial(_is_real, texts.COMPLEX_QR), ("linalg_qr",)),
+            (partial(_is_real, texts.COMPLEX_TRIANGULAR), ("linalg_solve_triangular",)),
+            *WAITING.items(),
+        )
+
+    def takes_scalar(self, name: str, argument: Argument) -> bool:
+        return True
+
+    def mixed(self, name: str, argument: Argument, x: Tensor, device: torch.device) -> Exception:
+        """On a Mac the words depend on how each kernel is written, which no table says."""
+        if name in CONVOLUTIONS and argument.name == "input":
+            text = texts.HOST_INPUT_OF_CONVOLUTION.format(x.device, device)
+        elif name in CONVOLUTIONS:
+            there = x.type().replace("torch.", "MPS").replace("Tensor", "Type")
+            text = texts.HOST_WEIGHT_OF_CONVOLUTION.format(there, argument.name, x.type())
+        elif _is_elementwise(name):
+            text = texts.HOST_IN_ELEMENTWISE.format(device, x.device)
+        else:
+            text = texts.HOST_IN_A_KERNEL if name == "cat" else texts.HOST_IN_A_GRAPH
+        error = RuntimeError(text)
+        error.add_note(f"In {name}, {argument.name} is on {x.device} and others are on {device}.")
+        return error
+
+    def indexed_from(self, name: str, device: torch.device) -> Exception:
+        return RuntimeError(texts.HOST_INDEXED.format("cpu", "cpu"))
+
+    def wrong_generator(
+        self, name: str, generator: torch.Generator, device: torch.device
+    ) -> Exception:
+        if name == "randperm":
+            return RuntimeError(texts.HOST_GENERATOR_OF_RANDPERM.format(device, generator.device))
+        return RuntimeError(texts.HOST_GENERATOR.format(device.type, generator.device.type))
