@@ -18,7 +18,7 @@ NO_SWEEP := --ignore tests/sim_cuda/test_dtypes.py
 NO_MODULES := --ignore tests/sim/test_modules.py $(NO_SWEEP)
 QUICK_MODULES := -k "not LinearCrossEntropyLoss"
 
-.PHONY: demo test test-slow test-cuda test-ecosystem test-versions standin lint docs bench bench-standin gpu-check
+.PHONY: demo test test-slow test-cuda test-ecosystem test-versions standin lint docs bench bench-standin gpu-check test-windows test-gpus
 
 demo: .venv-demo/ready
 	@.venv-demo/bin/python examples/demo.py
@@ -57,6 +57,15 @@ test-versions: $(NEWEST)/ready .venv-oldest/ready
 	TEST_SECOND_TORCH=1 $(NEWEST)/bin/$(PYTEST) tests/sim $(NO_MODULES) $(ARGS)
 	$(FEW_SEEDS) $(call on-simulated-cuda,$(NEWEST)) $(QUICK_MODULES) $(NO_SWEEP)
 	$(FEW_SEEDS) .venv-oldest/bin/$(PYTEST) --few-pairs="$(OLDER)" -m "not slow" $(CORE) $(ARGS)
+
+# The core's tests with Windows' Python and wheels. x86-64 Linux only, and it needs wine and micromamba.
+# Wine's own C runtime lacks functions that NumPy needs, and its debugger would wait for a click.
+WINE := WINEPREFIX=$(CURDIR)/.venv-windows/wine WINEDEBUG=-all \
+	WINEDLLOVERRIDES="ucrtbase=n,b;winedbg.exe=d" KMP_AFFINITY=disabled wine
+test-windows: export TEST_REQUIRE = numpy@cpu torch@cpu
+test-windows: SHELL = bash -o pipefail
+test-windows: .venv-windows/ready # Under Wine, Python takes only pipes for its standard streams.
+	true | $(FEW_SEEDS) $(WINE) .venv-windows/python.exe -m $(PYTEST) -m "not slow" $(or $(ARGS),$(CORE)) 2>&1 | cat
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -143,6 +152,16 @@ endef
 
 .venv-oldest/ready: pyproject.toml requirements-oldest.txt
 	$(call conda-env,.venv-oldest,python=3.11 pytorch-cpu=2.8.0 numpy=2.0,cat requirements-oldest.txt)
+
+.venv-windows/ready: pyproject.toml requirements-windows.txt | .venv/ready
+	@command -v wine >/dev/null || { echo "This needs Wine: apt-get install wine wine64"; exit 1; }
+	rm -rf .venv-windows
+	micromamba create -q -y -p $(CURDIR)/.venv-windows --platform win-64 -c conda-forge python=3.12
+	rm .venv-windows/DLLs/_wmi.pyd # It crashes under Wine, and `platform` does without it.
+	$(BIN)/uv pip install -q --target .venv-windows/Lib/site-packages --python-platform windows \
+		--python-version 3.12 --only-binary :all: -r pyproject.toml -r requirements-windows.txt
+	$(WINE) winecfg -v win10
+	touch $@
 
 standin: $(STANDIN)/ready
 

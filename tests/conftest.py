@@ -1,5 +1,13 @@
 import os
 import signal
+import tempfile
+from pathlib import Path
+
+# No test may touch the user's own folders. The caches of all packages are kept in the checkout.
+CONFIG_FOLDER = ("XDG_CONFIG_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA")
+_config, _cache = tempfile.TemporaryDirectory(), Path(__file__).parents[1] / "build" / "cache"
+os.environ.update(dict.fromkeys(CONFIG_FOLDER, _config.name), XDG_CACHE_HOME=str(_cache))
+os.environ["CUPY_CACHE_DIR"] = str(_cache / "cupy")
 
 # These must be set before the libraries start.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
@@ -15,13 +23,17 @@ from support import (
     GPU_TARGETS,
     SECOND_TORCH,
     SIM_TARGET,
-    SIMULATED_CUDA,
+    SIMULATED,
     TARGETS,
     device_or_skip,
 )
 
 import mldevices
 from mldevices.adaptors import fast
+from mldevices.devices.config import user_file
+
+if not user_file().startswith(_config.name):
+    raise pytest.UsageError("The tests would write to your own config file. Upgrade platformdirs.")
 
 # A shell's background job starts with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -33,10 +45,10 @@ if CUDA_STANDIN:
 
     cuda_standin.install_kernels()
 
-has_streams = any("@cuda" in target for target in GPU_TARGETS) and not SIMULATED_CUDA
+has_streams = any("@cuda" in target for target in GPU_TARGETS) and not SIMULATED
 collect_ignore = [] if has_streams else ["cuda"]
-collect_ignore += [] if SECOND_TORCH or SIMULATED_CUDA else ["sim"]
-collect_ignore += [] if SIMULATED_CUDA else ["sim_cuda"]
+collect_ignore += [] if SECOND_TORCH or SIMULATED == "cuda" else ["sim"]
+collect_ignore += [f"sim_{like}" for like in ("cuda", "metal", "rocm") if like != SIMULATED]
 collect_ignore += [] if os.environ.get("TEST_ECOSYSTEM") else ["ecosystem"]
 
 settings.register_profile(
@@ -68,7 +80,7 @@ def _gpus_of(item):
 
 
 def _uses_a_gpu(item):
-    if _gpus_of(item) or item.path.parent.name in ("cuda", "sim"):
+    if _gpus_of(item) or item.path.parent.name in ("cuda", "sim", "sim_metal", "sim_rocm"):
         return True
     # A test that takes no device may still use `sim`, if its file asks whether that is loaded.
     return SECOND_TORCH and not _targets_of(item) and hasattr(item.module, "SECOND_TORCH")
@@ -109,7 +121,8 @@ def no_configuration(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith("MLDEVICES_") and name != "MLDEVICES_PACKED":
             monkeypatch.delenv(name)
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    for name in CONFIG_FOLDER:
+        monkeypatch.setenv(name, str(tmp_path / "config"))
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     yield

@@ -5,6 +5,7 @@ import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from support import MLX_PIPES, TARGETS, need, oclgrind_python, python
 
@@ -76,6 +77,39 @@ def test_the_automatic_order(gpus, monkeypatch):
         md.reset_gpu_device()
         chosen.append(str(md.gpu_device().native("torch")))
     assert chosen == ["xpu:0", "mps:0", "cuda:0"]
+
+
+def test_an_intel_gpu_that_cannot_tell_its_free_memory(monkeypatch):
+    xpu = need("torch").xpu
+
+    def refuse(index):
+        raise RuntimeError("The device (Arc) doesn't support querying the available free memory. ")
+
+    monkeypatch.setattr(xpu, "device_count", lambda: 1)
+    monkeypatch.setattr(xpu, "mem_get_info", refuse)
+    monkeypatch.setattr(
+        xpu, "get_device_properties", lambda _: types.SimpleNamespace(total_memory=99)
+    )
+    assert md.OneAPIDevice().memory_info() == (None, 99)
+    assert md.as_device("xpu:free") == md.OneAPIDevice(0)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[malloc] Unable to allocate 8 bytes.",
+        "[metal::malloc] Attempting to allocate 8 bytes which is greater than the maximum",
+    ],
+)
+def test_mlx_runs_out_of_memory(monkeypatch, text):
+    def refuse(*args, **options):
+        raise RuntimeError(text)
+
+    dev = md.cpu_device(library="mlx")
+    np.ones(1, "float32") | dev
+    monkeypatch.setattr(need("mlx.core"), "array", refuse)
+    with pytest.raises(md.DeviceError, match=r"x\[0\] needs 8 bytes, and cpu is out of memory"):
+        [np.ones(2, "float32")] | dev
 
 
 def test_a_rocm_build_of_cupy(monkeypatch):

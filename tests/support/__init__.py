@@ -14,14 +14,15 @@ import numpy as np
 import pytest
 
 import mldevices as md
+from mldevices.sim.settings import is_under_the_command, settings
 
 ROOT = Path(__file__).parents[2]
 REQUIRED = os.environ.get("TEST_REQUIRE", "").split()
 SECOND_TORCH = bool(os.environ.get("TEST_SECOND_TORCH"))
 SIM_TARGET = "torch@sim:0"
 CUDA_STANDIN = bool(os.environ.get("TEST_CUDA_STANDIN"))
-# Whether the tests were started by `mldevices sim`.
-SIMULATED_CUDA = "_MLDEVICES_SIM" in os.environ
+# If the tests were started by `mldevices sim`: what its GPU is like.
+SIMULATED = settings().like if is_under_the_command() else None
 MLX_PIPES = sys.version_info < (3, 15)
 PLUGIN_TARGETS = os.environ.get("TEST_PLUGIN", "").split()
 PLUGINS = [target.partition("@")[0] for target in PLUGIN_TARGETS]
@@ -73,7 +74,9 @@ elif PLUGIN_TARGETS:
     TARGETS = ["numpy@cpu", "torch@cpu", "jax@xla:1", *PLUGIN_TARGETS]
 else:
     GPU_TARGETS = [t for t in _HARDWARE if t in REQUIRED or isinstance(_device(t), md.Device)]
-    TARGETS = (["numpy@cpu", "torch@cpu"] if CUDA_STANDIN else _STAND_INS.split()) + GPU_TARGETS
+    TARGETS = (
+        ["numpy@cpu", "torch@cpu"] if CUDA_STANDIN or SIMULATED else _STAND_INS.split()
+    ) + GPU_TARGETS
 md.reset_gpu_device()  # torch may have been imported to look for GPUs. It is the tests' own too.
 TORCH_TARGETS = [target for target in TARGETS if target.startswith("torch")]
 
@@ -139,6 +142,16 @@ def holds(dev, dtype):
     return True
 
 
+def widest(dev):
+    """Return the widest float that a device of torch's has."""
+    return "float32" if dev.backend == "metal" else "float64"
+
+
+def other_float(dev):
+    """Return a float that a device of torch's has, and that a new tensor has not."""
+    return "bfloat16" if dev.backend == "metal" else "float64"
+
+
 def assert_same(x, expected):
     got = read(x)
     assert got.shape == expected.shape
@@ -147,7 +160,7 @@ def assert_same(x, expected):
 
 
 def run(*command, env=None, timeout=240, cwd=None):
-    inherited = [os.environ["PYTHONPATH"]] if SIMULATED_CUDA else []
+    inherited = [os.environ["PYTHONPATH"]] if SIMULATED else []
     paths = os.pathsep.join([*inherited, str(ROOT), str(ROOT / "tests")])
     return subprocess.run(
         list(map(str, command)),

@@ -5,7 +5,7 @@ import random
 import zlib
 
 import mldevices as md
-from support import need, script
+from support import need, other_float, script
 
 torch = need("torch")
 nn = torch.nn
@@ -155,6 +155,10 @@ def model(seed, overrides=False, leaves=tuple(LEAVES), ties=TIES):
     return root
 
 
+# It must be able to go to each of the devices.
+_OWN_DTYPE = torch.float16 if torch.backends.mps.is_available() else torch.float64
+
+
 class Mixed(torch.optim.Optimizer):
     """Its momentum has its parameter's dtype. Its other state has dtypes of its own."""
 
@@ -172,7 +176,7 @@ class Mixed(torch.optim.Optimizer):
                 state["scale"] = torch.full((2,), 0.1, device=p.device)
             elif not state:
                 state["momentum"] = torch.zeros_like(p)
-                state["total"] = torch.full((2,), 0.1, dtype=torch.float64, device=p.device)
+                state["total"] = torch.full((2,), 0.1, dtype=_OWN_DTYPE, device=p.device)
             p.sub_(state["momentum"].lerp_(p.grad, 0.5) if "momentum" in state else p.grad)
 
 
@@ -196,10 +200,10 @@ def step(net, trainer=None):
     return loss.item()
 
 
-def options(seed, by_path=True, dtypes=(None, "float16", "bfloat16", "float64")):
-    """Return a move's options. Their functions go by the path alone."""
-    rng = random.Random(seed)
-    dtype = rng.choice(dtypes)
+def options(place, seed, by_path=True, dtypes=(None, "float16", "bfloat16", "float64")):
+    """Return the options of a move to `place`. Their functions go by the path alone."""
+    rng, other = random.Random(seed), other_float(place)
+    dtype = rng.choice([other if name == "float64" else name for name in dtypes])
 
     def chance(path):
         return zlib.crc32(repr((seed, *map(str, path))).encode()) % 3
@@ -207,7 +211,7 @@ def options(seed, by_path=True, dtypes=(None, "float16", "bfloat16", "float64"))
     chosen = [
         {"dtype": dtype},
         {"dtype": dtype, "skip": lambda path, leaf: chance(path) == 0},
-        {"dtype": lambda path, leaf: (None, dtype, "float64")[chance(path)]},
+        {"dtype": lambda path, leaf: (None, dtype, other)[chance(path)]},
     ]
     return rng.choice(chosen) if by_path else chosen[0]
 

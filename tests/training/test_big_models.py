@@ -4,7 +4,7 @@ import copy
 import signal
 
 import pytest
-from support import SECOND_TORCH, need, python
+from support import SECOND_TORCH, need, python, widest
 
 import mldevices as md
 from mldevices.adaptors import batches
@@ -70,6 +70,7 @@ def run_out():
 @pytest.mark.parametrize("cls", [nn.Sequential, OwnWay])
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
 def test_chunks_give_what_one_piece_gives(place, dtype, cls, monkeypatch):
+    dtype = widest(place) if dtype == "float64" else dtype
     ours, whole, dev = trained(cls), trained(cls), place.with_options(dtype=dtype)
     parameters = list(ours[0].parameters())
     ours | dev
@@ -92,7 +93,7 @@ def test_a_change_that_loses_nothing_is_moved_back(place, monkeypatch, error, cl
     late = 2 if place.native("torch").type in ("cuda", "xpu") else 9
     at_call(monkeypatch, late, run_out if error is md.DeviceError else interrupt)
     with pytest.raises(error):
-        pair | place.with_options(dtype="float64")
+        pair | place.with_options(dtype=widest(place))
     assert contents(*pair) == contents(*twin) and pair[0][1].running_mean is mean
     step(*pair), step(*twin)
     assert contents(*pair) == contents(*twin)

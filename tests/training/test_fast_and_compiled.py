@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import need
+from support import need, other_float
 from support.models import trained
 
 import mldevices as md
@@ -18,6 +18,9 @@ torch = need("torch")
 nn = torch.nn
 HALF = md.cpu_device(dtype="float16")
 Pair = collections.namedtuple("Pair", "left right")
+
+# On Metal, a float64 is narrowed with a warning. Here that is only one more route.
+pytestmark = pytest.mark.filterwarnings("ignore:.*which torch cannot hold on metal")
 
 
 class Measured(torch.Tensor):
@@ -123,7 +126,7 @@ def compiled(function, **how):
 @settings(max_examples=150)
 @given(RECIPES, st.sampled_from([None, "float16", "float64"]))
 def test_the_quick_and_general_walks_agree(place, recipe, dtype):
-    dev = place.with_options(dtype=None if place.backend == "metal" else dtype)
+    dev = place.with_options(dtype=other_float(place) if dtype == "float64" else dtype)
     expected = outcome(recipe, lambda x: move_generally(x, dev))
     # The second move finds the routes that the first has left on the device.
     assert outcome(recipe, dev) == outcome(recipe, dev) == expected

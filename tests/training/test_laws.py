@@ -9,7 +9,7 @@ import warnings
 
 import numpy as np
 import pytest
-from support import models, need
+from support import models, need, other_float, widest
 from support.models import SEEDS, looks, places, step
 
 import mldevices as md
@@ -25,7 +25,7 @@ def test_a_copy_is_a_moved_deepcopy_and_shares_nothing(place, seed):
     def make():
         return models.model(seed, seed % 2, ties=("object", "attribute"))
 
-    dev, source = place.with_options(**models.options(seed, by_path=seed % 3 == 0)), make()
+    dev, source = place.with_options(**models.options(place, seed, by_path=seed % 3 == 0)), make()
     other = make()
     if seed % 4 < 2:  # It has gradients.
         step(source), step(other)
@@ -52,7 +52,7 @@ def test_a_copy_is_a_moved_deepcopy_and_shares_nothing(place, seed):
 
 
 def test_an_override_that_passes_its_arguments_on_changes_nothing(place, seed, request):
-    dev = place.with_options(**models.options(seed))
+    dev = place.with_options(**models.options(place, seed))
     # With this setting torch replaces parameters, as it does for some devices, and cuts ties.
     replaces = seed % 8 == 2
     simple = {"leaves": ["linear", "norm"], "ties": ()} if replaces else {}
@@ -68,7 +68,7 @@ def test_an_override_that_passes_its_arguments_on_changes_nothing(place, seed, r
 
 
 def test_the_order_of_a_model_and_its_optimizer_changes_nothing(place, seed):
-    dev = place.with_options(**models.options(seed, by_path=False, dtypes=WIDE))
+    dev = place.with_options(**models.options(place, seed, by_path=False, dtypes=WIDE))
     results = []
     for order in ("m o", "o m", "mo", "om", "m mo", "o om", "o o m"):
         net = models.model(seed, seed % 3 == 0, ties=("object", "data", "attribute"))
@@ -86,8 +86,9 @@ def test_the_order_of_a_model_and_its_optimizer_changes_nothing(place, seed):
 def test_a_rule_by_name_gives_one_result_in_any_order_or_is_refused(place, seed):
     rng = random.Random(seed)
     layer = rng.choice(["inner.0", "inner.1", "*.inner", "*.weight", "weight"])
-    by_pattern = [{"dtype": {layer: None, "*": "float64"}}, {"dtype": "float64", "skip": layer}]
-    by_path = {"dtype": lambda path, _: None if "inner" in path else "float64"}
+    other = other_float(place)
+    by_pattern = [{"dtype": {layer: None, "*": other}}, {"dtype": other, "skip": layer}]
+    by_path = {"dtype": lambda path, _: None if "inner" in path else other}
     dev, results = place.with_options(**[*by_pattern, by_path][seed % 3]), []
     for order in ("mo", "om", "m o", "o m", "named o m"):
         net = models.model(seed, leaves=["linear", "norm", "fx"], ties=("attribute",))
@@ -108,7 +109,7 @@ def test_a_rule_by_name_gives_one_result_in_any_order_or_is_refused(place, seed)
 
 def test_the_order_of_a_dicts_keys_changes_nothing(place, seed):
     rng, results = random.Random(seed), []
-    options = models.options(seed, by_path=False, dtypes=WIDE)
+    options = models.options(place, seed, by_path=False, dtypes=WIDE)
     dev = place.with_options(**options, share=seed % 2 == 0, copy=seed % 3 == 0)
     for _ in range(3):
         net = models.model(seed, seed % 5 == 0, leaves=["linear", "norm"], ties=("object", "data"))
@@ -299,7 +300,7 @@ def test_no_move_between_two_steps_changes_a_later_step(place, seed):
             losses.append(step(forward, trainer))
         return losses, {name: seen[:5] for name, seen in looks([net, trainer]).items()}
 
-    cpu, wide = md.cpu_device(), place.with_options(dtype="float64")
+    cpu, wide = md.cpu_device(), place.with_options(dtype=widest(place))
     choices = [
         lambda net, trainer: (net, trainer) | place,
         lambda net, trainer: (net, trainer) | cpu | place,

@@ -96,7 +96,7 @@ def test_it_is_load_state_dict_and_then_a_move(place, seed):
     for x in source.state_dict().values():
         x.add_(1)
     torch.save(source.state_dict(), "file")
-    dev = place.with_options(**models.options(seed, dtypes=(None, "bfloat16")))
+    dev = place.with_options(**models.options(place, seed, dtypes=(None, "bfloat16")))
     expected.load_state_dict(source.state_dict())
     assert looks(md.load("file", dev, into=model)) == looks(expected | dev)
     if not (dev.adaptor.skip or callable(dev.adaptor.dtype)):

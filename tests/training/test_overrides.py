@@ -185,7 +185,7 @@ def test_a_sparse_member_works_or_is_refused(wide, trainable):
         model.graph = nn.Parameter(eye)
     else:
         model.register_buffer("graph", eye)
-    if wide.backend in ("plugin", "metal"):
+    if wide.backend == "plugin":
         with pytest.raises(md.DeviceError, match=r"x.graph .*sparse.*skip="):
             model | wide
         assert model.weight.dtype == torch.float32

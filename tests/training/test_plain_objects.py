@@ -6,7 +6,7 @@ import types
 
 import numpy as np
 import pytest
-from support import need
+from support import need, other_float
 
 import mldevices as md
 
@@ -20,14 +20,18 @@ def form(x):
 
 
 def test_an_object_that_holds_a_model_keeps_its_numpy_data(place):
-    dev = place.with_options(library=None, dtype="float64")
+    dev = place.with_options(library=None, dtype=other_float(place))
     helper = types.SimpleNamespace(device=torch.device("cpu"), dtype="float32", log=[np.ones(1)])
     agent = types.SimpleNamespace(nets=[nn.Linear(1, 1)], scratch=np.ones(1, "f4"), helper=helper)
     apart = types.SimpleNamespace(device="cpu")
     moved, data, same = (agent, np.ones(1, "f4"), apart) | dev
     assert moved.scratch is agent.scratch and moved.helper.log[0] is helper.log[0]
     assert (moved.helper.device, moved.helper.dtype) == (place, "float32")
-    assert "float64" in str(data.dtype) and same is apart and helper.device == torch.device("cpu")
+    assert (
+        other_float(place) in str(data.dtype)
+        and same is apart
+        and helper.device == torch.device("cpu")
+    )
     assert torch.is_tensor(dev(agent, library="torch").scratch)
     agent.nets[0].cpu()
     assert dev(agent, skip="helper").helper.device == torch.device("cpu")
@@ -42,6 +46,7 @@ class Result:
 
 
 def test_numpy_data_beside_tensors_stays_unless_a_library_is_asked_for(wide, either_path):
+    wide = wide.with_options(dtype=other_float(wide))
     dev, source = wide.with_options(library=None), Result([torch.ones(1)])
     out = source | dev
     assert out.picture is source.picture

@@ -141,6 +141,9 @@ class Sparse(Composite):
 
     formats: tuple[str, ...] = ()
 
+    def formats_at(self, place: Place) -> Sequence[str]:
+        return self.formats
+
     def form(self, x: Any) -> Origin:
         """Return the form that `x` has now."""
         return Origin(x.format, blocksize=blocksize(x))
@@ -186,12 +189,15 @@ class Sparse(Composite):
             return None
         origin, target = self.origin(x), _sparse_types(route.dst.name)
         parts = self.split(x, leaving=target is not self)
-        if target and not target.accepts(parts, route.cast or route.dtype, request.target.place):
+        place = request.target.place
+        if target and not target.accepts(parts, route.cast or route.dtype, place):
             target = None
+        if target is self and parts.format not in self.formats_at(place):
+            target = None  # Within a library no format changes, as it couldn't change back.
         if route.narrows_integers and not (parts._order[1] or plan.dry):
             _check_sums_fit(_fetched(parts, plan), route)
         if target and target is not self and not plan.dry:
-            wanted = best_format(parts, origin, target.formats)
+            wanted = best_format(parts, origin, target.formats_at(place))
             if wanted != parts.format:
                 parts = convert(_fetched(parts, plan), wanted, origin.blocksize)
             parts = target.pack(parts, plan)

@@ -189,6 +189,8 @@ def densify(x: cupy.ndarray) -> cupy.ndarray:
 
 
 class Link(staging.Link[Any, np.dtype]):
+    is_hip = bool(cupy.cuda.runtime.is_hip)
+
     def __init__(self, gpu: int, may_overtake: bool, non_blocking: bool) -> None:
         self.device = cupy.cuda.Device(gpu)
         with self.device:

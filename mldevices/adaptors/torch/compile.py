@@ -17,7 +17,7 @@ from mldevices.adaptors import fast
 from mldevices.adaptors.torch import private
 from mldevices.adaptors.torch.modules import ModuleNode, RNNNode
 from mldevices.adaptors.torch.parameters import DENSE
-from mldevices.adaptors.torch.tensors import DTYPES, META, MOVER
+from mldevices.adaptors.torch.tensors import DTYPES, META, MOVER, plain_to
 from mldevices.adaptors.transfer.routes import cast_dtype
 from mldevices.adaptors.walk.containers import DEVICE_ATTRIBUTES, PlainObject, Structure
 from mldevices.adaptors.walk.kinds import A_DEVICE, Inert
@@ -211,7 +211,9 @@ def trace_move(
     if old and _needs_transaction(x, []):
         return _eagerly(walk, dev, x)
     new = [
-        t.to(device, dtype, non_blocking=policy.non_blocking and device.type == "cuda")
+        t.to(device, dtype, non_blocking=True)
+        if policy.non_blocking and device.type == "cuda"
+        else plain_to(t, device, dtype)
         for t, (device, dtype) in zip(old, arrivals)
     ]
     copied: list[str] = []

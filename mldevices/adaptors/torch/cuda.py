@@ -30,6 +30,7 @@ _CASTS = {
 }
 is_capturing = torch.cuda.is_current_stream_capturing
 _HELD = 32
+_IS_HIP = bool(torch.version.hip)
 _pinned_addresses: set[int] = set()
 
 
@@ -57,7 +58,8 @@ class Queue:
 
     def send_later(self, x: Tensor, device: torch.device, non_blocking: bool) -> Tensor:
         """Start an upload that the host won't wait for. The stream must not be capturing."""
-        if x.nbytes > staging.ASYNC and not (_seems_pinned(x) and x.is_contiguous()):
+        may_wait = _IS_HIP or x.nbytes > staging.ASYNC
+        if may_wait and not (_seems_pinned(x) and x.is_contiguous()):
             x = _pinned(x)
         # torch keeps only its own pinned memory until the copy has run. Asking whether memory is
         # pinned, or for an event, costs as much as the copy, so small sources share one event.
@@ -213,6 +215,7 @@ def _side_stream(gpu: int) -> torch.Stream:
 
 class Link(staging.Link[Tensor, torch.dtype]):
     packs_by_default = True
+    is_hip = _IS_HIP
 
     def __init__(self, gpu: int, may_overtake: bool, non_blocking: bool) -> None:
         self.device = device_of(gpu)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.weak import TensorWeakRef
 
 from mldevices.adaptors.torch import private
+from mldevices.adaptors.torch.tensors import plain_to
 
 
 class _Link:
@@ -71,7 +72,7 @@ def link(result: Tensor, source: Tensor) -> Tensor:
 
 
 def _as_for(source: Tensor, grad: Tensor) -> Tensor:
-    return grad.to(source.device).to(source.dtype)
+    return plain_to(grad, source.device, source.dtype)
 
 
 @cache

@@ -185,7 +185,8 @@ def copy(x: Tensor, value: Tensor, name: str) -> None:
     x, value = x.detach(), value.detach()
     try:
         if x.is_cpu or not x.numel():
-            x.copy_(value)  # Onto the same elements, this costs nothing.
+            # Onto the same elements, this costs nothing. Metal can't cast to float64 on the way.
+            x.copy_(value.cpu() if value.is_mps else value)
             return
         # A move stages pageable memory, which is quicker than the driver's own way.
         dev, count = device_at(MOVER.place(x), {}), _IN_TRANSIT // x.itemsize

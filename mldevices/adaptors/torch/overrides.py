@@ -15,13 +15,14 @@ from mldevices.adaptors.arrays import Array
 from mldevices.adaptors.overrides import OverrideRun
 from mldevices.adaptors.plan import Request
 from mldevices.adaptors.torch import parameters, private, replicas, undo
-from mldevices.adaptors.torch.tensors import DTYPES, MOVER, is_wrapper
-from mldevices.adaptors.transfer.routes import cast_dtype
+from mldevices.adaptors.torch.tensors import DTYPES, MOVER, is_wrapper, plain_to
+from mldevices.adaptors.transfer.routes import cast_dtype, result_dtype
 from mldevices.adaptors.walk.kinds import Constraint
 from mldevices.adaptors.walk.registry import package_module, table_name
 from mldevices.devices import detection
+from mldevices.devices.drivers.torch import DRIVER
 from mldevices.devices.places import NOWHERE
-from mldevices.errors import DeviceError, summarize, warn
+from mldevices.errors import DeviceError, LeafError, summarize, warn
 from mldevices.interrupts import raise_if_interrupt
 
 _CONVERSIONS = {
@@ -50,8 +51,12 @@ def arrival(x: Tensor, request: Request | None) -> tuple[torch.device, torch.dty
     if request is None:
         return x.device, x.dtype
     stays = request.target.place == NOWHERE or detection.why_not("torch", request.target.place)
-    dtype = DTYPES[cast_dtype(MOVER.dtype(x), request.dtype)]
-    return x.device if stays else MOVER.native(request.target), dtype
+    dtype = cast_dtype(MOVER.dtype(x), request.dtype)
+    if stays:
+        return x.device, DTYPES[dtype]
+    with suppress(LeafError):  # The transfer will refuse it, by name.
+        dtype = result_dtype(MOVER.dtype(x), request.dtype, MOVER, request.target)
+    return MOVER.native(request.target), DTYPES[dtype]
 
 
 class Converter:
@@ -120,7 +125,8 @@ class Converter:
 
 def _by_its_own_to(x: Tensor, request: Request) -> Tensor:
     device, dtype = arrival(x, request)
-    new = x.to(device, None if dtype == x.dtype else dtype)
+    source = x.to(device) if x.is_mps and device.type == "cpu" else x  # As in `plain_to`.
+    new = source.to(device, None if dtype == x.dtype else dtype)
     if new is x or is_wrapper(new) or not isinstance(x, Parameter):
         return new
     vars(x).update(vars(new))  # `_apply` keeps the parameter, and takes only the values.
@@ -185,13 +191,15 @@ class Watching(TorchFunctionMode):
 
         x = run.cast_integers.get(id(x), (x, x, x))[2]
         end = arrival(origin, run.request(origin))
-        wanted = (end[0] if passes_device else device, end[1] if passes_dtype else x.dtype)
+        there = end[0] if passes_device else device
+        may_keep = not passes_dtype and MOVER.holds(MOVER.dtype(x), DRIVER.place_of(there))
+        wanted = there, x.dtype if may_keep else end[1]
         is_stale = isinstance(origin, Parameter) and id(origin) in run.converted
         if wanted == end and source is origin and not is_stale:
             moved = convert(origin)
             moved = x if moved is origin else moved
         else:
-            moved = convert.note(x.to(*wanted), origin)
+            moved = convert.note(plain_to(x, *wanted), origin)
 
         is_integer = not (origin.is_floating_point() or origin.is_complex())
         if dtype is None or not is_integer or isinstance(origin, Parameter):
@@ -229,7 +237,8 @@ class Ties:
             p, new = run.converted.get(key, (None, None))
             if isinstance(p, torch.nn.Parameter) and new is not p:  # No override has reached it.
                 undo.keep_parameter(p, run.journal)
-                parameters.assign(p, new, None if p.grad is None else p.grad.to(new))
+                grad = None if p.grad is None else plain_to(p.grad, new.device, new.dtype)
+                parameters.assign(p, new, grad)
                 del run.converted[key]
         for old in self._views:
             view, base = old.view, old.base

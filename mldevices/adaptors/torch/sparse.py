@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mldevices.adaptors.arrays.sparse import Sparse, with_arrays
+from mldevices.adaptors.arrays.sparse import Sparse, is_simple, with_arrays
 from mldevices.adaptors.plan import Plan, Request, Result
 from mldevices.adaptors.torch import private
 from mldevices.adaptors.torch.tensors import MOVER
@@ -44,7 +44,8 @@ def _has_layout(device: torch.device, name: str) -> bool:
 
 
 class TorchSparse(Sparse):
-    formats = tuple(LAYOUTS)
+    def formats_at(self, place: Place) -> Sequence[str]:
+        return [name for name in LAYOUTS if _has_layout(MOVER.driver.native(place), name)]
 
     def dense_part(self, x: Tensor) -> tuple[Mover, Tensor]:
         return MOVER, x
@@ -77,8 +78,9 @@ class TorchSparse(Sparse):
         batched = parts.format == "coo" and any(len(axis.shape) != 1 for axis in parts.coords)
         # torch's kernels assume that compressed indices are sorted and unique.
         sound = parts.format == "coo" or all(parts._order)
-        device = MOVER.driver.native(place)
-        return sound and not batched and _has_layout(device, parts.format)
+        formats = self.formats_at(place)
+        has_one = parts.format in formats or ("coo" in formats and is_simple(parts))
+        return sound and not batched and has_one
 
     def plan(self, x: Tensor, request: Request, plan: Plan) -> Result | None:
         route = plan.route(MOVER, x, request)

@@ -407,11 +407,19 @@ def _send(
     kinds = (xs[0].device.type, device.type)
     if kinds in _BY_CUDA and xs[0].device != device:
         return cuda.send(xs, device, dtype, non_blocking)
-    if kinds == ("mps", "cpu"):  # Metal can't make float64, even on the way out.
-        return [x.to(device).to(dtype) for x in xs]
-    if kinds == ("cpu", "mps"):
-        return [x.to(dtype).to(device) for x in xs]
-    return [x.to(device, dtype) for x in xs]
+    return [plain_to(x, device, dtype) for x in xs]
+
+
+def plain_to(x: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Return `x.to(device, dtype)`. Between the host and Metal, the host casts.
+
+    Metal can't make float64 even on the way out, and torch 2.14.0 then gives unwritten memory.
+    """
+    if x.is_mps and device.type == "cpu":
+        return x.to(device).to(dtype)
+    if x.is_cpu and device.type == "mps":
+        return x.to(dtype).to(device)
+    return x.to(device, dtype)
 
 
 def named_tensors(model: Module) -> dict[str, Tensor]:

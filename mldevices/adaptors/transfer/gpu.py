@@ -215,7 +215,7 @@ STAGE = 16 << 20
 PIECE = 4 << 20
 # Up to this size, the driver's own staging of pageable memory is the quicker.
 DIRECT = 1 << 20
-# A larger upload from pageable memory may make the host wait for its stream.
+# A larger upload from pageable memory may make the host wait for its stream. With HIP, any does.
 ASYNC = 64 << 10
 
 CAPTURING = (
@@ -302,6 +302,7 @@ class Link(Runtime[A, D]):
 
     # True for a library whose packs have won on a real GPU.
     packs_by_default = False
+    is_hip: bool
     # The caller's stream, and the one that the copies go on. Both are of the library's own class.
     current: Any
     stream: Any
@@ -403,7 +404,7 @@ class Link(Runtime[A, D]):
         return True
 
     def _upload_one(self, x: A, dtype: D) -> A:
-        limit = ASYNC if self.non_blocking else DIRECT
+        limit = DIRECT if not self.non_blocking else 0 if self.is_hip else ASYNC
         small = x.nbytes // x.itemsize * dtype.itemsize <= limit
         if small and (x.dtype == dtype or not self.is_pinned(x)):
             return self.send(x, dtype)

@@ -58,6 +58,10 @@ class MLXDriver(Driver):
             return MemoryInfo(None, None)
         return MemoryInfo(max(total - mx.get_active_memory() - mx.get_cache_memory(), 0), total)
 
+    def is_out_of_memory(self, error: Exception) -> bool:
+        is_allocators = str(error).startswith(("[malloc]", "[metal::malloc]"))
+        return is_allocators or super().is_out_of_memory(error)
+
     def synchronize(self, place: Place, handle: object) -> None:
         self.lib.synchronize(self.lib.default_stream(self.native(place)))
 

@@ -13,6 +13,14 @@ from mldevices.devices.places import HOST, NOWHERE, TORCH_TYPES, Place, Target
 if TYPE_CHECKING:
     import torch
 
+# These allocators raise a plain RuntimeError: the CPU's, the CPU's on Windows, and Metal's two.
+_OUT_OF_MEMORY = (
+    "Error code 12 (",
+    "DefaultCPUAllocator: not enough memory",
+    "MPS backend out of memory",
+    "Invalid buffer size: ",
+)
+
 
 class TorchDriver(Driver):
     # A package that gives torch a GPU of its own clears this. torch's version label and the
@@ -99,19 +107,27 @@ class TorchDriver(Driver):
         return found(*args) if found else None
 
     def model(self, place: Place, handle: object) -> str:
+        if place.backend == "metal" and hasattr(self.lib.backends.mps, "get_name"):  # From 2.9.
+            return str(self.lib.backends.mps.get_name())
         return str(self._call(place, "get_device_name", place.index) or self.native(place))
 
     def memory_info(self, place: Place, handle: object) -> MemoryInfo:
         if place.backend == "metal":
             total = self.lib.mps.recommended_max_memory()
             return MemoryInfo(max(total - self.lib.mps.driver_allocated_memory(), 0), total)
-        return MemoryInfo(*(self._call(place, "mem_get_info", place.index) or (None, None)))
+        try:
+            return MemoryInfo(*(self._call(place, "mem_get_info", place.index) or (None, None)))
+        except RuntimeError as error:
+            if "support querying the available free memory" not in str(error):
+                raise
+        # Intel's integrated GPUs can't tell, nor can some others of Intel's.
+        return MemoryInfo(None, self.lib.xpu.get_device_properties(place.index).total_memory)
 
     def is_out_of_memory(self, error: Exception) -> bool:
         if isinstance(error, MemoryError | self.lib.OutOfMemoryError):
             return True
-        # CUDA's code is an attribute. The CPU's allocator gives its errno only in the text.
-        return getattr(error, "error_code", None) == 2 or "Error code 12 (" in str(error)
+        is_cudas = getattr(error, "error_code", None) == 2
+        return is_cudas or any(text in str(error) for text in _OUT_OF_MEMORY)
 
     def synchronize(self, place: Place, handle: object) -> None:
         if place.backend == "metal":

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from mldevices.sim.settings import lacking
 from mldevices.sim.torch import Gpu, as_kernel, kernels
 from mldevices.sim.torch.registration import implement
 
@@ -37,6 +38,35 @@ def _product(name: str, *args: Any, out: Tensor | None = None, **factors: object
         )
     result: Tensor = getattr(torch, name)(*(x.to(dtype) for x in tensors), **factors)
     return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+def _scaled_product(
+    gpu: Gpu,
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    """A product of float8. The CPU's takes no scale for each row, and any size and layout."""
+    gpu.rules.check("_scaled_mm", {"self": a, "mat2": b}, a.device)
+    if a.size(1) % 16 or b.size(1) % 16:
+        raise RuntimeError(
+            f"_scaled_mm: the sizes of mat2 must be divisible by 16, but are {tuple(b.shape)}."
+        )
+    if a.stride(1) != 1 or b.stride(0) != 1:
+        raise RuntimeError("_scaled_mm: self must be laid out by rows, and mat2 by columns.")
+    if a.dtype == b.dtype == torch.float8_e5m2:
+        raise RuntimeError("_scaled_mm: two matrices of float8_e5m2 can't be multiplied.")
+    if any(
+        scale.numel() not in (1, rows) for scale, rows in ((scale_a, len(a)), (scale_b, b.size(1)))
+    ):
+        lacking("products of float8 with a scale for each block")()
+    y = (a.float() * scale_a) @ (b.float() * scale_b)
+    return (y if bias is None else y + bias).to(out_dtype or a.dtype)
 
 
 # The kernels of `SyncBatchNorm`, which only CUDA has. Channels are on the second axis.
@@ -123,6 +153,7 @@ _BATCH_NORM: dict[str, Callable[..., object]] = {
 
 def install(gpu: Gpu) -> None:
     implement("aten::nansum", partial(as_kernel, _nansum), "CUDA")
+    implement("aten::_scaled_mm", partial(as_kernel, _scaled_product, gpu), "CUDA")
     for op in (aten._linalg_svd.default, aten.linalg_eig.default):
         implement(op.name(), partial(as_kernel, _with_vectors_by_rows, gpu, op), "CUDA")
     for name in ("mm", "bmm", "addmm", "baddbmm"):

@@ -4,7 +4,9 @@ from ctypes import PyDLL
 from functools import partial
 
 import torch
+from torch import Tensor
 
+from mldevices.sim import recorder
 from mldevices.sim.cuda import cuda_only, libraries
 from mldevices.sim.torch import (
     as_kernel,
@@ -27,6 +29,13 @@ class Cuda(native.Native):
 
     def start(self) -> None:
         torch.cuda.init()  # This refuses in a fork of a process that has used CUDA.
+
+    def before_sending(self, host: Tensor, device: torch.device) -> None:
+        is_plain = host.layout == torch.strided and host.numel()
+        if self.profile.backend == "rocm" and is_plain and not host.is_pinned():
+            # HIP waits by itself, which torch's sync debug mode doesn't see.
+            recorder.note_wait("a pageable upload", is_asked_for=True)
+            self.wait(device)
 
     def generator(self, given: torch.Generator | None, device: torch.device) -> torch.Generator:
         return given or torch.cuda.default_generators[device.index]

@@ -1,4 +1,5 @@
-"""What CUDA's libraries refuse: the fused kernels of attention, and cuDNN's recurrent layers.
+"""What CUDA's libraries refuse: the fused kernels of attention, and the recurrent layers of
+cuDNN and MIOpen.
 
 tests/cuda holds the rules of attention against torch's CUDA build.
 """
@@ -11,10 +12,15 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.utils._pytree import tree_map_only
 
+from mldevices.sim.settings import settings
 from mldevices.sim.torch import Gpu, kernels, operator, untraced
 from mldevices.sim.torch.registration import implement
 
-_HALVES = (torch.float16, torch.bfloat16)
+_PROFILE = settings().profile
+_IS_ROCM = _PROFILE.backend == "rocm"
+_IS_AMPERE_OR_LATER = _PROFILE.capability >= (8, 0)
+_HALVES = (torch.float16, torch.bfloat16) if _IS_AMPERE_OR_LATER else (torch.float16,)
+_DNN = "miopen" if _IS_ROCM else "cudnn"
 
 
 def _is_fusable(p: cuda.SDPAParams) -> bool:
@@ -37,6 +43,7 @@ def _is_fusable(p: cuda.SDPAParams) -> bool:
 def can_use_flash(p: cuda.SDPAParams, debug: bool = False) -> bool:
     return bool(
         cuda.flash_sdp_enabled()
+        and _IS_AMPERE_OR_LATER
         and _is_fusable(p)
         and p.query.dtype in _HALVES
         and p.attn_mask is None
@@ -46,11 +53,13 @@ def can_use_flash(p: cuda.SDPAParams, debug: bool = False) -> bool:
 
 
 def can_use_efficient(p: cuda.SDPAParams, debug: bool = False) -> bool:
+    # Tensor cores need whole blocks of 16 bytes. Before Ampere, they didn't take float32.
+    block = 16 if _IS_AMPERE_OR_LATER or p.query.itemsize == 2 else 1
     return bool(
         cuda.mem_efficient_sdp_enabled()
         and _is_fusable(p)
         and p.query.dtype in (torch.float32, *_HALVES)
-        and all(x.size(3) and x.size(3) * x.itemsize % 16 == 0 for x in (p.query, p.value))
+        and all(x.size(3) and x.size(3) * x.itemsize % block == 0 for x in (p.query, p.value))
         and (p.attn_mask is None or p.attn_mask.stride(-1) == 1)
     )
 
@@ -58,6 +67,8 @@ def can_use_efficient(p: cuda.SDPAParams, debug: bool = False) -> bool:
 def can_use_cudnn(p: cuda.SDPAParams, debug: bool = False) -> bool:
     return bool(
         cuda.cudnn_sdp_enabled()
+        and _IS_AMPERE_OR_LATER
+        and not _IS_ROCM
         and _is_fusable(p)
         and p.query.dtype in _HALVES
         and all(x.size(3) <= 128 and x.size(3) % 8 == 0 for x in (p.query, p.value))
@@ -87,7 +98,7 @@ class _IntoCudnn(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:
         if not context.is_training:
-            raise RuntimeError("cudnn RNN backward can only be called in training mode")
+            raise RuntimeError(f"{_DNN} RNN backward can only be called in training mode")
         return _OutOfCudnn.apply(grad), None
 
 
@@ -98,6 +109,8 @@ class _OutOfCudnn(torch.autograd.Function):
 
     @staticmethod
     def backward(context: object, grad: Tensor) -> Tensor:
+        if _IS_ROCM:
+            raise RuntimeError("derivative for aten::miopen_rnn_backward is not implemented")
         raise NotImplementedError(
             "Double backwards is not supported for CuDNN RNNs due to limitations in the CuDNN API. "
             "Run the forward pass under torch.backends.cudnn.flags(enabled=False)."
@@ -110,7 +123,9 @@ def _recurrent(name: str, /, *args: Any) -> object:
     given = dict(zip((a.name for a in op._schema.arguments), args, strict=True))
     x, hidden = args[0], given["hx"]
     is_plain = type(x) is Tensor and not torch._C._are_functorch_transforms_active()
-    is_taken = x.dtype in (torch.float16, torch.float32, torch.float64) and x.numel()
+    is_taken = x.numel() and (
+        x.dtype in (torch.float16, torch.float32) or (x.dtype == torch.float64 and not _IS_ROCM)
+    )
     if is_plain and is_taken and torch.backends.cudnn.enabled:
         for label, state in zip(("hx", "cx"), [hidden] if isinstance(hidden, Tensor) else hidden):
             if not state.is_contiguous():

@@ -23,6 +23,7 @@ aten = torch.ops.aten
 _DEVICE = torch.device("mps", 0)
 _MOST_DIMENSIONS = 16
 _WIDE = (torch.float64, torch.complex128)
+_FLOAT8_WITH_KERNELS = (torch.float8_e4m3fn,) if torch.__version__ >= "2.15" else ()
 _BOTH = ("AutogradMPS", "MPS")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -31,7 +32,7 @@ def _check_computable(dtype: torch.dtype) -> None:
     """A tensor of float8 can be held and copied, but not cast or given to a kernel."""
     if dtype in _WIDE:
         raise TypeError(texts.GIVEN_FLOAT64)
-    if dtype.itemsize == 1 and dtype.is_floating_point:
+    if dtype.itemsize == 1 and dtype.is_floating_point and dtype not in _FLOAT8_WITH_KERNELS:
         raise TypeError(texts.GIVEN_FLOAT8.format(str(dtype).removeprefix("torch.").capitalize()))
 
 

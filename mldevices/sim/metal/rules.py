@@ -7,7 +7,15 @@ from torch import Tensor
 
 from mldevices.sim.metal import texts
 from mldevices.sim.profiles import Profile
-from mldevices.sim.torch.rules import ONLY_ON_CUDA, WAITING, Argument, Given, Rules, by_operator
+from mldevices.sim.torch.rules import (
+    ONLY_ON_CUDA,
+    WAITING,
+    Argument,
+    Given,
+    Rule,
+    Rules,
+    by_operator,
+)
 
 _HALVES = {torch.float16, torch.bfloat16, torch.chalf}
 CONVOLUTIONS = ("convolution", "_convolution")
@@ -47,6 +55,28 @@ def _is_real(text: str, name: str, given: Given, device: torch.device) -> None:
         raise RuntimeError(text)
 
 
+# Each rule, with one of its texts and its operators.
+_BY_ARGUMENT: list[tuple[str, Rule, tuple[str, ...]]] = [
+    (
+        texts.POOL_DOWN,
+        _pools_evenly,
+        ("adaptive_avg_pool2d", "_adaptive_avg_pool2d", "adaptive_max_pool2d"),
+    ),
+    (texts.CONVOLUTION_OF_HALVES, _convolves, CONVOLUTIONS),
+    (texts.SOFTMAX_TO_FLOAT, _keeps_halves, ("_softmax",)),
+    (texts.FFT_DIMENSIONS, _transforms_few_axes, ("_fft_r2c", "_fft_c2r", "_fft_c2c")),
+    *(
+        (text, partial(_is_real, text), (name,))
+        for text, name in (
+            (texts.COMPLEX_CHOLESKY_INVERSE, "cholesky_inverse"),
+            (texts.COMPLEX_LU, "linalg_lu_factor_ex"),
+            (texts.COMPLEX_QR, "linalg_qr"),
+            (texts.COMPLEX_TRIANGULAR, "linalg_solve_triangular"),
+        )
+    ),
+]
+
+
 # These three judge operators that are made of others here, and have a kernel on a Mac.
 
 
@@ -83,17 +113,12 @@ class MetalRules(Rules):
     wider = {name: dtypes & _HALVES for name, dtypes in ONLY_ON_CUDA.items()}  # noqa: RUF012
 
     def __init__(self, profile: Profile) -> None:
-        self.checks = by_operator(
-            (_pools_evenly, ("adaptive_avg_pool2d", "_adaptive_avg_pool2d", "adaptive_max_pool2d")),
-            (_convolves, CONVOLUTIONS),
-            (_keeps_halves, ("_softmax",)),
-            (_transforms_few_axes, ("_fft_r2c", "_fft_c2r", "_fft_c2c")),
-            (partial(_is_real, texts.COMPLEX_CHOLESKY_INVERSE), ("cholesky_inverse",)),
-            (partial(_is_real, texts.COMPLEX_LU), ("linalg_lu_factor_ex",)),
-            (partial(_is_real, texts.COMPLEX_QR), ("linalg_qr",)),
-            (partial(_is_real, texts.COMPLEX_TRIANGULAR), ("linalg_solve_triangular",)),
-            *WAITING.items(),
-        )
+        current = [
+            (rule, names)
+            for text, rule, names in _BY_ARGUMENT
+            if texts.is_in(torch.__version__, text)
+        ]
+        self.checks = by_operator(*current, *WAITING.items())
 
     def takes_scalar(self, name: str, argument: Argument) -> bool:
         return True

@@ -65,3 +65,19 @@ COMPLEX_CHOLESKY_INVERSE = "cholesky_inverse: MPS only supports float type!"
 COMPLEX_LU = "linalg.lu_factor(): MPS doesn't support complex types."
 COMPLEX_QR = "linalg_qr: MPS currently supports float32 only"
 COMPLEX_TRIANGULAR = "linalg.solve.triangular(); Only float is supported!"
+
+# The refusals that not every version has: the first version with it, and the first without.
+_SPANS = {
+    **dict.fromkeys((POOL_OF_TWO_MINDS, POOL_DOWN, POOL_UP), ((0, 0), (2, 16))),
+    FFT_DIMENSIONS: ((2, 14), (2, 16)),
+    COMPLEX_QR: ((0, 0), (2, 14)),
+    **dict.fromkeys((COMPLEX_LU, COMPLEX_TRIANGULAR), ((0, 0), (2, 15))),
+}
+
+
+def is_in(version: str, text: str) -> bool:
+    """Return whether a version of torch has this refusal."""
+    if text not in _SPANS:
+        return True
+    first, end = _SPANS[text]
+    return first <= tuple(map(int, version.split(".")[:2])) < end

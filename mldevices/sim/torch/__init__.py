@@ -55,13 +55,16 @@ class Gpu:
         """
         raise NotImplementedError
 
-    # A GPU whose copies are complete on return needs none of the next three.
+    # A GPU whose copies are complete on return needs none of the next four.
 
     def wait(self, device: torch.device) -> None:
         """Have the host wait for the current stream of `device`."""
 
     def before_using(self, host: Tensor) -> None:
         """Finish the copies to a host tensor that the GPU is about to read or write."""
+
+    def before_sending(self, host: Tensor, device: torch.device) -> None:
+        """An upload with `non_blocking` is about to start."""
 
     def arriving(self, host: Tensor, device: torch.device, is_new: bool) -> Tensor:
         """Return the target of a copy from `device` that nothing has waited for."""

@@ -198,7 +198,7 @@ def _copy(gpu: Gpu, target: Tensor, source: Any, non_blocking: bool = False) -> 
     crosses = isinstance(source, Tensor) and target.is_cpu != source.is_cpu and not target.is_meta
     host, there = (target, source) if target.is_cpu else (source, target)
     if crosses:
-        _before_copy(gpu, host, there.device, non_blocking)
+        _before_copy(gpu, host, there.device, non_blocking, is_upload=host is source)
         _note_copy(host is source, target, non_blocking)
     face = gpu.face(target)
     face.copy_(gpu.face(source))
@@ -209,11 +209,15 @@ def _copy(gpu: Gpu, target: Tensor, source: Any, non_blocking: bool = False) -> 
     return target
 
 
-def _before_copy(gpu: Gpu, host: Tensor, device: torch.device, non_blocking: bool) -> None:
+def _before_copy(
+    gpu: Gpu, host: Tensor, device: torch.device, non_blocking: bool, is_upload: bool
+) -> None:
     if device.type == gpu.type:
         gpu.before_using(host)
         if not non_blocking:
             gpu.wait(device)
+        elif is_upload:
+            gpu.before_sending(host, device)
 
 
 def _to_copy(
@@ -226,7 +230,7 @@ def _to_copy(
 ) -> Tensor:
     device = device or x.device
     if x.is_cpu and device.type == gpu.type:
-        _before_copy(gpu, x, gpu.place(device), non_blocking)
+        _before_copy(gpu, x, gpu.place(device), non_blocking, is_upload=True)
     if device.type != gpu.type:
         result = aten._to_copy.default(gpu.face(x), device=device, **options)
         if result.is_cpu and non_blocking:
