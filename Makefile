@@ -59,13 +59,14 @@ test-versions: $(NEWEST)/ready .venv-oldest/ready
 	$(FEW_SEEDS) .venv-oldest/bin/$(PYTEST) --few-pairs="$(OLDER)" -m "not slow" $(CORE) $(ARGS)
 
 # The core's tests with Windows' Python and wheels. x86-64 Linux only, and it needs wine and micromamba.
-# Wine's own C runtime lacks functions that NumPy needs, and its debugger would wait for a click.
-WINE := WINEPREFIX=$(CURDIR)/.venv-windows/wine WINEDEBUG=-all \
-	WINEDLLOVERRIDES="ucrtbase=n,b;winedbg.exe=d" KMP_AFFINITY=disabled wine
+# NumPy and torch crash on Wine's own C and C++ runtimes, and its debugger would wait for a click.
+WINE := WINEPREFIX=$(CURDIR)/.venv-windows/wine WINEDEBUG=-all KMP_AFFINITY=disabled \
+	WINEDLLOVERRIDES="ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b;winedbg.exe=d" wine
 test-windows: export TEST_REQUIRE = numpy@cpu torch@cpu
 test-windows: SHELL = bash -o pipefail
 test-windows: .venv-windows/ready # Under Wine, Python takes only pipes for its standard streams.
-	true | $(FEW_SEEDS) $(WINE) .venv-windows/python.exe -m $(PYTEST) -m "not slow" $(or $(ARGS),$(CORE)) 2>&1 | cat
+	true | $(FEW_SEEDS) $(WINE) .venv-windows/python.exe -m $(PYTEST) \
+		--few-pairs="$(TEST_REQUIRE)" -m "not slow" $(or $(ARGS),$(CORE)) 2>&1 | cat
 
 lint: .venv/ready
 	$(BIN)/ruff check .

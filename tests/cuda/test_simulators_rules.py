@@ -39,11 +39,14 @@ def operators():
 
 
 def test_each_name_is_an_operator_and_only_unchecked_ones_take_host_tensors():
+    from mldevices.sim.metal.rules import MetalRules
+    from mldevices.sim.profiles import PROFILES
     from mldevices.sim.torch import rules
 
     known = operators()
     allowing = {*rules.HOST_SCALARS, *rules.ON_HOST}
-    assert {*rules.CHECKS, *allowing, *rules.ONLY_ON_CUDA} <= known.keys()
+    checks = {*rules.Rules(PROFILES["cuda"]).checks, *MetalRules(PROFILES["metal"]).checks}
+    assert {*checks, *allowing, *rules.ONLY_ON_CUDA} <= known.keys()
     # Unless the table says otherwise, torch checks all of a CUDA kernel's tensors.
     checked = [
         name
@@ -53,10 +56,12 @@ def test_each_name_is_an_operator_and_only_unchecked_ones_take_host_tensors():
     assert checked == []
 
 
-def test_attention_gets_the_kernels_that_real_torch_would_choose():
+@pytest.mark.parametrize(("like", "capability"), [("t4", "75"), ("cuda", "80"), ("h100", "90")])
+def test_attention_gets_the_kernels_that_real_torch_would_choose(like, capability):
     script = (sys.executable, "-W", "ignore", ROOT / "tests" / "support" / "attention.py")
-    simulated = (sys.executable, "-m", "mldevices", "sim", "--", *script)
-    real = json.loads(succeed(*script))
+    simulated = (sys.executable, "-m", "mldevices", "sim", "--like", like, "--", *script)
+    real = json.loads(succeed(*script, env={"STANDIN_CAPABILITY": capability}))
     ours = json.loads(succeed(*simulated, env={"LD_PRELOAD": "", "LD_LIBRARY_PATH": ""}))
-    assert {tuple(answers) for answers in real.values()} == {*itertools.product([0, 1], repeat=2)}
+    flash = [0] if like == "t4" else [0, 1]
+    assert {tuple(answers) for answers in real.values()} == {*itertools.product(flash, [0, 1])}
     assert {case: real[case] for case in real if ours[case] != real[case]} == {}

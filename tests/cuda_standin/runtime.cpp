@@ -84,11 +84,17 @@ cudaError_t cudaSetDevice(int gpu) {
   return cudaSuccess;
 }
 
+static int capability() {
+  const char* text = getenv("STANDIN_CAPABILITY");
+  return text ? atoi(text) : 90;
+}
+
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int gpu) {
   ENTER;
   *properties = {};
   strcpy(properties->name, "Stand-in GPU");
-  properties->major = 9;
+  properties->major = capability() / 10;
+  properties->minor = capability() % 10;
   properties->pciBusID = gpu;
   properties->totalGlobalMem = machine().gpus[gpu].capacity;
   properties->multiProcessorCount = 132;
@@ -106,7 +112,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int gpu) {
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   ENTER;
   switch (attribute) {
-    case cudaDevAttrComputeCapabilityMajor: *value = 9; break;
+    case cudaDevAttrComputeCapabilityMajor: *value = capability() / 10; break;
+    case cudaDevAttrComputeCapabilityMinor: *value = capability() % 10; break;
     case cudaDevAttrMultiProcessorCount: *value = 132; break;
     case cudaDevAttrMemoryPoolsSupported: *value = 1; break;
     case cudaDevAttrWarpSize: *value = 32; break;

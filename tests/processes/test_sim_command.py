@@ -1,6 +1,7 @@
-"""`mldevices sim` as a command. What works under it is in tests/sim and tests/sim_cuda."""
+"""`mldevices sim` as a command. What works under it is in tests/sim and tests/sim_*."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -109,6 +110,8 @@ def test_what_is_wrong_is_said_before_the_command_starts(tmp_path):
         ((), {**fresh, "CXX": "./cc"}, 1, "fails its self-test"),
         (("--memory", "lots"), {}, 1, "--memory='lots' is not a size"),
         (("--gpus", "0"), {}, 2, "from 1 to 16"),
+        (("--like", "mps"), {}, 2, "metal"),
+        (("--like", "metal", "--gpus", "2"), {}, 2, "a Mac has one GPU"),
     ]:
         done = run(*SIM, *options, "--", "touch", "started", env=env)
         assert (done.returncode, message in done.stderr) == (code, True), done.stderr
@@ -134,3 +137,59 @@ def test_processes_that_start_together_compile_once(tmp_path):
 def test_memory_that_is_never_touched_is_not_taken_from_the_host():
     code = "import torch; x = torch.empty(1 << 38, device='cuda'); print(x[-1].fill_(7).item())"
     assert succeed(*SIM, "--memory", "2TiB", *PYTHON, code) == "7.0\n"
+
+
+ABILITIES = """
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+def works(call, *args):
+    try:
+        return bool(call(*args).isfinite().all())
+    except RuntimeError:
+        return False
+def attend(backend, dtype):
+    with sdpa_kernel(backend):
+        x = torch.ones(1, 1, 4, 8, device="cuda", dtype=dtype)
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+def scaled(columns):
+    a, b = (torch.ones(n, 32, device="cuda").to(torch.float8_e4m3fn) for n in (2, columns))
+    rows, by_column = torch.tensor([[1.0], [2]]).cuda(), torch.ones(1, columns).cuda()
+    y = torch._scaled_mm(a, b.T, rows, by_column, out_dtype=torch.bfloat16)
+    assert y[:, 0].tolist() == [32, 64]
+    return y
+able = {
+    "bfloat16": torch.cuda.is_bf16_supported(including_emulation=False),
+    "tf32": torch.cuda.is_tf32_supported(),
+    "flash": works(attend, SDPBackend.FLASH_ATTENTION, torch.float16),
+    "efficient": works(attend, SDPBackend.EFFICIENT_ATTENTION, torch.float16),
+    "efficient-bfloat16": works(attend, SDPBackend.EFFICIENT_ATTENTION, torch.bfloat16),
+    "float8": works(scaled, 16),
+    "float8-of-any-size": works(scaled, 3),
+}
+gpu = torch.cuda.get_device_properties(0)
+print(gpu.name, gpu.total_memory >> 30, gpu.major, gpu.minor, *filter(able.get, able))
+"""
+
+
+@pytest.mark.parametrize(
+    ("like", "printed"),
+    [
+        ("t4", "Tesla T4 15 7 5 efficient"),
+        ("cuda", "Simulated GPU 80 8 0 bfloat16 tf32 flash efficient efficient-bfloat16"),
+        (
+            "h100",
+            "NVIDIA H100 80GB HBM3 80 9 0 bfloat16 tf32 flash efficient efficient-bfloat16 float8",
+        ),
+    ],
+)
+def test_what_each_of_nvidias_gpus_can_do(like, printed):
+    assert succeed(*SIM, "--like", like, *PYTHON, ABILITIES) == printed + "\n"
+
+
+@pytest.mark.parametrize(("like", "device"), [("metal", "mps:0"), ("rocm", "cuda:0")])
+def test_the_readmes_example(like, device):
+    example = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"))[1]
+    example += "print(device.backend, model.weight.grad.device, batch['x'].device)"
+    done = run(*SIM, "--like", like, "--report", *PYTHON, example)
+    assert done.stdout == f"{like} {device} {device}\n"
+    assert done.stderr.splitlines()[-1].startswith(f"Peak memory on {device}: ")

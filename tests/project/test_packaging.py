@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 import pytest
-from support import ROOT, need, succeed
+from support import ROOT, need, run, succeed
 
 pytestmark = [
     pytest.mark.packaging,
@@ -76,3 +76,23 @@ def test_it_installs_and_runs(sources, kind):
         succeed(tools / "pip", "install", "-q", "--no-compile", requirement, env=CLEAN, timeout=900)
         succeed(tools / "python", "-c", script, env=CLEAN)
         assert "gpu_device() gives cpu" in succeed(tools / "mldevices", env=CLEAN)
+
+
+@pytest.mark.slow
+def test_the_wheel_simulates_metal_for_a_users_tests(sources):
+    theirs = Path(need("torch").__file__).parents[1]  # It has pytest too.
+    succeed(sys.executable, "-m", "venv", "env")
+    tools = Path("env/bin").absolute()
+    succeed(
+        tools / "pip", "install", "-q", "--no-compile", "--no-deps", sources["wheel"], env=CLEAN
+    )
+    next(Path("env/lib").glob("*/site-packages")).joinpath("theirs.pth").write_text(str(theirs))
+    Path("test_user.py").write_text("""import mldevices, numpy, torch
+def test_good():
+    assert "site-packages" in mldevices.__file__ and torch.ones(2).to("mps").sum() == 2
+def test_bad():
+    torch.tensor(numpy.ones(2), device="mps")
+""")
+    command = (tools / "python", "-m", "pytest", "-p", "no:cacheprovider", "test_user.py")
+    done = run(tools / "mldevices", "sim", "--like", "metal", "--", *command, env=CLEAN)
+    assert "1 failed, 1 passed" in done.stdout and "doesn't support float64" in done.stdout

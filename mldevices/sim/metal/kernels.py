@@ -38,7 +38,7 @@ def _check_computable(dtype: torch.dtype) -> None:
 
 class Metal(native.Native):
     type, key = "mps", "MPS"
-    memory_error = RuntimeError
+    fuses_attention, memory_error = False, RuntimeError
     _started_in: int | None = None
     _has_warned = False
 
@@ -134,9 +134,16 @@ def _svd(gpu: Metal, x: Tensor, /, *args: object, **kwargs: object) -> object:
 
 
 @untraced
-def _checked(check: Callable[[Given], None], op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+def _checked(
+    op: OpOverload,
+    check: Callable[[Given], None],
+    parts: Callable[..., object],
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
     as_kernel(check, dict(zip((a.name for a in op._schema.arguments), args)) | kwargs)
-    return op._op_dk(_COMPOSITE, *args, **kwargs)
+    return parts(*args, **kwargs)
 
 
 def _register_dense(gpu: Metal) -> None:
@@ -150,12 +157,17 @@ def _register_dense(gpu: Metal) -> None:
     own |= {"aten::copy_": _copy, "aten::_to_copy": _to_copy, "aten::bincount": _bincount}
     for name, kernel in own.items():
         implement(name, partial(as_kernel, kernel, gpu), "MPS")
-    for name, check in (
-        ("aten::linear", rules.check_linear),
-        ("aten::lstm.input", rules.check_lstm),
-        ("aten::scaled_dot_product_attention", rules.check_attention),
+    for op, check, parts in (
+        (aten.linear.default, rules.check_linear, None),
+        (aten.lstm.input, rules.check_lstm, None),
+        (
+            aten.scaled_dot_product_attention.default,
+            rules.check_attention,
+            partial(kernels.attention, gpu),
+        ),
     ):
-        implement(name, partial(_checked, check, operator(name)), *_BOTH)
+        parts = parts or partial(op._op_dk, _COMPOSITE)
+        implement(op.name(), partial(_checked, op, check, parts), *_BOTH)
 
     registration.library("_").fallback(partial(as_kernel, _without_a_kernel, gpu), "MPS")
     if (name := "aten::embedding_renorm_") not in has:

@@ -8,7 +8,6 @@ from torch import Tensor
 from mldevices.sim.metal import texts
 from mldevices.sim.profiles import Profile
 from mldevices.sim.torch.rules import (
-    ONLY_ON_CUDA,
     WAITING,
     Argument,
     Given,
@@ -109,9 +108,6 @@ def _is_elementwise(name: str) -> bool:
 
 
 class MetalRules(Rules):
-    # No table lists Metal's dtypes. CUDA's is the nearest, and its 16-bit floats are taken.
-    wider = {name: dtypes & _HALVES for name, dtypes in ONLY_ON_CUDA.items()}  # noqa: RUF012
-
     def __init__(self, profile: Profile) -> None:
         current = [
             (rule, names)
@@ -119,6 +115,14 @@ class MetalRules(Rules):
             if texts.is_in(torch.__version__, text)
         ]
         self.checks = by_operator(*current, *WAITING.items())
+
+    def takes_more(self, name: str, dtype: torch.dtype, error: RuntimeError) -> bool:
+        """No table lists Metal's dtypes. It has CUDA's 16-bit floats, and more."""
+        has_halves = name in ("_cdist_forward", "polar") or _is_elementwise(name)
+        return dtype in _HALVES and (
+            (has_halves and isinstance(error, NotImplementedError))
+            or super().takes_more(name, dtype, error)
+        )
 
     def takes_scalar(self, name: str, argument: Argument) -> bool:
         return True

@@ -28,6 +28,8 @@ class Gpu:
     # Its name in our messages.
     title: str
     rules: Rules
+    # Whether it trains attention without keeping the table of scores.
+    fuses_attention = True
     memory_error: Callable[[str], Exception] = torch.OutOfMemoryError
 
     def place(self, device: torch.device) -> torch.device:

@@ -131,7 +131,7 @@ def _compute(call: _Call, op: OpOverload, args: list[Any], kwargs: dict[str, Any
         return op._op(*args, **kwargs)
     except RuntimeError as error:
         first = next((x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)), None)
-        if first is not None and first.dtype in call.gpu.rules.wider.get(call.name, ()):
+        if first is not None and call.gpu.rules.takes_more(call.name, first.dtype, error):
             return _in_wider_types(op, args, kwargs)
         if "Expected a value of type 'Tensor'" in str(error):  # torch has unwrapped a number.
             return op.overloadpacket(*args, **kwargs)
@@ -362,7 +362,7 @@ def attention(
         )
     if attn_mask is not None and attn_mask.dtype not in (torch.float32, query.dtype):
         raise RuntimeError(f"Expected attn_mask dtype to be bool, float32 or {query.dtype}.")
-    is_plain = all(
+    is_plain = gpu.fuses_attention and all(
         type(x) is torch.Tensor and x.device.type == gpu.type and x.dim() == 4 for x in tensors
     )
     # CUDA has no fused kernel for float64, and so can differentiate that twice.

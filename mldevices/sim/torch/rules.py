@@ -209,9 +209,6 @@ WAITING: dict[Rule, Iterable[str]] = {
 class Rules:
     """Those of CUDA, which ROCm shares. Metal's replace some."""
 
-    # By operator: the dtypes that the CPU's kernel lacks, and that are computed in wider ones.
-    wider = ONLY_ON_CUDA
-
     def __init__(self, profile: Profile) -> None:
         self.checks = by_operator(
             (_needs_another_dtype, LACKING),
@@ -241,6 +238,10 @@ class Rules:
         is_scalar = not x.dim() and self.takes_scalar(name, argument)
         if argument.is_written or not (is_scalar or argument.name in ON_HOST.get(name, ())):
             raise self.mixed(name, argument, x, device)
+
+    def takes_more(self, name: str, dtype: torch.dtype, error: RuntimeError) -> bool:
+        """Return whether the GPU has a dtype in which the CPU's kernel has failed."""
+        return dtype in ONLY_ON_CUDA.get(name, ())
 
     def takes_scalar(self, name: str, argument: Argument) -> bool:
         return argument.name in HOST_SCALARS.get(name, ())
