@@ -8,7 +8,13 @@ ON_STANDIN := TEST_CUDA_STANDIN=$(STANDIN) LD_PRELOAD=$(STANDIN)/libstandin.so L
 unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := pytest -q -n 2 --dist worksteal
-on-simulated-cuda = $(1)/bin/mldevices sim --gpus 2 --memory 1GiB -- $(1)/bin/$(PYTEST) tests/sim_cuda tests/sim
+# It is compiled into the tests' own cache, as in tests/conftest.py.
+sim = XDG_CACHE_HOME=$(CURDIR)/build/cache $(1)/bin/mldevices sim --memory 1GiB
+on-simulated-cuda = $(sim) --gpus 2 -- $(1)/bin/$(PYTEST) tests/sim_cuda tests/sim
+# Metal and ROCm each have tests of their own, and run the core's as a real GPU would.
+ON_A_GPU := --gpu-only -m "not model" tests/contract tests/training tests/loaders
+on-simulated = TEST_REQUIRE="torch@$(2):0 $(filter packages,$(TEST_REQUIRE))" \
+	$(sim) --like $(2) $(3) -- $(1)/bin/$(PYTEST) tests/sim_$(2)
 # The laws run with all their seeds in .venv. Other versions of a library get a sample.
 FEW_SEEDS := TEST_SEEDS=$(or $(TEST_SEEDS),8)
 # The table of dtypes is derived from the torch in .venv, and is held against that one.
@@ -31,6 +37,10 @@ test-slow: .venv/ready .venv-oclgrind/ready
 	$(BIN)/$(PYTEST) -m slow tests $(ARGS)
 	$(if $(ARGS),,TEST_SECOND_TORCH=1 $(BIN)/$(PYTEST) --gpu-only -m "not model" $(QUICK_MODULES) tests/contract tests/training tests/sim)
 	$(if $(ARGS),,$(call on-simulated-cuda,.venv))
+
+test-gpus: .venv/ready
+	$(call on-simulated,.venv,metal) $(ON_A_GPU) $(ARGS)
+	$(FEW_SEEDS) $(call on-simulated,.venv,rocm,--gpus 2) $(ON_A_GPU) $(ARGS)
 
 # The real CUDA builds of torch and CuPy, on the stand-in in tests/cuda_standin. x86-64 Linux only.
 test-cuda: standin
@@ -159,6 +169,7 @@ endef
 	rm -rf .venv-windows
 	micromamba create -q -y -p $(CURDIR)/.venv-windows --platform win-64 -c conda-forge python=3.12
 	rm .venv-windows/DLLs/_wmi.pyd # It crashes under Wine, and `platform` does without it.
+	ld -m i386pep --shared -e 0 tests/support/bcryptprimitives.def -o .venv-windows/bcryptprimitives.dll
 	$(BIN)/uv pip install -q --target .venv-windows/Lib/site-packages --python-platform windows \
 		--python-version 3.12 --only-binary :all: -r pyproject.toml -r requirements-windows.txt
 	$(WINE) winecfg -v win10

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from itertools import starmap
@@ -347,6 +348,11 @@ def _replace(path: str, new: Text) -> None:
             os.fsync(file.fileno())
         if os.path.exists(path):
             shutil.copymode(path, draft)
+        # Windows replaces no file that another process is reading.
+        for _ in range(100 if os.name == "nt" else 0):
+            with contextlib.suppress(PermissionError):
+                return os.replace(draft, path)
+            time.sleep(0.01)
         os.replace(draft, path)
     finally:
         with contextlib.suppress(FileNotFoundError):

@@ -57,7 +57,8 @@ def xla_device(target: Any = None, **options: Unpack[Options]) -> XLADevice:
         return _xla_device(found[0], found[1], options)
     # A model is callable, and may be a tree of shardings too.
     is_function = isinstance(target, FunctionType | MethodType | partial)
-    rule = None if is_function else call.read_prefix(target)
+    may_be_a_tree = not is_function and detection.is_imported("jax")  # Its leaves are JAX's.
+    rule = call.read_prefix(target) if may_be_a_tree else None
     if rule is None and callable(target) and not (found or isinstance(target, Device)):
         rule = target
     if rule is None:

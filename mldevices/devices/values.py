@@ -61,7 +61,16 @@ def hash_of(place: Place) -> int:
     if key is None:
         return hash(place)
     kind, index = key
-    return _NUMBERS.get(kind, _PLUGIN) << 16 | (255 if index is None else index)
+    bits = _NUMBERS.get(kind, _PLUGIN) << 16 | (255 if index is None else index)
+    return _as_on_windows(bits) if sys.platform == "win32" else bits
+
+
+def _as_on_windows(bits: int) -> int:
+    """There, C++ hashes an integer's four bytes with FNV-1a. Elsewhere it is its own hash."""
+    value = 0xCBF29CE484222325
+    for byte in (bits & 0xFFFFFFFF).to_bytes(4, "little"):
+        value = (value ^ byte) * 0x100000001B3 % 2**64
+    return value % sys.maxsize
 
 
 def is_torch_device(x: object) -> bool:

@@ -73,3 +73,9 @@ def test_an_error_that_only_speaks_of_memory_is_not_told_as_running_out():
 
     with pytest.raises(md.DeviceError, match=r"could not be moved.*memory format"):
         torch.ones(1).as_subclass(Picky) | HALF
+
+
+def test_the_host_runs_out_of_memory_in_torch():
+    x = need("torch").ones(1).expand(1 << 44)
+    with pytest.raises(md.DeviceError, match=r"x\[0\] needs \d+ bytes, and cpu is out of memory"):
+        [x] | md.cpu_device(dtype="float64", memory_format="contiguous")

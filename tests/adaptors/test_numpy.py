@@ -1,5 +1,7 @@
 """NumPy's subclasses, and what its files make of dtypes."""
 
+import sys
+
 import numpy as np
 import pytest
 from support import need
@@ -54,3 +56,9 @@ def test_two_arrays_over_a_foreign_buffer_share_as_they_did(start, shared):
     assert second.tolist() == [start, start + 1]
     first[:] = -1
     assert second.tolist() == ([-1, -1] if shared else [4, 5])
+
+
+def test_the_hosts_memory():
+    free, total = md.cpu_device().memory_info()
+    assert total == need("psutil").virtual_memory().total
+    assert sys.platform == "darwin" or 0 < free < total

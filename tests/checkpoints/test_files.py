@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import pty
 import struct
 import subprocess
 import sys
@@ -97,7 +96,9 @@ def test_a_bad_file_is_named():
         np.lib.format.write_array_header_1_0(file, claim)
     need("zipfile").ZipFile("huge.npz", "w").write("huge.npy")
     Path("page.safetensors").write_text("<html>Not found</html>"), Path("empty.pt").touch()
-    Path("config.json").write_text("{}"), os.mkdir("folder"), os.mkfifo("pipe")
+    Path("config.json").write_text("{}"), os.mkdir("folder")
+    if os.name == "posix":
+        os.mkfifo("pipe")
     for name in [*os.listdir(), "missing.pt"]:
         with pytest.raises(md.DeviceError, match=f"^{name} "):
             md.load(name, CPU)
@@ -110,13 +111,14 @@ def test_an_open_handle_comes_back_with_advice():
             assert handle | md.cpu_device(dtype="float16") is handle
 
 
+@pytest.mark.skipif(os.name == "nt", reason="it needs a pseudo-terminal")
 def test_a_slow_load_shows_progress_on_a_terminal_only():
     np.savez("a.npz", w=np.ones(1))
     slow = "md.cpu_device(skip=lambda *_: time.sleep(1.2))"
     code = f"import time, mldevices as md; md.load('a.npz', {slow})"
     command, env = [sys.executable, "-c", code], {"PYTHONPATH": str(ROOT)}
     assert subprocess.run(command, env=env, capture_output=True, check=True).stderr == b""
-    screen, terminal = pty.openpty()
+    screen, terminal = os.openpty()
     need("termios").tcsetwinsize(terminal, (24, 80))
     subprocess.run(command, env=env, stderr=terminal, check=True)
     os.close(terminal)

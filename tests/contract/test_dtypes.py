@@ -130,3 +130,9 @@ def test_floats_never_become_infinite_unasked(dev, big):
         with pytest.raises(md.DeviceError, match=r"x\['big'\] .* 1e\+300 does not fit"):
             batch | target
     assert np.isinf(read(big | dev.with_options(dtype="float32"))).any()
+
+
+@pytest.mark.parametrize("char", "iIlLqQdgDG")
+def test_each_of_cs_types_moves_as_the_one_that_it_equals(dev, char):
+    x, dev = np.arange(3).astype(char), dev.with_options(dtype="float32")
+    assert_same(x | dev, read(x.astype(x.dtype.name) | dev))

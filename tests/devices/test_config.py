@@ -4,7 +4,6 @@ import asyncio
 import codecs
 import json
 import os
-import signal
 import subprocess
 import sys
 import textwrap
@@ -180,6 +179,7 @@ def test_any_file_gives_a_device_or_a_device_error(content, name):
         path.unlink()
 
 
+@pytest.mark.skipif(os.name == "nt", reason="it needs links and modes")
 def test_set_gpu_backend_keeps_the_rest(tmp_path):
     real = write(tmp_path / "dotfiles.toml", '# mine\ndtype = "float16"  # half\n')
     real.chmod(0o640)
@@ -225,9 +225,9 @@ def test_writers_that_race_or_are_killed_leave_a_valid_file():
             for _ in range(200):
                 assert set(tomllib.loads(path.read_text())) == {"dtype", "backend"}
                 time.sleep(0.001)
+            assert first.poll() is second.poll() is None
         finally:
             first.kill(), second.kill()
-    assert first.returncode == second.returncode == -signal.SIGKILL
     md.set_gpu_backend("cpu")
     assert path.read_text() == '# kept\ndtype = "float16"\nbackend = "cpu"\n'
 

@@ -105,9 +105,9 @@ def test_mlx_runs_out_of_memory(monkeypatch, text):
     def refuse(*args, **options):
         raise RuntimeError(text)
 
-    dev = md.cpu_device(library="mlx")
+    mx, dev = need("mlx.core"), md.cpu_device(library="mlx")
     np.ones(1, "float32") | dev
-    monkeypatch.setattr(need("mlx.core"), "array", refuse)
+    monkeypatch.setattr(mx, "array", refuse)
     with pytest.raises(md.DeviceError, match=r"x\[0\] needs 8 bytes, and cpu is out of memory"):
         [np.ones(2, "float32")] | dev
 

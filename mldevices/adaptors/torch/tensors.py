@@ -138,6 +138,8 @@ DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 # torch names these, but can't compute with them or fill them from NumPy's.
 _HOLLOW = {f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)}
 _BITS = {1: "uint8", 2: "int16", 4: "int32"}
+# Two of C's types may be equal, as `double` and `long double` are on Windows. torch takes only one.
+_USUAL_CHARS = {np.dtype(name).char for name in host.STANDARD}
 _IS_CPU, _DEVICE, _DTYPE = attrgetter("is_cpu"), attrgetter("device"), attrgetter("dtype")
 _SIGNATURE = attrgetter("dtype", "device")
 _CPU = torch.device("cpu")
@@ -485,8 +487,7 @@ def _from_numpy(x: Tensor, cast: str | None) -> Tensor:
         x = host.densify(x, dtype, copy=True)
     name = host.dtype_name(dtype)
     if name in host.STANDARD:
-        # NumPy has two 64-bit integer types that are equal, and torch takes only one.
-        return torch.from_numpy(x.view(name) if dtype.char in "qQ" else x)
+        return torch.from_numpy(x if dtype.char in _USUAL_CHARS else x.view(name))
     return torch.from_numpy(x.view(_BITS[dtype.itemsize])).view(DTYPES[name])
 
 

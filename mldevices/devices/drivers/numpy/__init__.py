@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 
 from mldevices.devices.drivers import Driver, MemoryInfo
 from mldevices.devices.places import Place
@@ -14,6 +15,16 @@ def _pages(name: str) -> int | None:
         return None
 
 
+def _memory_on_windows() -> MemoryInfo:
+    import ctypes
+
+    # MEMORYSTATUSEX starts with its own size. The total and the free bytes follow the first eight.
+    status = (ctypes.c_uint64 * 8)(64)
+    if not ctypes.CDLL("kernel32").GlobalMemoryStatusEx(status):
+        return MemoryInfo(None, None)
+    return MemoryInfo(status[2], status[1])
+
+
 class NumPyDriver(Driver):
     def native(self, place: Place, handle: object = None) -> str:
         return "cpu"
@@ -24,6 +35,8 @@ class NumPyDriver(Driver):
         return f"{platform.machine()}, {os.cpu_count()} cores"
 
     def memory_info(self, place: Place, handle: object) -> MemoryInfo:
+        if sys.platform == "win32":
+            return _memory_on_windows()
         free = _pages("SC_AVPHYS_PAGES")
         # Linux also counts the file cache that it would give up.
         with contextlib.suppress(OSError), open("/proc/meminfo") as lines:
