@@ -11,10 +11,8 @@ PYTEST := pytest -q -n 2 --dist worksteal
 # It is compiled into the tests' own cache, as in tests/conftest.py.
 sim = XDG_CACHE_HOME=$(CURDIR)/build/cache $(1)/bin/mldevices sim --memory 1GiB
 on-simulated-cuda = $(sim) --gpus 2 -- $(1)/bin/$(PYTEST) tests/sim_cuda tests/sim
-# Metal and ROCm each have tests of their own, and run the core's as a real GPU would.
-ON_A_GPU := --gpu-only -m "not model" tests/contract tests/training tests/loaders
-on-simulated = TEST_REQUIRE="torch@$(2):0 $(filter packages,$(TEST_REQUIRE))" \
-	$(sim) --like $(2) $(3) -- $(1)/bin/$(PYTEST) tests/sim_$(2)
+# torch's lists for a Mac, and its wheel for macOS, are held against the torch in .venv alone.
+on-simulated-metal = $(sim) --like metal -- $(1)/bin/$(PYTEST) tests/sim_metal --ignore tests/sim_metal/test_against_torch.py
 # The laws run with all their seeds in .venv. Other versions of a library get a sample.
 FEW_SEEDS := TEST_SEEDS=$(or $(TEST_SEEDS),8)
 # The table of dtypes is derived from the torch in .venv, and is held against that one.
@@ -24,7 +22,7 @@ NO_SWEEP := --ignore tests/sim_cuda/test_dtypes.py
 NO_MODULES := --ignore tests/sim/test_modules.py $(NO_SWEEP)
 QUICK_MODULES := -k "not LinearCrossEntropyLoss"
 
-.PHONY: demo test test-slow test-cuda test-ecosystem test-versions standin lint docs bench bench-standin gpu-check test-windows test-gpus
+.PHONY: demo test test-slow test-cuda test-ecosystem test-versions standin lint docs bench bench-standin gpu-check test-windows test-gpus test-metal test-rocm
 
 demo: .venv-demo/ready
 	@.venv-demo/bin/python examples/demo.py
@@ -38,9 +36,14 @@ test-slow: .venv/ready .venv-oclgrind/ready
 	$(if $(ARGS),,TEST_SECOND_TORCH=1 $(BIN)/$(PYTEST) --gpu-only -m "not model" $(QUICK_MODULES) tests/contract tests/training tests/sim)
 	$(if $(ARGS),,$(call on-simulated-cuda,.venv))
 
-test-gpus: .venv/ready
-	$(call on-simulated,.venv,metal) $(ON_A_GPU) $(ARGS)
-	$(FEW_SEEDS) $(call on-simulated,.venv,rocm,--gpus 2) $(ON_A_GPU) $(ARGS)
+# On simulated Metal and ROCm: their own tests, the loaders', and those that a real one would get.
+test-gpus: test-metal test-rocm
+test-rocm: GPUS = --gpus 2
+test-metal test-rocm: like = TEST_REQUIRE="torch@$(@:test-%=%):0 $(filter packages,$(TEST_REQUIRE))" \
+	$(call sim,.venv) --like $(@:test-%=%) $(GPUS) --
+test-metal test-rocm: .venv/ready
+	$(like) $(BIN)/$(PYTEST) -m "not slow" tests/sim_$(@:test-%=%) tests/loaders $(ARGS)
+	$(if $(ARGS),,$(FEW_SEEDS) $(like) $(BIN)/python -m benchmarks.gpu_check --only tests --out build/$@)
 
 # The real CUDA builds of torch and CuPy, on the stand-in in tests/cuda_standin. x86-64 Linux only.
 test-cuda: standin
@@ -48,6 +51,7 @@ test-cuda: standin
 	TEST_REQUIRE="torch@cuda:0 torch@cuda:1 cupy@cuda:0 cupy@cuda:1 $(filter models,$(TEST_REQUIRE))" \
 	.venv-cuda/bin/$(PYTEST) --gpu-only tests/cuda tests/contract $(ARGS)
 	$(if $(ARGS),,$(FEW_SEEDS) $(call on-simulated-cuda,.venv-cuda) $(NO_MODULES))
+	$(if $(ARGS),,$(FEW_SEEDS) $(call on-simulated-metal,.venv-cuda))
 
 # Other packages' objects, each moved by us and in its own way, and then used.
 test-ecosystem: .venv-ecosystem/ready
@@ -66,6 +70,7 @@ test-versions: $(NEWEST)/ready .venv-oldest/ready
 	$(FEW_SEEDS) $(NEWEST)/bin/$(PYTEST) --few-pairs="$(NEWER)" -m "not slow" $(CORE) $(ARGS)
 	TEST_SECOND_TORCH=1 $(NEWEST)/bin/$(PYTEST) tests/sim $(NO_MODULES) $(ARGS)
 	$(FEW_SEEDS) $(call on-simulated-cuda,$(NEWEST)) $(QUICK_MODULES) $(NO_SWEEP)
+	$(FEW_SEEDS) $(call on-simulated-metal,$(NEWEST))
 	$(FEW_SEEDS) .venv-oldest/bin/$(PYTEST) --few-pairs="$(OLDER)" -m "not slow" $(CORE) $(ARGS)
 
 # The core's tests with Windows' Python and wheels. x86-64 Linux only, and it needs wine and micromamba.

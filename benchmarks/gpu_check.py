@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 SECONDS = 290
 _ENV = {**os.environ, "PYTHONUNBUFFERED": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 _TESTS = ["pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "-rfE", "-m", "not model"]
-_TESTS += ["--gpu-only", "tests/contract", "tests/training", "tests/cuda"]
+_TESTS += ["--gpu-only", "tests/contract", "tests/training", "tests/loaders", "tests/cuda"]
 _FIND_GPU = "import mldevices; print(mldevices.gpu_device(force=True))"
 
 

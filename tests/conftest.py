@@ -25,6 +25,7 @@ from support import (
     SIM_TARGET,
     SIMULATED,
     TARGETS,
+    TORCH_TARGETS,
     device_or_skip,
 )
 
@@ -151,6 +152,12 @@ def dev(request):
 
 @pytest.fixture(params=TARGETS)
 def source(request):
+    return device_or_skip(request.param)
+
+
+@pytest.fixture(params=TORCH_TARGETS)
+def place(request):
+    """Each of torch's devices."""
     return device_or_skip(request.param)
 
 

@@ -11,7 +11,6 @@ from support.models import SEEDS
 import mldevices as md
 
 torch = need("torch")
-HALF = md.cpu_device(dtype="float16")
 
 
 class Resuming:
@@ -50,15 +49,15 @@ LOADERS = [
     OnePass,
 ]
 PIPES = [
-    lambda loader: loader | HALF,
-    lambda loader: loader | md.cpu_device() | HALF,
-    lambda loader: copy.copy(loader | HALF),
-    lambda loader: md.DeviceIterator(HALF, loader, 2),
-    lambda loader: md.DeviceIterator(HALF, loader, 1),
+    lambda loader, dev: loader | dev,
+    lambda loader, dev: loader | md.cpu_device() | dev,
+    lambda loader, dev: copy.copy(loader | dev),
+    lambda loader, dev: md.DeviceIterator(dev, loader, 2),
+    lambda loader, dev: md.DeviceIterator(dev, loader, 1),
 ]
 IN_BUNDLES = [
-    lambda loader: ((torch.nn.Linear(1, 1), loader) | HALF)[1],
-    lambda loader: ({"data": [loader]} | HALF)["data"][0],
+    lambda loader, dev: ((torch.nn.Linear(1, 1), loader) | dev)[1],
+    lambda loader, dev: ({"data": [loader]} | dev)["data"][0],
 ]
 CONSUMERS = [
     list,
@@ -70,7 +69,7 @@ CONSUMERS = [
 
 
 @pytest.mark.parametrize("seed", [*SEEDS, *range(1000, 1060)])
-def test_any_consumer_gets_the_plain_batches_or_a_refusal(seed):
+def test_any_consumer_gets_the_plain_batches_or_a_refusal(place, seed):
     rng = random.Random(seed)
     make, consumers = rng.choice(LOADERS), rng.choices(CONSUMERS, k=3)
     pipe = rng.choice(PIPES if make in (Resuming, Epochs) else PIPES + IN_BUNDLES)
@@ -81,10 +80,10 @@ def test_any_consumer_gets_the_plain_batches_or_a_refusal(seed):
             torch.manual_seed(seed)
             yield [batch["x"] for batch in consume(loader) if batch]
 
-    plain, piped = list(consumed(make(data))), pipe(make(data))
+    plain, piped = list(consumed(make(data))), pipe(make(data), place.with_options(dtype="float16"))
     try:
         for got, expected in zip(consumed(piped), plain, strict=True):
             assert [x.tolist() for x in got] == [x.tolist() for x in expected]
-            assert {x.dtype for x in got} <= {torch.float16}
+            assert {(x.device, x.dtype) for x in got} <= {(place, torch.float16)}
     except md.DeviceError as error:
         assert make is Resuming and piped.prefetch and "may be lost" in str(error)

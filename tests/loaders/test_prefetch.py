@@ -166,6 +166,7 @@ class Shuffling:
 def take_one(piped):
     batches = iter(piped)
     first = next(batches)
+    assert piped.prefetch
     while not batches._feed.waiting():
         time.sleep(0.001)
     return first

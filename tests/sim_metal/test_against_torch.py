@@ -63,8 +63,12 @@ def test_it_refuses_the_operators_that_torch_expects_a_mac_to():
     refused = {name for name, info in infos.items() if is_refused(info)}
     listed = unimplemented() & infos.keys()
     assert len(infos) > 600 and len(listed) > 40
-    # These are marked as failing in their own entries, and not in the list.
-    assert refused - listed == {"nn.functional.channel_shuffle", "linalg.matrix_rank"}
+    # torch marks these as failing too, but in their own entries or in another list.
+    assert {name.rpartition(".")[2] for name in refused - listed} == {
+        "channel_shuffle",
+        "matrix_rank",
+        "scaled_dot_product_attention",
+    }
     assert listed - refused == set()
 
 

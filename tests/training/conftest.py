@@ -1,11 +1,4 @@
 import pytest
-from support import TORCH_TARGETS, device_or_skip
-
-
-@pytest.fixture(params=TORCH_TARGETS)
-def place(request):
-    """Each of torch's devices."""
-    return device_or_skip(request.param)
 
 
 @pytest.fixture
