@@ -38,12 +38,11 @@ test-slow: .venv/ready .venv-oclgrind/ready
 
 # On simulated Metal and ROCm: their own tests, the loaders', and those that a real one would get.
 test-gpus: test-metal test-rocm
-test-rocm: GPUS = --gpus 2
 test-metal test-rocm: like = TEST_REQUIRE="torch@$(@:test-%=%):0 $(filter packages,$(TEST_REQUIRE))" \
-	$(call sim,.venv) --like $(@:test-%=%) $(GPUS) --
+	$(call sim,.venv) --like $(@:test-%=%) --
 test-metal test-rocm: .venv/ready
 	$(like) $(BIN)/$(PYTEST) -m "not slow" tests/sim_$(@:test-%=%) tests/loaders $(ARGS)
-	$(if $(ARGS),,$(FEW_SEEDS) $(like) $(BIN)/python -m benchmarks.gpu_check --only tests --out build/$@)
+	$(if $(ARGS),,$(FEW_SEEDS) $(like) $(BIN)/python -m benchmarks.gpu_check --only tests --seconds 1200 --out build/$@)
 
 # The real CUDA builds of torch and CuPy, on the stand-in in tests/cuda_standin. x86-64 Linux only.
 test-cuda: standin

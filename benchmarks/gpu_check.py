@@ -17,13 +17,14 @@ from pathlib import Path
 from typing import TextIO
 
 from benchmarks.report import machine
+from mldevices.sim.settings import is_under_the_command
 
 ROOT = Path(__file__).parents[1]
 SECONDS = 290
 _ENV = {**os.environ, "PYTHONUNBUFFERED": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 _TESTS = ["pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "-rfE", "-m", "not model"]
-_TESTS += ["--gpu-only", "tests/contract", "tests/training", "tests/loaders", "tests/cuda"]
-_FIND_GPU = "import mldevices; print(mldevices.gpu_device(force=True))"
+_TESTS += ["--gpu-only", "tests/contract", "tests/training", "tests/loaders"]
+_FIND_GPU = "import mldevices; dev = mldevices.gpu_device(force=True); print(dev.backend, dev.name)"
 
 
 def _say(text: str, report: TextIO) -> None:
@@ -57,11 +58,12 @@ def run_step(title: str, arguments: list[str], seconds: float, report: TextIO) -
 
 
 def main() -> int:
-    deadline = time.monotonic() + SECONDS
     parser = argparse.ArgumentParser(prog="make gpu-check", description=__doc__)
     parser.add_argument("--out", type=Path, default=ROOT / "gpu-report", help="the report's folder")
     parser.add_argument("--only", choices=["tests", "races"], help="run one half")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="when to stop")
     args = parser.parse_args()
+    deadline = time.monotonic() + args.seconds
     command = [sys.executable, "-c", _FIND_GPU]
     found = subprocess.run(command, cwd=ROOT, env=_ENV, capture_output=True, text=True, check=False)
     if found.returncode:
@@ -72,14 +74,17 @@ def main() -> int:
     steps = {"Devices": ["mldevices"]}
     if args.only != "races":
         workers = ["-n", "auto", "--maxprocesses=4"] if importlib.util.find_spec("xdist") else []
-        steps["Tests"] = [*_TESTS, *workers]
+        # These watch work that is queued on CUDA's streams, and a simulated GPU queues none.
+        has_streams = found.stdout.startswith("cuda ") and not is_under_the_command()
+        steps["Tests"] = [*_TESTS, *["tests/cuda"] * has_streams, *workers]
     if args.only != "tests":
         steps["Races"] = ["benchmarks.gpu_races"]
     args.out.mkdir(parents=True, exist_ok=True)
     path = args.out / "report.md"
     with path.open("w", encoding="utf-8") as report:
         packages = ["numpy", "torch", "jax", "cupy-cuda13x"]
-        _say(f"# GPU check of {found.stdout.strip()}\n\n{machine(packages)}\n", report)
+        gpu = found.stdout.strip() + (", simulated" if is_under_the_command() else "")
+        _say(f"# GPU check of {gpu}\n\n{machine(packages)}\n", report)
         passed = [
             run_step(title, ["-m", *command], deadline - time.monotonic(), report)
             for title, command in steps.items()

@@ -55,6 +55,20 @@ def test_a_process_may_choose_among_the_gpus(mask, printed):
     assert succeed(*SIM, "--gpus", 3, "--", *command) == printed
 
 
+@pytest.mark.parametrize(
+    ("masks", "count"),
+    [
+        ("HIP_VISIBLE_DEVICES=1 CUDA_VISIBLE_DEVICES=0,1", 1),
+        ("ROCR_VISIBLE_DEVICES=2,1 CUDA_VISIBLE_DEVICES=1,2", 1),
+        ("ROCR_VISIBLE_DEVICES=2,1", 2),
+    ],
+)
+def test_rocms_masks(masks, count):
+    code = "import torch; print(torch.cuda.device_count())"
+    sim = (*SIM, "--like", "rocm", "--gpus", 3, "--")
+    assert succeed(*sim, "env", *masks.split(), sys.executable, "-c", code) == f"{count}\n"
+
+
 def test_a_command_that_never_loads_the_simulator_fails():
     done = run(*SIM, "--", "env", "PYTHONPATH=src", sys.executable, "-c", "import torch")
     assert done.returncode == 3 and "PYTHONPATH was replaced" in done.stderr

@@ -1,11 +1,8 @@
 """What a ROCm build says of itself, and what mldevices does there and nowhere else."""
 
-import sys
-
 import numpy as np
 import pytest
 import torch
-from support import succeed
 
 import mldevices as md
 from mldevices.testing import simulate
@@ -41,18 +38,6 @@ def test_float8_is_of_another_kind():
     assert product(torch.float8_e4m3fnuz).eq(16).all()
     with pytest.raises(RuntimeError, match="takes only float8_e4m3fnuz"):
         product(torch.float8_e4m3fn)
-
-
-@pytest.mark.parametrize(
-    ("masks", "count"),
-    [
-        ("HIP_VISIBLE_DEVICES=1 CUDA_VISIBLE_DEVICES=0,1", 1),
-        ("ROCR_VISIBLE_DEVICES=1 CUDA_VISIBLE_DEVICES=1", 0),
-    ],
-)
-def test_the_masks(masks, count):
-    code = "import torch; print(torch.cuda.device_count())"
-    assert succeed("env", *masks.split(), sys.executable, "-c", code) == f"{count}\n"
 
 
 @pytest.mark.parametrize("count", [1, 3, 40])

@@ -59,6 +59,12 @@ def _device(target):
         return error
 
 
+def _is_present(target):
+    """On ROCm, "cuda" is a second name of the same GPU."""
+    found = _device(target)
+    return isinstance(found, md.Device) and f"@{found.backend}:" in target
+
+
 def device_or_skip(target):
     found = _device(target)
     return missing(target, found) if isinstance(found, md.DeviceError) else found
@@ -73,7 +79,7 @@ elif PLUGIN_TARGETS:
     GPU_TARGETS = []
     TARGETS = ["numpy@cpu", "torch@cpu", "jax@xla:1", *PLUGIN_TARGETS]
 else:
-    GPU_TARGETS = [t for t in _HARDWARE if t in REQUIRED or isinstance(_device(t), md.Device)]
+    GPU_TARGETS = [t for t in _HARDWARE if t in REQUIRED or _is_present(t)]
     TARGETS = (
         ["numpy@cpu", "torch@cpu"] if CUDA_STANDIN or SIMULATED else _STAND_INS.split()
     ) + GPU_TARGETS
