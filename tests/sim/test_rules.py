@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import script
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
@@ -94,6 +95,12 @@ def test_attention_with_masks_and_groups(sim, dropout):
     # Dropout draws between the two masks, and not from the same generator on every device.
     count = 1 if dropout else 2
     torch.testing.assert_close([*results(sim)][:count], [*results("cpu")][:count])
+
+
+def test_a_traced_convolution_follows_its_input(sim):
+    model = nn.Conv2d(1, 1, 1).to(sim)
+    traced, x = script(model, rand(sim, 1, 1, 2, 2)), rand(sim, 1, 1, 2, 2)
+    assert traced(x).equal(model(x)) and traced(x).requires_grad
 
 
 def test_events(sim):

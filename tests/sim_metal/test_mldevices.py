@@ -1,6 +1,5 @@
 """What mldevices does on Metal and nowhere else."""
 
-import re
 import threading
 
 import numpy as np
@@ -116,5 +115,5 @@ def test_simulate_records_it(dev):
         with pytest.raises(RuntimeError, match="MPS backend out of memory"):
             torch.empty(999, device=dev)
     assert [len(record.transfers), [wait.what for wait in record.waits]] == [1, ["item"]]
-    with pytest.raises(md.DeviceError, match=re.escape("--like cuda")), simulate(like="cuda"):
-        pass
+    with simulate(like="metal"):
+        assert md.gpu_device() == dev

@@ -149,8 +149,7 @@ def _checked(
 def _register_dense(gpu: Metal) -> None:
     # torch's Python adds a few kernels to those of the table.
     has = on_a_mac("MPS").union(with_kernel("MPS"))
-    whole = [f"aten::{name}" for name in (*rules.CONVOLUTIONS, "convolution_backward")]
-    for name in (*has.intersection(with_kernel("CPU")), *whole):
+    for name in (*has.intersection(with_kernel("CPU")), *registration.CONVOLUTIONS):
         implement(name, on_the_cpu(gpu, name), "MPS")
     shared = ("aten::_pack_padded_sequence", "aten::native_dropout", "aten::is_set_to")
     own: dict[str, Callable[..., object]] = {name: kernels.SPECIAL[name] for name in shared}

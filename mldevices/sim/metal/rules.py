@@ -17,7 +17,6 @@ from mldevices.sim.torch.rules import (
 )
 
 _HALVES = {torch.float16, torch.bfloat16, torch.chalf}
-CONVOLUTIONS = ("convolution", "_convolution")
 
 
 def _pools_evenly(name: str, given: Given, device: torch.device) -> None:
@@ -61,7 +60,7 @@ _BY_ARGUMENT: list[tuple[str, Rule, tuple[str, ...]]] = [
         _pools_evenly,
         ("adaptive_avg_pool2d", "_adaptive_avg_pool2d", "adaptive_max_pool2d"),
     ),
-    (texts.CONVOLUTION_OF_HALVES, _convolves, CONVOLUTIONS),
+    (texts.CONVOLUTION_OF_HALVES, _convolves, ("convolution",)),
     (texts.SOFTMAX_TO_FLOAT, _keeps_halves, ("_softmax",)),
     (texts.FFT_DIMENSIONS, _transforms_few_axes, ("_fft_r2c", "_fft_c2r", "_fft_c2c")),
     *(
@@ -129,9 +128,9 @@ class MetalRules(Rules):
 
     def mixed(self, name: str, argument: Argument, x: Tensor, device: torch.device) -> Exception:
         """On a Mac the words depend on how each kernel is written, which no table says."""
-        if name in CONVOLUTIONS and argument.name == "input":
+        if name == "convolution" and argument.name == "input":
             text = texts.HOST_INPUT_OF_CONVOLUTION.format(x.device, device)
-        elif name in CONVOLUTIONS:
+        elif name == "convolution":
             there = x.type().replace("torch.", "MPS").replace("Tensor", "Type")
             text = texts.HOST_WEIGHT_OF_CONVOLUTION.format(there, argument.name, x.type())
         elif _is_elementwise(name):

@@ -37,6 +37,7 @@ def _facts(op: OpOverload) -> _Facts:
     )
     name = op._schema.name.partition("::")[2]
     name = name if name.endswith("__") else name.removesuffix("_")
+    name = "convolution" if name == "_convolution" else name
     return _Facts(name, arguments, {a.name: a for a in arguments}, generator)
 
 

@@ -12,7 +12,9 @@ from mldevices.sim import recorder
 from mldevices.sim.torch import Gpu, as_kernel, kernels, on_kernel_of, operator, untraced
 
 # These have a kernel for all devices, which would choose by the device or make several calls.
-_WHOLE = ("aten::convolution", "aten::convolution_backward", "aten::clone")
+# TorchScript's tracer looks through `convolution`, and records the `_convolution` that it calls.
+CONVOLUTIONS = ("aten::_convolution", "aten::convolution_backward")
+_WHOLE = (*CONVOLUTIONS, "aten::clone")
 with_kernel = torch._C._dispatch_get_registrations_for_dispatch_key
 _tensor_as_array = torch.Tensor.__array__
 # A registration lasts as long as its library.
