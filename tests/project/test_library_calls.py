@@ -1,6 +1,6 @@
 """Each name that the source takes from an array library exists in the real package.
 
-This covers the paths for Metal, ROCm and oneAPI too, which have no stand-in.
+This covers the paths for oneAPI too, which nothing simulates.
 """
 
 import ast
