@@ -121,4 +121,7 @@ def name_for_torch(path: str, misleads: bool = False) -> Iterator[str]:
     """Give a name under which torch can map the file. It only takes those that are UTF-8."""
     with open(path, "rb") as file:
         other = f"/dev/fd/{file.fileno()}"
-        yield other if (misleads or not path.isprintable()) and os.path.exists(other) else path
+        has_other = os.name == "posix" and os.path.exists(other)
+        if misleads and not has_other:
+            raise refusal(path, "is a file of torch.save. Rename it to end in .pt")
+        yield other if (misleads or not path.isprintable()) and has_other else path

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from itertools import starmap
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from mldevices.devices import patterns
 from mldevices.devices.dtypes import parse_dtype
@@ -20,6 +20,7 @@ from mldevices.devices.places import parse_index
 from mldevices.devices.specs import ANY_INDEX, FREE, parse_spec
 from mldevices.errors import DeviceError, printable, quote, summarize, unknown, warn
 
+T = TypeVar("T")
 MAX_BYTES = 1 << 20
 PROJECT_FILE, PYPROJECT = "mldevices.toml", "pyproject.toml"
 # A byte that is not UTF-8, as in a comment that was saved as Latin-1, passes through unchanged.
@@ -43,9 +44,18 @@ def user_file() -> str:
     return os.path.join(platformdirs.user_config_dir("mldevices", appauthor=False), "config.toml")
 
 
+def _in_turn(use: Callable[[], T]) -> T:
+    """On Windows, one process can't replace a file while another reads it, nor the reverse."""
+    for _ in range(200 if os.name == "nt" else 0):
+        with contextlib.suppress(PermissionError):
+            return use()
+        time.sleep(0.01)
+    return use()
+
+
 def read_text(path: str) -> Text:
     try:
-        with open(path, "rb") as raw:
+        with _in_turn(lambda: open(path, "rb")) as raw:
             encoding = json.detect_encoding(raw.peek(4))  # Stored files may be in UTF-16.
             file = io.TextIOWrapper(raw, encoding, _OTHER_BYTES)
             text, newlines = file.read(MAX_BYTES + 1), file.newlines
@@ -348,12 +358,7 @@ def _replace(path: str, new: Text) -> None:
             os.fsync(file.fileno())
         if os.path.exists(path):
             shutil.copymode(path, draft)
-        # Windows replaces no file that another process is reading.
-        for _ in range(100 if os.name == "nt" else 0):
-            with contextlib.suppress(PermissionError):
-                return os.replace(draft, path)
-            time.sleep(0.01)
-        os.replace(draft, path)
+        _in_turn(lambda: os.replace(draft, path))
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.remove(draft)

@@ -293,7 +293,17 @@ def test_pickle_protocols():
             md.load("4.pt", CPU)
 
 
-@pytest.mark.parametrize("name", [b"plain", "caf\xe9".encode("latin-1"), b"wrong.safetensors"])
+@pytest.mark.skipif(os.name != "nt", reason="elsewhere such a file is read")
+def test_a_name_that_would_mislead_torch_on_windows():
+    torch.save(torch.ones(1), "wrong.safetensors")
+    with pytest.raises(md.DeviceError, match=r"^wrong.safetensors is a file of torch.save. Rename"):
+        md.load("wrong.safetensors", CPU)
+
+
+ODD_NAMES = [] if os.name == "nt" else ["caf\xe9".encode("latin-1"), b"wrong.safetensors"]
+
+
+@pytest.mark.parametrize("name", [b"plain", "caf\xe9".encode(), *ODD_NAMES])
 def test_any_name_of_a_file(name):
     for save in (torch.save, safetensors.save_file):
         save({"w": torch.ones(1)}, "saved"), os.replace("saved", name)

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from support import ROOT, need, run
 
 import mldevices as md
-from mldevices.devices.config import user_file
+from mldevices.devices.config import read_text, user_file
 
 pytestmark = pytest.mark.usefixtures("fresh")
 CLEAN = '# Café settings\nbackend = "opencl"\nindex = 1\ndtype = "float16"\nforce = true\n'
@@ -223,7 +223,7 @@ def test_writers_that_race_or_are_killed_leave_a_valid_file():
         try:
             assert first.stdout.readline() and second.stdout.readline()
             for _ in range(200):
-                assert set(tomllib.loads(path.read_text())) == {"dtype", "backend"}
+                assert set(tomllib.loads(read_text(str(path)).text)) == {"dtype", "backend"}
                 time.sleep(0.001)
             assert first.poll() is second.poll() is None
         finally:
