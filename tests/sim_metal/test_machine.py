@@ -66,6 +66,15 @@ def test_a_copy_that_nothing_has_waited_for(by_event):
     assert x.tolist() == [1, 1] and start.elapsed_time(end) > 0
 
 
+@pytest.mark.skipif(not hasattr(torch.mps, "Stream"), reason="this torch has one stream")
+def test_streams():
+    with torch.mps.stream(side := torch.mps.Stream()):
+        x = torch.ones(1, device="mps").to("cpu", non_blocking=True)
+        assert torch.mps.current_stream() == side
+    side.synchronize()
+    assert x.item() == 1
+
+
 def test_saving_and_copying():
     x, file = torch.arange(3.0, device="mps"), io.BytesIO()
     torch.save(x, file), file.seek(0)
@@ -90,7 +99,7 @@ FALLBACK = """
     x = torch.ones(2, device="mps")
     with warnings.catch_warnings(record=True, action="always") as told:
         try:
-            print(torch.special.airy_ai(x).device, torch.special.airy_ai(x).device)
+            print(torch.special.ndtri(x).device, torch.special.ndtri(x).device)
         except NotImplementedError as error:
             print(str(error)[:60])
     print(*(f"{w.lineno} {str(w.message)[:70]}" for w in told))
@@ -98,10 +107,15 @@ FALLBACK = """
 
 
 def test_the_fallback_is_read_as_torch_loads_and_warns_once():
-    name = "The operator 'aten::special_airy_ai.out' is not currently"
-    assert python(FALLBACK) == f"{name} im\n\n"
+    name = "The operator 'aten::special_ndtri.out' is not currently"
+    assert python(FALLBACK) == f"{name} impl\n\n"
     printed = python(FALLBACK, env={"PYTORCH_ENABLE_MPS_FALLBACK": "1"})
-    assert printed == f"mps:0 mps:0\n7 {name} supported on\n"
+    assert printed == f"mps:0 mps:0\n7 {name} supported on t\n"
+
+
+def test_the_limit_of_memory_can_be_lifted_by_a_variable():
+    code = "import torch; print(torch.empty(1 << 29, device='mps').device)"
+    assert python(code, env={"PYTORCH_MPS_HIGH_WATERMARK_RATIO": "0.0"}) == "mps:0\n"
 
 
 def test_workers_are_spawned_and_take_no_tensor_from_the_gpu():

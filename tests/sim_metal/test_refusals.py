@@ -59,7 +59,7 @@ REFUSED = {
     "DIMENSIONS": (RuntimeError, lambda d: rand(d, *[1] * 17)),
     "NO_KERNEL": (
         NotImplementedError,
-        lambda d: torch.special.airy_ai(rand(d, 2)),
+        lambda d: torch.special.ndtri(rand(d, 2)),
         lambda d: twice(rand(d, 2)),
         encode_with_padding,
     ),

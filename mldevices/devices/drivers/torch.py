@@ -107,7 +107,7 @@ class TorchDriver(Driver):
         return found(*args) if found else None
 
     def model(self, place: Place, handle: object) -> str:
-        if place.backend == "metal" and hasattr(self.lib.backends.mps, "get_name"):  # From 2.9.
+        if place.backend == "metal" and hasattr(self.lib.backends.mps, "get_name"):  # Not in 2.8.
             return str(self.lib.backends.mps.get_name())
         return str(self._call(place, "get_device_name", place.index) or self.native(place))
 

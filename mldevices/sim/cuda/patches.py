@@ -20,7 +20,7 @@ def patch() -> None:
     if settings().profile.backend == "rocm":
         set_build("+rocm7.2", hip="7.2.0", rocm="7.2.0")
     elif not torch.version.cuda:
-        set_build("+cu130", cuda="13.0")
+        torch.version.cuda, torch.version.hip = "13.0", None  # Code parses the first.
     torch.set_default_tensor_type = _with_cudas_types(torch.set_default_tensor_type)
     _profile_only_the_host(torch.autograd.profiler.profile)
     torch.cuda._device_count_nvml = lambda: -1  # It means that NVML doesn't know.

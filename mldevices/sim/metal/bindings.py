@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 from ctypes import PyDLL
-from typing import Any
+from typing import Any, Self
 
 from mldevices.sim import recorder
 from mldevices.sim.settings import lacking, settings
@@ -18,6 +18,14 @@ FALLS_BACK = os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "") not in ("", "0")
 _events: dict[int, Any] = {}
 _numbers = itertools.count(1)
 _synchronize_device = _C._mps_deviceSynchronize
+
+
+class Stream(_C.Stream):
+    """Newer versions of torch have several. Here all are one, so no wait is missed between them."""
+
+    def __new__(cls, stream_id: int = 0) -> Self:
+        stream: Self = super().__new__(cls, device="mps")
+        return stream
 
 
 def _synchronize() -> None:
@@ -46,10 +54,14 @@ def install(runtime: PyDLL) -> None:
         "_mps_get_name": lambda: settings().profile.name,
         "_mps_get_core_count": lambda: 10,
         "_mps_deviceSynchronize": _synchronize,
+        "_MPSStreamBase": Stream,
+        "_mps_getCurrentStream": lambda: Stream(),
+        "_mps_setStream": lambda stream: None,
+        "_mps_sleep": lambda cycles: None,
         "_mps_acquireEvent": _acquire_event,
         "_mps_releaseEvent": _events.pop,
-        "_mps_recordEvent": lambda number: _events[number].record(),
-        "_mps_waitForEvent": lambda number: _events[number].wait(),
+        "_mps_recordEvent": lambda number, *stream: _events[number].record(),
+        "_mps_waitForEvent": lambda number, *stream: _events[number].wait(),
         "_mps_queryEvent": lambda number: _events[number].query(),
         "_mps_synchronizeEvent": _synchronize_event,
         "_mps_elapsedTimeOfEvents": lambda start, end: _events[start].elapsed_time(_events[end]),
