@@ -82,6 +82,12 @@ def test_saving_and_copying():
         assert repr(twin) == "tensor([0., 1., 2.], device='mps:0')"
 
 
+def test_the_host_can_share_a_storage():
+    x = torch.zeros(2, dtype=torch.uint8, device="mps")
+    torch.mps._host_alias_storage(x.untyped_storage()).fill_(7)
+    assert x.tolist() == [7, 7]
+
+
 def test_collectives_are_refused():
     torch.distributed.init_process_group(
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1

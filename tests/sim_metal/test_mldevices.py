@@ -57,6 +57,18 @@ def test_scipys_formats_arrive_as_the_one_that_metal_has(dev, form):
     assert (x | md.cpu_device(library="numpy")).format == form
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_float8_is_refused_only_if_metal_cannot_use_it(dev, dtype):
+    x = torch.ones(2).to(dtype)
+    try:
+        expected = x.to("mps").float()
+    except TypeError:
+        with pytest.raises(md.DeviceError, match="cannot hold on metal"):
+            x | dev
+    else:
+        assert (x | dev).float().equal(expected)
+
+
 def test_float64_comes_home_from_a_gpu_that_has_none(dev):
     x = torch.tensor([0.1]) | dev
     for library in ("torch", "numpy"):

@@ -192,8 +192,8 @@ class TorchMover(Mover, Lending, Random, Reversible, Threaded, Views):
     def holds(self, dtype: str, place: Place) -> bool:
         if DRIVER.lacks(dtype, place):
             return False
-        if place.backend == "metal":
-            return dtype in DTYPES and not dtype.startswith(("float64", "complex128", "float8"))
+        if place.backend == "metal" and dtype.startswith(("float64", "complex128", "float8")):
+            return bool(dtype == "float8_e4m3fn" and torch.__version__ >= "2.15")
         if place.backend == "oneapi" and dtype in ("float64", "complex128"):
             return bool(torch.xpu.get_device_properties(place.index).has_fp64)
         return dtype in DTYPES and dtype not in _HOLLOW

@@ -7,14 +7,7 @@ from torch import Tensor
 
 from mldevices.sim.metal import texts
 from mldevices.sim.profiles import Profile
-from mldevices.sim.torch.rules import (
-    WAITING,
-    Argument,
-    Given,
-    Rule,
-    Rules,
-    by_operator,
-)
+from mldevices.sim.torch.rules import WAITING, Argument, Given, Rule, Rules, by_operator
 
 _HALVES = {torch.float16, torch.bfloat16, torch.chalf}
 
