@@ -16,6 +16,7 @@ from mldevices.devices.places import Place
 from mldevices.errors import PACKAGE, format_bytes, format_table
 
 PLACE = Place("plugin", 0, "sim")
+FULL = "sim:0 is out of memory"
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -106,13 +107,13 @@ class Allocation:
     No Python runs when it dies, as a Ctrl-C there would be lost.
     """
 
-    def __init__(self, size: int, gpu: str = "sim:0") -> None:
+    def __init__(self, size: int, problem: str = FULL) -> None:
         with _lock:
             for recording in recordings:
                 used = _in_use(recording)
                 if recording._capacity is not None and used + size > recording._capacity:
                     raise MemoryError(
-                        f"{gpu} out of memory. Tried to allocate {format_bytes(size)}; it has "
+                        f"{problem}. Tried to allocate {format_bytes(size)}; it has "
                         f"{format_bytes(recording._capacity)}, with {format_bytes(used)} in use."
                     )
             for recording in recordings:

@@ -80,10 +80,10 @@ class Gpu:
         is_here = isinstance(x, torch.Tensor) and not (x.is_cpu or x.is_meta)
         return self.expose(x) if is_here else x
 
-    def counted(self, size: int, name: str) -> recorder.Allocation:
+    def counted(self, size: int, problem: str = recorder.FULL) -> recorder.Allocation:
         """Return what counts against the open blocks of `simulate`, for as long as it is kept."""
         try:
-            return recorder.Allocation(size, name)
+            return recorder.Allocation(size, problem)
         except MemoryError as error:
             raise self.memory_error(str(error)) from None
 

@@ -173,7 +173,7 @@ class Plugin(Gpu):
         storage = _storage_at(memory.data_ptr(), torch.device("sim", 0), size)
         storage.memory = memory
         if recorder.recordings:
-            storage.allocation = self.counted(size, "sim:0")
+            storage.allocation = self.counted(size)
         return storage
 
 
