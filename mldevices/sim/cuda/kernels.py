@@ -23,6 +23,7 @@ from mldevices.sim.torch.registration import implement, on_the_cpu, with_kernel
 
 class Cuda(native.Native):
     type, key = "cuda", "CUDA"
+    full = "CUDA is out of memory"
 
     def place(self, device: torch.device) -> torch.device:
         return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device

@@ -38,7 +38,8 @@ def _check_computable(dtype: torch.dtype) -> None:
 
 class Metal(native.Native):
     type, key = "mps", "MPS"
-    fuses_attention, memory_error = False, RuntimeError
+    fuses_attention = False
+    full, memory_error = "MPS backend out of memory", RuntimeError
     _started_in: int | None = None
     _has_warned = False
 

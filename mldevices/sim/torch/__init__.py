@@ -30,6 +30,8 @@ class Gpu:
     rules: Rules
     # Whether it trains attention without keeping the table of scores.
     fuses_attention = True
+    # Its error when it has no memory left, and the first words of that for `simulate(memory=)`.
+    full = recorder.FULL
     memory_error: Callable[[str], Exception] = torch.OutOfMemoryError
 
     def place(self, device: torch.device) -> torch.device:
@@ -80,10 +82,10 @@ class Gpu:
         is_here = isinstance(x, torch.Tensor) and not (x.is_cpu or x.is_meta)
         return self.expose(x) if is_here else x
 
-    def counted(self, size: int, problem: str = recorder.FULL) -> recorder.Allocation:
+    def counted(self, size: int) -> recorder.Allocation:
         """Return what counts against the open blocks of `simulate`, for as long as it is kept."""
         try:
-            return recorder.Allocation(size, problem)
+            return recorder.Allocation(size, self.full)
         except MemoryError as error:
             raise self.memory_error(str(error)) from None
 

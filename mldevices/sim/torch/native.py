@@ -68,9 +68,7 @@ class Native(Gpu):
         self._check(self._runtime.adopt(x._cdata, host._cdata, device.index))
         if recorder.recordings:
             storage = x.untyped_storage()
-            storage.allocation = self.counted(
-                storage.nbytes(), f"{self.profile.runtime} out of memory"
-            )
+            storage.allocation = self.counted(storage.nbytes())
         return x
 
     def wait(self, device: torch.device) -> None:
