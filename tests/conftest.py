@@ -81,7 +81,7 @@ def _gpus_of(item):
 
 
 def _uses_a_gpu(item):
-    if _gpus_of(item) or item.path.parent.name in ("cuda", "sim", "sim_metal", "sim_rocm"):
+    if _gpus_of(item) or item.path.parent.name in ("cuda", "sim"):
         return True
     # A test that takes no device may still use `sim`, if its file asks whether that is loaded.
     return SECOND_TORCH and not _targets_of(item) and hasattr(item.module, "SECOND_TORCH")

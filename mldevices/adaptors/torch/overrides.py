@@ -237,8 +237,7 @@ class Ties:
             p, new = run.converted.get(key, (None, None))
             if isinstance(p, torch.nn.Parameter) and new is not p:  # No override has reached it.
                 undo.keep_parameter(p, run.journal)
-                grad = None if p.grad is None else plain_to(p.grad, new.device, new.dtype)
-                parameters.assign(p, new, grad)
+                parameters.assign_with_grad(p, new)
                 del run.converted[key]
         for old in self._views:
             view, base = old.view, old.base

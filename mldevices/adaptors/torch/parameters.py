@@ -16,7 +16,7 @@ from mldevices.adaptors.arrays import Array, Dense
 from mldevices.adaptors.plan import Edit, Job, Plan, Request, Result
 from mldevices.adaptors.torch import gradients, private, replicas
 from mldevices.adaptors.torch.sparse import LAYOUTS, SPARSE
-from mldevices.adaptors.torch.tensors import MOVER, is_wrapper
+from mldevices.adaptors.torch.tensors import MOVER, is_wrapper, plain_to
 from mldevices.adaptors.transfer import host
 from mldevices.adaptors.transfer.host import Shape
 from mldevices.adaptors.transfer.mover import Mover
@@ -307,6 +307,11 @@ def _assign(x: Tensor, data: Tensor) -> Tensor:
 def assign(x: Tensor, data: Tensor, grad: Tensor) -> Tensor:
     """Give `x` other contents, and keep its identity."""
     return _restore(_assign(x, data), {}, grad)
+
+
+def assign_with_grad(x: Tensor, data: Tensor) -> None:
+    """Give `x` other contents, and bring its gradient to their device and dtype."""
+    assign(x, data, None if x.grad is None else plain_to(x.grad, data.device, data.dtype))
 
 
 def _restore(x: Tensor, settings: Mapping[str, object], grad: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ from torch.nn import Module
 from mldevices.adaptors import batches
 from mldevices.adaptors.journal import Journal
 from mldevices.adaptors.overrides import OverrideRun
-from mldevices.adaptors.torch.parameters import assign
-from mldevices.adaptors.torch.tensors import MOVER, is_dense, plain_to
+from mldevices.adaptors.torch.parameters import assign, assign_with_grad
+from mldevices.adaptors.torch.tensors import MOVER, is_dense
 from mldevices.adaptors.transfer.routes import Route, find_route
 from mldevices.errors import DeviceError
 
@@ -84,9 +84,7 @@ def _let_go(p: Tensor, lossless: bool, run: OverrideRun) -> None:
     def move_back() -> None:
         if (MOVER.memory_of(p.data), p.dtype) != before:
             for data in recover([p.data]) or ():
-                assign(
-                    p, data, None if p.grad is None else plain_to(p.grad, data.device, data.dtype)
-                )
+                assign_with_grad(p, data)
 
     run.journal.on_failure(move_back)
 

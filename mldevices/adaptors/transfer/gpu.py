@@ -404,7 +404,8 @@ class Link(Runtime[A, D]):
         return True
 
     def _upload_one(self, x: A, dtype: D) -> A:
-        limit = DIRECT if not self.non_blocking else 0 if self.is_hip else ASYNC
+        without_waiting = 0 if self.is_hip else ASYNC
+        limit = without_waiting if self.non_blocking else DIRECT
         small = x.nbytes // x.itemsize * dtype.itemsize <= limit
         if small and (x.dtype == dtype or not self.is_pinned(x)):
             return self.send(x, dtype)
